@@ -20,3 +20,9 @@ test:
 lint:
 	$(GO) vet -tags e2e ./...
 	golangci-lint run
+
+# Needs protoc and protoc-gen-go. The output is committed.
+.PHONY: generate generate-xds
+generate: generate-xds
+generate-xds:
+	protoc --go_out=. --go_opt=paths=source_relative internal/xds/workload/*.proto internal/xds/security/*.proto
