@@ -1,0 +1,168 @@
+package ztunnelapi
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"time"
+
+	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
+)
+
+// follower applies the requests of one connection to a client's handler.
+type follower struct {
+	client *Client
+	// snapshot holds the pods named so far. It is nil once the snapshot has ended.
+	snapshot map[string]bool
+	retries  map[string]retry
+	retryAt  time.Time // zero while there are no retries
+}
+
+// retry is a pod that the handler refused. istio-cni does not send such a pod
+// again if it was part of a snapshot, so trying again is the proxy's job.
+type retry struct {
+	workload Workload
+	netns    *os.File
+}
+
+func newFollower(c *Client) *follower {
+	return &follower{client: c, snapshot: map[string]bool{}, retries: map[string]retry{}}
+}
+
+func (f *follower) follow(conn *net.UnixConn) error {
+	if err := send(conn, &zdspb.Hello{Version: zdspb.Hello_V1}, nil); err != nil {
+		return err
+	}
+	in := &receiver{conn: conn}
+	for {
+		if err := conn.SetReadDeadline(f.retryAt); err != nil {
+			return err
+		}
+		var request zdspb.Request
+		files, result := in.receive(&request)
+		switch {
+		case result == nil:
+			result = f.apply(&request, files)
+		case errors.Is(result, os.ErrDeadlineExceeded):
+			f.retryAll()
+			continue
+		case !errors.Is(result, errMalformed):
+			return result
+		}
+		if err := send(conn, ackResponse(result), nil); err != nil {
+			return err
+		}
+		// The two ends may no longer agree, and a new snapshot settles that.
+		if errors.Is(result, errMalformed) {
+			return result
+		}
+	}
+}
+
+// apply carries out one request. It owns files.
+func (f *follower) apply(request *zdspb.Request, files []*os.File) error {
+	if err := f.validate(request, len(files)); err != nil {
+		closeAll(files)
+		return fmt.Errorf("%w: %w", errMalformed, err)
+	}
+	c := f.client
+	switch payload := request.Payload.(type) {
+	case *zdspb.Request_Add:
+		pod := payload.Add.Pod
+		w := Workload{UID: payload.Add.Uid, Name: pod.Name, Namespace: pod.Namespace, ServiceAccount: pod.ServiceAccount}
+		if f.snapshot != nil {
+			f.snapshot[w.UID] = true
+		}
+		f.abandonRetry(w.UID)
+		err := f.add(w, files[0])
+		if err != nil {
+			c.config.Logger.Error("cannot serve a pod; retrying", "pod", w.Namespace+"/"+w.Name, "error", err)
+		}
+		return err
+	case *zdspb.Request_Keep:
+		if f.snapshot != nil {
+			f.snapshot[payload.Keep.Uid] = true
+		}
+	case *zdspb.Request_Delete:
+		delete(f.snapshot, payload.Delete.Uid)
+		f.abandonRetry(payload.Delete.Uid)
+		c.config.Handler.DeleteWorkload(payload.Delete.Uid)
+	case *zdspb.Request_SnapshotEnd:
+		c.config.Logger.Info("received the node agent's pods", "pods", len(f.snapshot))
+		c.config.Handler.RetainWorkloads(f.snapshot)
+		f.snapshot = nil
+		c.setUnready(nil)
+		c.markSynced()
+	}
+	return nil
+}
+
+func (f *follower) validate(request *zdspb.Request, files int) error {
+	wantFiles := 0
+	switch payload := request.Payload.(type) {
+	case nil:
+		return errors.New("unknown kind of request")
+	case *zdspb.Request_Add:
+		if payload.Add.GetUid() == "" || payload.Add.GetPod() == nil {
+			return errors.New("an add must have a UID and name its pod")
+		}
+		wantFiles = 1
+	case *zdspb.Request_SnapshotEnd:
+		if f.snapshot == nil {
+			return errors.New("the snapshot has ended already")
+		}
+	}
+	if files != wantFiles {
+		return fmt.Errorf("it carries %d descriptors and should carry %d", files, wantFiles)
+	}
+	return nil
+}
+
+// add gives the handler a duplicate of netns, and keeps the original if there
+// has to be another attempt.
+func (f *follower) add(w Workload, netns *os.File) error {
+	dup, err := duplicate(netns.Fd())
+	if err == nil {
+		err = f.client.config.Handler.AddWorkload(w, dup)
+	}
+	f.client.setFailed(w.UID, err)
+	if err == nil {
+		delete(f.retries, w.UID)
+		netns.Close()
+		return nil
+	}
+	f.retries[w.UID] = retry{workload: w, netns: netns}
+	if f.retryAt.IsZero() {
+		f.retryAt = time.Now().Add(f.client.config.RetryInterval)
+	}
+	return err
+}
+
+func (f *follower) retryAll() {
+	for _, r := range f.retries {
+		if f.add(r.workload, r.netns) == nil {
+			f.client.config.Logger.Info("serving a pod that had failed", "pod", r.workload.Namespace+"/"+r.workload.Name)
+		}
+	}
+	f.retryAt = time.Time{}
+	if len(f.retries) > 0 {
+		f.retryAt = time.Now().Add(f.client.config.RetryInterval)
+	}
+}
+
+func (f *follower) abandonRetry(uid string) {
+	if r, ok := f.retries[uid]; ok {
+		r.netns.Close()
+		delete(f.retries, uid)
+		f.client.setFailed(uid, nil)
+	}
+}
+
+// abandonRetries forgets every failed pod. The next snapshot brings back those
+// that still exist.
+func (f *follower) abandonRetries() {
+	for uid := range f.retries {
+		f.abandonRetry(uid)
+	}
+}
