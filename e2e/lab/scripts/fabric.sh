@@ -1,0 +1,45 @@
+# shellcheck shell=bash
+# The fabric: the bridge that joins the nodes, and Kubernetes' control plane.
+
+wire_fabric() {
+	local n i
+	in_net fabric ip -batch - <<-E
+		link add br0 address 02:00:00:00:00:01 type bridge
+		addr add $API/24 dev br0
+		addr add fd10:200::1/64 dev br0
+		link set br0 up
+	E
+	for n in "${NODES[@]}"; do
+		i=${n#node}
+		in_net fabric ip route add "10.244.$i.0/24" via "10.200.0.1$i"
+		in_net fabric ip route add "fd10:244:0:$i::/64" via "fd10:200::1$i"
+	done
+	touch "$LAB_DIR/fabric/wired"
+}
+
+fabric_main() {
+	STATE=$LAB_DIR/fabric
+	mount -t proc proc /proc
+	cd "$LAB_DIR/pki"
+	mkdir "$STATE/etcd"; mount -t tmpfs -o mode=700 tmpfs "$STATE/etcd" # no fsync cost
+	daemon etcd --data-dir "$STATE/etcd" --logger zap \
+		--listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
+		--listen-peer-urls http://127.0.0.1:2380 --initial-advertise-peer-urls http://127.0.0.1:2380 \
+		--initial-cluster default=http://127.0.0.1:2380
+	daemon kube-apiserver --etcd-servers http://127.0.0.1:2379 \
+		--bind-address $API --advertise-address $API --service-cluster-ip-range $SVC4,$SVC6 \
+		--tls-cert-file apiserver.crt --tls-private-key-file apiserver.key --client-ca-file ca.crt \
+		--authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
+		--service-account-issuer https://kubernetes.default.svc.cluster.local \
+		--service-account-key-file sa.key --service-account-signing-key-file sa.key \
+		--kubelet-client-certificate admin.crt --kubelet-client-key admin.key \
+		--kubelet-certificate-authority ca.crt --kubelet-preferred-address-types InternalIP
+	((CONTROLLERS)) || return 0
+	await "the API server" test -e "$LAB_DIR/api-ready"
+	daemon kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 \
+		--root-ca-file ca.crt --service-account-private-key-file sa.key \
+		--flex-volume-plugin-dir "$STATE/flex" --kube-api-qps 200 --kube-api-burst 400
+	((${#NODES[@]})) || return 0
+	daemon kube-scheduler --kubeconfig admin.conf --leader-elect=false --secure-port 0
+	daemon clusterdns -listen $API:53 -server https://$API:6443 -ca ca.crt -cert admin.crt -key admin.key
+}
