@@ -1,0 +1,72 @@
+// Command ambientd runs the mesh's node agent and its control plane.
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"k8s.io/klog/v2"
+
+	"github.com/ambientd/ambientd/internal/version"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// A second signal ends the process at once.
+	context.AfterFunc(ctx, stop)
+	if err := newRoot().ExecuteContext(ctx); err != nil {
+		fmt.Fprintln(os.Stderr, "ambientd:", err)
+		os.Exit(1)
+	}
+}
+
+type loggerKey struct{}
+
+func newRoot() *cobra.Command {
+	var level, format string
+	root := &cobra.Command{
+		Use:               "ambientd",
+		Short:             "The node agent and the control plane of an ambient service mesh",
+		Version:           version.String(),
+		SilenceUsage:      true,
+		SilenceErrors:     true,
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+			log, err := newLogger(level, format)
+			if err != nil {
+				return err
+			}
+			klog.SetSlogLogger(log)
+			cmd.SetContext(context.WithValue(cmd.Context(), loggerKey{}, log))
+			return nil
+		},
+	}
+	root.PersistentFlags().StringVar(&level, "log-level", "info", "debug, info, warn or error")
+	root.PersistentFlags().StringVar(&format, "log-format", "text", "text or json")
+	return root
+}
+
+func newLogger(levelName, format string) (*slog.Logger, error) {
+	var level slog.Level
+	if level.UnmarshalText([]byte(levelName)) != nil {
+		return nil, fmt.Errorf("--log-level %q is not debug, info, warn or error", levelName)
+	}
+	options := &slog.HandlerOptions{Level: level}
+	switch format {
+	case "text":
+		return slog.New(slog.NewTextHandler(os.Stderr, options)), nil
+	case "json":
+		return slog.New(slog.NewJSONHandler(os.Stderr, options)), nil
+	}
+	return nil, fmt.Errorf("--log-format %q is not text or json", format)
+}
+
+// logger returns the logger that the root command's flags describe.
+func logger(cmd *cobra.Command) *slog.Logger {
+	return cmd.Context().Value(loggerKey{}).(*slog.Logger)
+}

@@ -1,0 +1,46 @@
+package cluster
+
+import (
+	"errors"
+	"log/slog"
+)
+
+// Snapshot is the objects of a manifest directory at one moment.
+type Snapshot struct {
+	objects map[*resource][]object
+}
+
+// Load reads a manifest directory once. The error names every broken file.
+func Load(dir string) (*Snapshot, error) { return LoadWithState(dir, "") }
+
+// LoadWithState is Load with the overlays in stateDir laid over the manifests. It writes nothing.
+func LoadWithState(dir, stateDir string) (*Snapshot, error) {
+	d := newDirectory(dir, stateDir, slog.New(slog.DiscardHandler))
+	d.scanManifests()
+	if err := errors.Join(d.manifests.problems()...); err != nil {
+		return nil, err
+	}
+	if stateDir != "" {
+		d.scanOverlays("")
+	}
+	s := &Snapshot{objects: map[*resource][]object{}}
+	for _, r := range resources {
+		for _, k := range d.sortedKeys(r) {
+			o, err := decodeStored(k, d.objects[r][k])
+			if err != nil {
+				return nil, err
+			}
+			s.objects[r] = append(s.objects[r], o)
+		}
+	}
+	return s, nil
+}
+
+// Objects returns the snapshot's objects of one kind, ordered by namespace and name.
+func Objects[T Object](s *Snapshot, kind Kind[T]) []T {
+	var out []T
+	for _, o := range s.objects[kind.resource] {
+		out = append(out, o.(T))
+	}
+	return out
+}
