@@ -1,0 +1,166 @@
+package mesh
+
+import (
+	"iter"
+	"net/netip"
+	"strings"
+
+	"github.com/ambientd/ambientd/internal/xds/security"
+)
+
+const identityScheme = "spiffe://"
+
+// Connection is what policy knows about an inbound connection.
+type Connection struct {
+	// Source is the TCP peer's address.
+	Source netip.Addr
+	// Identity is the SPIFFE URI in the peer's certificate, or empty for plaintext.
+	Identity string
+	// Destination is the Target's Address.
+	Destination netip.AddrPort
+}
+
+// Reason says why a connection is allowed or denied.
+type Reason uint8
+
+// The reasons.
+const (
+	// NoAllowMatched denies: there are ALLOW policies, and none matches.
+	NoAllowMatched Reason = iota
+	// DenyMatched denies: a DENY policy matches.
+	DenyMatched
+	// PolicyMissing denies for now: the workload lists a policy that the
+	// snapshot lacks. Workloads and policies arrive in no fixed order, so
+	// this is normal for a moment when a policy is created or deleted.
+	PolicyMissing
+	// NoAllowPolicy allows: nothing denies, and no ALLOW policy applies.
+	NoAllowPolicy
+	// AllowMatched allows: nothing denies, and an ALLOW policy matches.
+	AllowMatched
+)
+
+// Decision is the outcome of a set of policies.
+type Decision struct {
+	Allowed bool
+	Reason  Reason
+	// Policy is the key of the policy that matched or is missing.
+	Policy string
+	// Rule is the index of that policy's matching rule, or -1.
+	Rule int
+}
+
+// String gives the reason, in ztunnel's words where it has them.
+func (d Decision) String() string {
+	switch d.Reason {
+	case DenyMatched:
+		return "explicitly denied by: " + d.Policy
+	case PolicyMissing:
+		return "policy " + d.Policy + " has not arrived"
+	case NoAllowPolicy:
+		return "no allow policies, allow"
+	case AllowMatched:
+		return "allowed by: " + d.Policy
+	}
+	return "allow policies exist, but none allowed"
+}
+
+// Verdict is the decision to enforce, and the result of a dry run.
+type Verdict struct {
+	Decision
+	// HasDryRun says that dry-run policies apply. DryRun is what would be
+	// decided if they were enforced too.
+	HasDryRun bool
+	DryRun    Decision
+}
+
+// Denial is the error of a denied connection.
+type Denial struct{ Decision }
+
+func (d *Denial) Error() string { return "connection closed due to policy rejection: " + d.String() }
+
+// Err returns a *Denial, or nil if the connection is allowed.
+func (v Verdict) Err() error {
+	if v.Allowed {
+		return nil
+	}
+	return &Denial{v.Decision}
+}
+
+// request is a Connection in the form that matches compare.
+type request struct {
+	source      netip.Addr
+	destination netip.AddrPort
+	principal   string
+	account     Account
+}
+
+// Authorize applies w's policies to an inbound connection.
+func (s *Snapshot) Authorize(w *Workload, c Connection) Verdict {
+	r := request{source: plain(c.Source), destination: plainPort(c.Destination)}
+	if principal, ok := strings.CutPrefix(c.Identity, identityScheme); ok {
+		r.principal = principal
+		_, path, _ := strings.Cut(principal, "/ns/")
+		r.account.Namespace, r.account.Name, _ = strings.Cut(path, "/sa/")
+	}
+	open := Decision{Allowed: true, Reason: NoAllowPolicy, Rule: -1}
+	v := Verdict{Decision: open, DryRun: open}
+	s.eachPolicy(w, func(key string, p *Policy) bool {
+		d := Decision{Reason: PolicyMissing, Policy: key, Rule: -1}
+		if p != nil {
+			rule := p.matchingRule(&r)
+			switch {
+			case rule >= 0 && p.Deny:
+				d.Reason, d.Rule = DenyMatched, rule
+			case rule >= 0:
+				d.Allowed, d.Reason, d.Rule = true, AllowMatched, rule
+			case p.Deny:
+				d = open
+			default:
+				d.Reason, d.Policy = NoAllowMatched, ""
+			}
+		}
+		v.DryRun.consider(d)
+		if p != nil && p.DryRun {
+			v.HasDryRun = true
+		} else {
+			v.consider(d)
+		}
+		return true
+	})
+	return v
+}
+
+// consider keeps the first decision of the strongest kind.
+func (d *Decision) consider(other Decision) {
+	strength := [...]int{NoAllowPolicy: 0, NoAllowMatched: 1, AllowMatched: 2, PolicyMissing: 3, DenyMatched: 4}
+	if strength[other.Reason] > strength[d.Reason] {
+		*d = other
+	}
+}
+
+// PoliciesFor yields the key of each policy that applies to w: the mesh's, its
+// namespace's, then those that it lists. A policy that has not arrived is nil.
+func (s *Snapshot) PoliciesFor(w *Workload) iter.Seq2[string, *Policy] {
+	return func(yield func(string, *Policy) bool) { s.eachPolicy(w, yield) }
+}
+
+func (s *Snapshot) eachPolicy(w *Workload, yield func(string, *Policy) bool) {
+	scoped := [2][]*Policy{s.globalPolicies}
+	if set := s.policySet(w.Namespace); set != nil {
+		scoped[1] = set.policies
+	}
+	for _, policies := range scoped {
+		for _, p := range policies {
+			if !yield(p.Key, p) {
+				return
+			}
+		}
+	}
+	for _, key := range w.Policies {
+		p := s.Policy(key)
+		seen := p != nil && (p.Scope == security.Scope_GLOBAL || p.Scope == security.Scope_NAMESPACE && p.Namespace == w.Namespace)
+		if !seen && !yield(key, p) {
+			return
+		}
+	}
+}

@@ -1,0 +1,85 @@
+package mesh
+
+import (
+	"hash/maphash"
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+// Store holds the current Snapshot. Readers never wait for a writer.
+type Store struct {
+	current atomic.Pointer[Snapshot]
+
+	writing    sync.Mutex // guards the fields below, and orders notifications
+	lastTx     uint64
+	profiles   interner[Profile]
+	placements interner[Placement]
+
+	subscribing sync.Mutex
+	subscribers []*func(Change) // copied on write
+}
+
+// Change says what one update did, in order.
+type Change struct {
+	Old, New  *Snapshot
+	Workloads []WorkloadChange
+	Services  []ServiceChange
+	// Policies holds the keys of the policies that came, changed or went.
+	Policies []string
+}
+
+// WorkloadChange has no Old for an addition and no New for a removal.
+type WorkloadChange struct{ Old, New *Workload }
+
+// ServiceChange has no Old for an addition and no New for a removal.
+type ServiceChange struct{ Old, New *Service }
+
+// NewStore returns an empty store.
+func NewStore() *Store {
+	s := &Store{profiles: newInterner(decodeProfile), placements: newInterner(decodePlacement)}
+	s.current.Store(&Snapshot{seed: maphash.MakeSeed()})
+	return s
+}
+
+// Snapshot returns the current state.
+func (s *Store) Snapshot() *Snapshot { return s.current.Load() }
+
+// Update runs edit, publishes all of its changes at once, and then tells the
+// subscribers. The Tx must not be used after edit returns.
+func (s *Store) Update(edit func(*Tx)) {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+
+	old := s.Snapshot()
+	next := *old
+	s.lastTx++
+	tx := &Tx{id: s.lastTx, store: s, next: &next, change: Change{Old: old, New: &next}}
+	edit(tx)
+	tx.mergeEndpoints()
+	s.current.Store(&next)
+
+	if len(tx.change.Workloads)+len(tx.change.Services)+len(tx.change.Policies) == 0 {
+		return
+	}
+	s.subscribing.Lock()
+	subscribers := s.subscribers
+	s.subscribing.Unlock()
+	for _, notify := range subscribers {
+		(*notify)(tx.change)
+	}
+}
+
+// Subscribe has notify called after each update that changed something. It
+// runs on the updating goroutine, so it delays the next update and must not
+// start one. A call that has begun may finish after cancel returns.
+func (s *Store) Subscribe(notify func(Change)) (cancel func()) {
+	s.subscribing.Lock()
+	defer s.subscribing.Unlock()
+	s.subscribers = append(slices.Clip(s.subscribers), &notify)
+	return func() {
+		s.subscribing.Lock()
+		defer s.subscribing.Unlock()
+		s.subscribers = slices.DeleteFunc(slices.Clone(s.subscribers), func(f *func(Change)) bool { return f == &notify })
+	}
+}
