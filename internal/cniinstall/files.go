@@ -1,0 +1,180 @@
+package cniinstall
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+)
+
+const (
+	maxConfigSize = 1 << 20
+	// tempPrefix gives temporary files a name that no runtime reads.
+	tempPrefix = ".ambientd-tmp-"
+	// freshFor is how long a broken file is taken to be half written.
+	freshFor = 2 * time.Second
+)
+
+var errChanged = errors.New("another program changed the file meanwhile")
+
+func readBounded(path string) ([]byte, error) {
+	// Without O_NONBLOCK, opening a named pipe would wait for a writer.
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	if info, err := f.Stat(); err != nil || !info.Mode().IsRegular() {
+		return nil, errors.Join(err, errors.New("it is not a regular file"))
+	}
+	data, err := io.ReadAll(io.LimitReader(f, maxConfigSize+1))
+	if len(data) > maxConfigSize {
+		return nil, fmt.Errorf("it is larger than %d bytes", maxConfigSize)
+	}
+	return data, err
+}
+
+// readConfigs returns the files in dir that a runtime would look at, in order.
+func readConfigs(dir string) ([]file, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var files []file
+	for _, entry := range entries {
+		if entry.IsDir() || !isConfigName(entry.Name()) {
+			continue
+		}
+		f, path := file{name: entry.Name()}, filepath.Join(dir, entry.Name())
+		if f.data, f.broken = readBounded(path); f.broken == nil {
+			f.list, f.broken = parseConfig(f.name, f.data)
+		}
+		if info, err := os.Stat(path); err == nil {
+			f.mode, f.fresh = info.Mode().Perm(), time.Since(info.ModTime()).Abs() < freshFor
+		} else {
+			// A file that has just vanished is probably being replaced.
+			f.fresh = entry.Type().IsRegular()
+		}
+		files = append(files, f)
+	}
+	return files, nil
+}
+
+// writeConfig replaces a file that was read as old, which is nil if it was missing.
+func writeConfig(path string, old, data []byte, perm fs.FileMode) error {
+	// Renaming over a link would cut the file off from whoever maintains it.
+	if target, err := filepath.EvalSymlinks(path); err == nil {
+		path = target
+	}
+	return writeAtomically(path, bytes.NewReader(data), perm, func() error {
+		if now, _ := readBounded(path); !bytes.Equal(now, old) {
+			return errChanged
+		}
+		return nil
+	})
+}
+
+// writeAtomically leaves either the old file or the whole new one, even after a
+// power cut. The last check runs just before the rename.
+func writeAtomically(path string, content io.Reader, perm fs.FileMode, lastCheck func() error) error {
+	dir := filepath.Dir(path)
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	temp, err := os.CreateTemp(dir, tempPrefix)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(temp.Name())
+	if old, err := os.Stat(path); err == nil {
+		// Without CAP_CHOWN the file becomes root's, which runtimes can read.
+		owner := old.Sys().(*syscall.Stat_t)
+		_ = temp.Chown(int(owner.Uid), int(owner.Gid))
+	}
+	_, err = io.Copy(temp, content)
+	if err := errors.Join(err, temp.Chmod(perm), temp.Sync(), temp.Close()); err != nil {
+		return err
+	}
+	if err := lastCheck(); err != nil {
+		return err
+	}
+	if err := os.Rename(temp.Name(), path); err != nil {
+		return err
+	}
+	d, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(d.Sync(), d.Close())
+}
+
+func removeIfPresent(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// removeTemporaries clears what a killed installer left in the directories.
+func removeTemporaries(dirs ...string) {
+	for _, dir := range dirs {
+		entries, _ := os.ReadDir(dir)
+		for _, entry := range entries {
+			if strings.HasPrefix(entry.Name(), tempPrefix) {
+				os.Remove(filepath.Join(dir, entry.Name()))
+			}
+		}
+	}
+}
+
+// binary keeps a copy of the plugin in the runtime's directory.
+type binary struct {
+	source, target string
+	// verified is the target as it was when it last matched the source.
+	verified fs.FileInfo
+}
+
+// current reads the files only if the target has changed since the last call.
+func (b *binary) current() bool {
+	info, err := os.Stat(b.target)
+	if err != nil || !info.Mode().IsRegular() || info.Mode()&0o100 == 0 {
+		return false
+	}
+	if old := b.verified; old != nil && os.SameFile(old, info) && old.Size() == info.Size() && old.ModTime().Equal(info.ModTime()) {
+		return true
+	}
+	want, errSource := digest(b.source)
+	got, errTarget := digest(b.target)
+	if errSource != nil || errTarget != nil || !bytes.Equal(want, got) {
+		return false
+	}
+	b.verified = info
+	return true
+}
+
+func (b *binary) install() error {
+	source, err := os.Open(b.source)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	return writeAtomically(b.target, source, 0o755, func() error { return nil })
+}
+
+func digest(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	hash := sha256.New()
+	_, err = io.Copy(hash, f)
+	return hash.Sum(nil), err
+}

@@ -1,0 +1,223 @@
+// Package cniinstall keeps the CNI plugin installed on a node: its binary in the
+// runtime's plugin directory, and its entry in the configuration that the
+// runtime uses.
+//
+// Every pass reads the directory (files.go), decides what it should hold
+// (plan.go, which does no I/O) and writes the difference. File events and a
+// timer start passes (watch.go). Stopping changes nothing on the node, so pods
+// wait for the next agent through an upgrade or a reboot. Only Uninstall
+// removes anything.
+package cniinstall
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ambientd/ambientd/cniserver"
+)
+
+// stuckAfter is how long a pass may take before liveness fails.
+const stuckAfter = time.Minute
+
+var (
+	errNotInstalled = errors.New("the CNI plugin is not installed yet")
+	errUninstalled  = errors.New("the CNI plugin has been uninstalled")
+)
+
+// Installer installs the plugin and keeps it installed.
+type Installer struct {
+	config  Config
+	entry   entry
+	metrics metrics
+
+	// The probes read these without mu, which is held during disk I/O.
+	unready   atomic.Pointer[error]
+	busySince atomic.Pointer[time.Time]
+
+	// mu is held for a whole pass or uninstall, and guards what follows.
+	mu          sync.Mutex
+	binary      binary
+	conflict    conflict
+	installed   plan // the last plan that was carried out
+	uninstalled bool
+	warned      map[string]bool
+}
+
+// New checks the configuration. It changes nothing on the node.
+func New(config Config) (*Installer, error) {
+	config, err := config.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	e, err := newEntry(config.Plugin, config.NetworkConfig)
+	if err != nil {
+		return nil, err
+	}
+	in := &Installer{
+		config: config,
+		entry:  e,
+		binary: binary{source: config.BinarySource, target: filepath.Join(config.BinDir, cniserver.PluginType)},
+	}
+	in.unready.Store(&errNotInstalled)
+	if in.metrics, err = newMetrics(config.Metrics, in.Ready); err != nil {
+		return nil, err
+	}
+	return in, nil
+}
+
+// Ready returns nil while the runtime will call the plugin for new pods, and
+// otherwise the reason.
+func (in *Installer) Ready() error { return *in.unready.Load() }
+
+// Healthy returns an error if the installer is stuck. A failing install is not
+// that: a restart would not cure it, and Ready reports it.
+func (in *Installer) Healthy() error {
+	if since := in.busySince.Load(); since != nil && time.Since(*since) > stuckAfter {
+		return fmt.Errorf("the CNI installer has been waiting for the disk for %v", time.Since(*since).Round(time.Second))
+	}
+	return nil
+}
+
+// pass brings the node to the wanted state. It returns a pause if it held off
+// from writing and should be run again after that.
+func (in *Installer) pass() (pause time.Duration) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.uninstalled {
+		return 0
+	}
+	now := time.Now()
+	in.busySince.Store(&now)
+	defer in.busySince.Store(nil)
+
+	if pause := in.conflict.wait(now); pause > 0 {
+		return pause
+	}
+	// The binary goes first: an entry without it would fail every pod.
+	var skipped []error
+	err := in.installBinary()
+	if err == nil {
+		skipped, err = in.installConfig()
+	}
+	if errors.Is(err, errChanged) {
+		pause = settleTime
+	}
+	if fight := in.conflict.err(time.Now()); fight != nil {
+		err = fight
+	}
+	in.report(err, skipped)
+	return pause
+}
+
+func (in *Installer) installBinary() error {
+	if in.binary.current() {
+		return nil
+	}
+	if err := in.binary.install(); err != nil {
+		in.metrics.installs.WithLabelValues(resultBinaryFailure).Inc()
+		return fmt.Errorf("installing the CNI plugin's binary: %w", err)
+	}
+	if in.installed.target != "" {
+		in.undone(in.binary.target, "check for a second ambientd agent, or a program that manages this directory")
+	}
+	in.config.Logger.Info("installed the CNI plugin's binary", "path", in.binary.target)
+	return nil
+}
+
+func (in *Installer) installConfig() (skipped []error, err error) {
+	n, err := in.readNode()
+	if err != nil {
+		return nil, err
+	}
+	p, err := planInstall(in.config, in.entry, n)
+	if err != nil {
+		return nil, err
+	}
+	path := filepath.Join(in.config.ConfDir, p.target)
+	current, _ := n.file(p.target)
+	write := !sameJSON(current.data, p.data)
+	if write {
+		// Following a change in the primary's file is no conflict: ours was intact.
+		// A single-plugin file that keeps coming back is one.
+		if p.target == in.installed.target && (p.mode == Chained || !sameJSON(current.data, in.installed.data)) {
+			in.undone(path, suspect(in.config, n, p))
+		}
+		err = writeConfig(path, current.data, p.data, in.permissions(p))
+	}
+	for _, name := range p.remove {
+		if err == nil {
+			err = removeIfPresent(filepath.Join(in.config.ConfDir, name))
+		}
+	}
+	if err != nil {
+		in.metrics.installs.WithLabelValues(resultConfigFailure).Inc()
+		return p.skipped, fmt.Errorf("installing the CNI configuration %s: %w", path, err)
+	}
+	if write || in.installed.target == "" {
+		in.metrics.installs.WithLabelValues(resultSuccess).Inc()
+		in.config.Logger.Info("installed the CNI configuration", "path", path, "mode", p.mode.String())
+	}
+	if p.mode != in.config.Mode {
+		p.skipped = append(p.skipped, fmt.Errorf("chained into %s, since an owned copy cannot take that file's place; "+
+			"pods can start uncaptured when its CNI rewrites it", p.target))
+	}
+	in.installed = p
+	return p.skipped, p.bypassed
+}
+
+func (in *Installer) readNode() (node, error) {
+	files, err := readConfigs(in.config.ConfDir)
+	if err != nil {
+		return node{}, fmt.Errorf("reading the CNI configuration: %w", err)
+	}
+	_, err = os.Stat(filepath.Join(in.config.BinDir, istioPlugin))
+	n := node{files: files, istioBinary: err == nil}
+	if in.installed.mode != Chained {
+		n.wrote = in.installed.target
+	}
+	return n, nil
+}
+
+func (in *Installer) permissions(p plan) fs.FileMode {
+	switch {
+	case p.perm != 0:
+		return p.perm
+	case in.config.GroupRead:
+		return 0o640
+	default:
+		return 0o600
+	}
+}
+
+func (in *Installer) undone(path, suspect string) {
+	in.metrics.undone.Inc()
+	in.conflict.record(time.Now(), path, suspect)
+}
+
+// report sets readiness, and logs each problem once for as long as it lasts.
+func (in *Installer) report(unready error, warnings []error) {
+	if unready == nil && in.Ready() != nil {
+		in.config.Logger.Info("the CNI plugin is ready")
+	}
+	in.unready.Store(&unready)
+	warned := map[string]bool{}
+	warn := func(message string, err error) {
+		if !in.warned[err.Error()] {
+			in.config.Logger.Warn(message, "reason", err)
+		}
+		warned[err.Error()] = true
+	}
+	if unready != nil {
+		warn("the CNI plugin is not ready", unready)
+	}
+	for _, err := range warnings {
+		warn("unusual CNI configuration", err)
+	}
+	in.warned = warned
+}
