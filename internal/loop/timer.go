@@ -1,0 +1,60 @@
+package loop
+
+import (
+	"container/heap"
+	"time"
+)
+
+// Timer calls Fire on a loop. The zero value is a stopped timer.
+type Timer struct {
+	Fire  func()
+	when  time.Duration
+	place int // its index in the heap plus one, or 0 while stopped
+}
+
+// Start makes t fire once, d from now, in place of any earlier setting.
+func (l *Loop) Start(t *Timer, d time.Duration) {
+	t.when = l.now + max(d, 1)
+	if t.place > 0 {
+		heap.Fix(&l.timers, t.place-1)
+	} else {
+		heap.Push(&l.timers, t)
+	}
+}
+
+// Stop keeps t from firing.
+func (l *Loop) Stop(t *Timer) {
+	if t.place > 0 {
+		heap.Remove(&l.timers, t.place-1)
+	}
+}
+
+func (l *Loop) fireTimers() {
+	for len(l.timers) > 0 && l.timers[0].when <= l.now {
+		heap.Pop(&l.timers).(*Timer).Fire()
+	}
+}
+
+type timers []*Timer
+
+func (h timers) Len() int           { return len(h) }
+func (h timers) Less(i, j int) bool { return h[i].when < h[j].when }
+
+func (h timers) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].place, h[j].place = i+1, j+1
+}
+
+func (h *timers) Push(x any) {
+	t := x.(*Timer)
+	*h = append(*h, t)
+	t.place = len(*h)
+}
+
+func (h *timers) Pop() any {
+	last := len(*h) - 1
+	t := (*h)[last]
+	(*h)[last], *h = nil, (*h)[:last]
+	t.place = 0
+	return t
+}

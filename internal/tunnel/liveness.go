@@ -1,0 +1,63 @@
+package tunnel
+
+import (
+	"errors"
+	"time"
+
+	"golang.org/x/net/http2"
+)
+
+// armTimer looks at the tunnel often enough to keep each time-out within a
+// half of its value, so that traffic never has to move a timer.
+func (t *Tunnel) armTimer() {
+	c := t.config
+	period := min(c.PingInterval, c.PingTimeout, c.IdleTimeout, c.SettingsTimeout) / 2
+	if t.withheld {
+		period = min(period, withheldRetry)
+	}
+	t.w.Start(&t.timer, period)
+}
+
+func (t *Tunnel) tick() {
+	c, now := t.config, t.w.Now()
+	silence := now - t.heard
+	switch {
+	case !t.SettingsAcked && now-t.born > c.SettingsTimeout:
+		c.Account.reached(LimitHandshakeTime)
+		t.fail(&protocolError{http2.ErrCodeSettingsTimeout, "no reply to SETTINGS"})
+		return
+	case t.ending && now-t.used > c.PingTimeout:
+		t.Close(nil)
+		return
+	case t.pinged && silence > c.PingInterval+c.PingTimeout:
+		c.Account.reached(LimitPingTime)
+		t.Close(errors.New("the peer does not answer pings"))
+		return
+	case t.ending:
+	case len(t.streams) == 0 && now-t.used > c.IdleTimeout && !t.Draining:
+		c.Account.reached(LimitIdleTime)
+		t.used = now
+		t.Drain()
+	case t.Draining && len(t.streams) == 0 && now-t.used > c.PingTimeout:
+		t.end()
+	case silence > c.PingInterval && !t.pinged:
+		// The peer gets its full time even if this process was held up.
+		t.pinged, t.heard = true, now-c.PingInterval
+		t.sendPing(false, [8]byte{})
+	}
+	t.creditTunnel()
+	t.armTimer()
+}
+
+// charge counts a frame that costs us work and carries nothing.
+func (t *Tunnel) charge() error {
+	burst, now := t.config.ControlBurst, t.w.Now()
+	if earned := int((now - t.refilled) / (10 * time.Second / time.Duration(burst))); earned > 0 {
+		t.allowance, t.refilled = t.allowance+earned, now
+	}
+	if t.allowance = min(t.allowance, burst) - 1; t.allowance < 0 {
+		t.config.Account.reached(LimitControlFrames)
+		return &protocolError{http2.ErrCodeEnhanceYourCalm, "too many frames that carry nothing"}
+	}
+	return nil
+}

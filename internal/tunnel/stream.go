@@ -1,0 +1,305 @@
+package tunnel
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"time"
+
+	"golang.org/x/net/http2"
+	"golang.org/x/sys/unix"
+)
+
+// ResetError is the peer's RST_STREAM.
+type ResetError struct{ Code http2.ErrCode }
+
+func (e *ResetError) Error() string { return "stream reset by the peer: " + e.Code.String() }
+
+// Is makes a reset stream match a reset connection.
+func (e *ResetError) Is(target error) bool { return target == error(unix.ECONNRESET) }
+
+type phase uint8
+
+const (
+	phaseAsked    phase = iota // the request has no answer yet
+	phaseParked                // the request waits for the tunnel to move
+	phaseAnswered              // a client has its answer, but no socket yet
+	phaseOpen
+	phaseClosed
+)
+
+// flow is the HTTP/2 state of a stream. It is part of the exported State.
+type flow struct {
+	Parked     *Request
+	ID         uint32
+	SendWindow int32
+	RecvWindow int32
+	Window     int32 // the size that credit refills RecvWindow to
+	Phase      phase
+}
+
+// Stream joins one local socket to one stream of a tunnel.
+type Stream struct {
+	flow
+	sock socket
+	w    *Worker
+	// t is nil once HTTP/2 is done with the stream, which may still have data
+	// to deliver.
+	t        *Tunnel
+	account  *Account
+	observer Observer
+	answer   Answer
+	credited time.Duration
+	charged  int // the queue's size as t and account know it
+
+	bulk      bool // the last read filled a record
+	scheduled bool
+	waiting   bool
+}
+
+// Answer receives the outcome of a request, once: a response or an error. After
+// status 200 it calls Attach or Abort, and after any other the stream is gone.
+// The response's fields are valid only during the call.
+type Answer func(s *Stream, r Response, err error)
+
+func (t *Tunnel) newStream(id uint32) *Stream {
+	s := &Stream{
+		flow: flow{ID: id, SendWindow: t.PeerWindow, RecvWindow: t.OurWindow, Window: t.OurWindow},
+		sock: socket{fd: noSocket}, w: t.w, t: t, account: t.config.Account, credited: t.w.Now(),
+	}
+	t.streams[id] = s
+	return s
+}
+
+// Open sends a CONNECT on an Available tunnel.
+func (t *Tunnel) Open(r Request, answer Answer) *Stream {
+	t.LastStream = (t.LastStream + 1) | 1
+	s := t.newStream(t.LastStream)
+	s.answer = answer
+	t.unanswered++
+	t.sendHeaders(s.ID, false, Fields{{":method", http.MethodConnect}, {":authority", r.Authority}}, r.Fields)
+	if t.LastStream == maxStreamID {
+		t.Drain()
+	}
+	return s
+}
+
+// OnCancel has f called if a request goes away before Accept or Refuse.
+func (s *Stream) OnCancel(f func(error)) {
+	s.answer = func(_ *Stream, _ Response, err error) { f(err) }
+}
+
+// Accept answers a request with status 200, and attaches fd.
+func (s *Stream) Accept(fd int, fields Fields, observer Observer) {
+	if s.t != nil {
+		s.t.allowance++
+		s.t.sendHeaders(s.ID, false, Fields{{":status", "200"}}, fields)
+	}
+	s.Attach(fd, observer)
+}
+
+// Refuse answers a request with an error status.
+func (s *Stream) Refuse(status int) {
+	if s.t != nil {
+		s.t.refuse(s.ID, status, s.sock.FinQueued)
+	}
+	s.answer = nil
+	s.close(nil)
+}
+
+// Attach takes over fd, a connected non-blocking stream socket, and starts to
+// carry its bytes.
+func (s *Stream) Attach(fd int, observer Observer) {
+	s.sock.fd, s.observer, s.answer = int32(fd), observer, nil
+	if s.Phase == phaseClosed {
+		s.sock.close(s.w, false)
+		observer.Closed(&ResetError{http2.ErrCodeCancel})
+		return
+	}
+	s.setPhase(phaseOpen)
+	if early := s.sock.queue.size; early > 0 {
+		observer.Carried(0, early)
+	}
+	if err := s.w.Watch(fd, s); err != nil {
+		s.Abort(err)
+	}
+}
+
+func (s *Stream) setPhase(next phase) {
+	if s.Phase == phaseAsked && s.t != nil {
+		s.t.unanswered--
+	}
+	s.Phase = next
+}
+
+// Abort resets both the stream and the local connection. An Answer that is
+// still outstanding is not called.
+func (s *Stream) Abort(err error) {
+	if t := s.t; t != nil && !t.closed {
+		code := http2.ErrCodeCancel
+		if s.Phase == phaseOpen {
+			code = http2.ErrCodeConnect // Istio's peers take CANCEL for a clean end
+		}
+		t.sendReset(s.ID, code)
+	}
+	s.answer = nil
+	s.close(orClosed(err))
+}
+
+// lost is for a stream that the peer or the tunnel has ended. What the peer
+// sent in full is still delivered.
+func (s *Stream) lost(err error) {
+	if s.sock.FinQueued && s.Phase == phaseOpen {
+		s.leave()
+		s.schedule()
+	} else {
+		s.close(err)
+	}
+}
+
+func (s *Stream) close(err error) {
+	if s.Phase == phaseClosed {
+		return
+	}
+	s.setPhase(phaseClosed)
+	s.sock.close(s.w, err == nil)
+	s.recount()
+	s.leave()
+	if answer := s.answer; answer != nil {
+		s.answer = nil
+		answer(s, Response{}, err)
+	} else if s.observer != nil {
+		s.observer.Closed(err)
+	}
+}
+
+func (s *Stream) leave() {
+	t := s.t
+	if t == nil {
+		return
+	}
+	s.t = nil
+	delete(t.streams, s.ID)
+	t.buffered -= s.charged
+	t.growth -= s.Window - t.OurWindow
+	t.used = t.w.Now()
+	if t.GoneAway && len(t.streams) == 0 {
+		t.schedule()
+	}
+}
+
+// recount brings the totals of buffered bytes up to date with the queue.
+func (s *Stream) recount() {
+	change := s.sock.queue.size - s.charged
+	if change == 0 {
+		return
+	}
+	s.charged += change
+	s.account.buffered.Add(int64(change))
+	if s.t != nil {
+		s.t.buffered += change
+	}
+}
+
+func (s *Stream) deliver(pieces [][]byte) {
+	if len(pieces) > 0 {
+		s.sock.write(s.w, pieces)
+		if s.observer != nil {
+			s.observer.Carried(0, totalSize(pieces))
+		}
+	}
+	s.recount()
+	s.credit()
+	if s.sock.Broken != 0 {
+		s.schedule()
+	}
+}
+
+func (s *Stream) peerEnded() {
+	s.sock.FinQueued = true
+	if s.leaveIfDone(); s.Phase != phaseClosed {
+		s.sock.finish(s.w)
+	}
+}
+
+func (s *Stream) leaveIfDone() {
+	if s.sock.ReadEOF && s.sock.FinQueued {
+		s.leave()
+		if s.sock.queue.size == 0 {
+			s.close(nil)
+		}
+	}
+}
+
+// Ready implements loop.Handler.
+func (s *Stream) Ready(events uint32) {
+	s.sock.notice(s.w, events)
+	if s.charged > 0 {
+		s.recount()
+		s.credit()
+	}
+	if !s.scheduled {
+		s.Turn()
+	}
+}
+
+func (s *Stream) schedule() {
+	if !s.scheduled {
+		s.scheduled = true
+		s.w.Later(s)
+	}
+}
+
+// resume is for when the stream's send window may have opened.
+func (s *Stream) resume() {
+	if s.sock.readable && !s.sock.ReadEOF && s.SendWindow > 0 {
+		s.schedule()
+	}
+}
+
+// Turn implements loop.Task.
+func (s *Stream) Turn() {
+	s.scheduled = false
+	switch {
+	case s.Phase != phaseOpen:
+	case s.t != nil:
+		s.pump()
+	case s.sock.linger(s.w):
+		s.close(nil)
+	case s.sock.readable && !s.sock.ReadEOF:
+		s.schedule()
+	}
+}
+
+// pump moves one batch from the local socket into the tunnel.
+func (s *Stream) pump() {
+	t, sock := s.t, &s.sock
+	switch {
+	case sock.Broken != 0 && sock.ReadEOF, sock.cut() && s.SendWindow <= 0:
+		s.Abort(sock.Broken)
+		return
+	case sock.ReadEOF, !sock.readable, s.SendWindow <= 0, s.waiting:
+		return
+	case !t.canSend():
+		s.waiting = true
+		t.waiting = append(t.waiting, s)
+		return
+	}
+	n, err := t.out().readData(s, int(min(s.SendWindow, t.SendWindow)))
+	if n > 0 {
+		s.SendWindow -= int32(n)
+		t.SendWindow -= int32(n)
+		s.observer.Carried(n, 0)
+	}
+	switch {
+	case errors.Is(err, io.EOF):
+		t.sendEnd(s.ID)
+		if s.leaveIfDone(); sock.Broken != 0 {
+			s.schedule()
+		}
+	case err != nil:
+		s.Abort(err)
+	case sock.readable:
+		s.schedule()
+	}
+}
