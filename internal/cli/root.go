@@ -1,0 +1,65 @@
+// Package cli is ambientctl, with one file for each command.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strconv"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ambientd/ambientd/internal/version"
+)
+
+func newRootCommand() *cobra.Command {
+	g := newGlobals()
+	root := &cobra.Command{
+		Use:   "ambientctl",
+		Short: "Run and inspect an ambientd mesh",
+		Long: `ambientctl runs and inspects an ambientd mesh.
+
+It addresses the cluster of your kubeconfig, as kubectl does. With --sandbox, or
+with AMBIENTD_SANDBOX set, it addresses the sandbox on this machine instead.`,
+		Version:       version.String(),
+		SilenceUsage:  true,
+		SilenceErrors: true,
+	}
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w\nSee \"%s --help\"", err, cmd.CommandPath())
+	})
+	g.addFlags(root)
+	root.AddCommand()
+	return root
+}
+
+// exitStatus is the error of a command that has said all that it has to say,
+// and only wants to exit with this status.
+type exitStatus int
+
+func (s exitStatus) Error() string { return "exit status " + strconv.Itoa(int(s)) }
+
+// Main runs ambientctl and returns its exit status. SIGINT, SIGTERM and SIGHUP
+// cancel the command's context.
+func Main(args []string) int {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	root := newRootCommand()
+	root.SetArgs(args)
+	err := root.ExecuteContext(ctx)
+	if status, ok := errors.AsType[exitStatus](err); ok {
+		return int(status)
+	}
+	switch {
+	case err == nil:
+		return 0
+	case ctx.Err() != nil:
+		fmt.Fprintln(os.Stderr, "ambientctl: interrupted")
+		return 128 + int(syscall.SIGINT)
+	}
+	fmt.Fprintln(os.Stderr, "ambientctl:", err)
+	return 1
+}

@@ -1,0 +1,40 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// privileged reports whether the sandbox can do without a user namespace. Root
+// in an ordinary container cannot.
+func privileged() bool {
+	const needed = 1<<unix.CAP_SYS_ADMIN | 1<<unix.CAP_NET_ADMIN
+	var sets [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+	return err == nil && os.Geteuid() == 0 && sets[0].Effective&needed == needed
+}
+
+// explainForbidden adds the way out to an error that means the machine does not
+// allow user namespaces.
+func explainForbidden(err error) error {
+	if !errors.Is(err, os.ErrPermission) && !errors.Is(err, unix.ENOSPC) && !errors.Is(err, unix.EUSERS) {
+		return err
+	}
+	remedy := "run as root (sudo), or in a container with --privileged"
+	for _, setting := range []struct{ name, forbids, allows string }{
+		{"kernel.apparmor_restrict_unprivileged_userns", "1", "0"},
+		{"kernel.unprivileged_userns_clone", "0", "1"},
+		{"user.max_user_namespaces", "0", "15000"},
+	} {
+		value, _ := os.ReadFile("/proc/sys/" + strings.ReplaceAll(setting.name, ".", "/"))
+		if strings.TrimSpace(string(value)) == setting.forbids {
+			remedy = fmt.Sprintf("run as root (sudo), or allow them with \"sudo sysctl -w %s=%s\"", setting.name, setting.allows)
+			break
+		}
+	}
+	return fmt.Errorf("%w\nThis machine does not let you use user namespaces: %s", err, remedy)
+}

@@ -1,0 +1,137 @@
+package sandbox
+
+// A connection to the supervisor carries one request:
+//
+//  1. The client sends a request, with stdio attached if it starts a program.
+//  2. The supervisor sends a reply, with the descriptor attached if it made a socket.
+//  3. For a program, the client may then send signals as further requests, and
+//     a second reply gives the exit status.
+//
+// Closing the connection cancels the request and kills the program.
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"syscall"
+)
+
+const (
+	socketName = "supervisor.sock"
+	maxMessage = 16 << 20
+	maxFiles   = 3
+)
+
+// request has exactly one of its operations set.
+type request struct {
+	Target string `json:",omitempty"`
+
+	Info    bool            `json:",omitempty"`
+	Sync    bool            `json:",omitempty"`
+	Down    bool            `json:",omitempty"`
+	Tap     bool            `json:",omitempty"`
+	Socket  *socketRequest  `json:",omitempty"`
+	Exec    *execRequest    `json:",omitempty"`
+	Signal  syscall.Signal  `json:",omitempty"`
+	Restart *restartRequest `json:",omitempty"`
+}
+
+type socketRequest struct{ Domain, Type, Protocol int }
+
+// execRequest holds bytes because JSON would alter text that is not UTF-8.
+type execRequest struct {
+	Path, Dir []byte
+	Args, Env [][]byte
+}
+
+type restartRequest struct {
+	Part Part
+	RestartOptions
+	StayDown bool
+}
+
+type reply struct {
+	Error    string `json:",omitempty"`
+	Progress string `json:",omitempty"`
+	Info     *Info  `json:",omitempty"`
+	PID      int    `json:",omitempty"`
+	Status   int    `json:",omitempty"`
+}
+
+func send[M request | reply](conn *net.UnixConn, message M, fds ...int) error {
+	body, err := json.Marshal(message)
+	if err != nil {
+		return err
+	}
+	var rights []byte
+	if len(fds) > 0 {
+		rights = syscall.UnixRights(fds...)
+	}
+	if _, _, err := conn.WriteMsgUnix(binary.BigEndian.AppendUint32(nil, uint32(len(body))), rights, nil); err != nil {
+		return err
+	}
+	_, err = conn.Write(body)
+	return err
+}
+
+// receive reads one message. The caller owns the descriptors.
+func receive[M request | reply](conn *net.UnixConn) (message M, fds []int, err error) {
+	var header [4]byte
+	oob := make([]byte, syscall.CmsgSpace(4*maxFiles))
+	n, oobn, flags, _, err := conn.ReadMsgUnix(header[:], oob)
+	if err != nil {
+		return message, nil, err
+	}
+	controls, _ := syscall.ParseSocketControlMessage(oob[:oobn])
+	for _, control := range controls {
+		rights, _ := syscall.ParseUnixRights(&control)
+		fds = append(fds, rights...)
+	}
+	defer func() {
+		if err != nil {
+			closeAll(fds)
+			fds = nil
+		}
+	}()
+	if flags&syscall.MSG_CTRUNC != 0 {
+		return message, fds, errors.New("a descriptor was lost on the way: too many open files")
+	}
+	if _, err := io.ReadFull(conn, header[n:]); err != nil {
+		return message, fds, err
+	}
+	size := binary.BigEndian.Uint32(header[:])
+	if size > maxMessage {
+		return message, fds, fmt.Errorf("a message of %d bytes is over the limit of %d", size, maxMessage)
+	}
+	body := make([]byte, size)
+	if _, err := io.ReadFull(conn, body); err != nil {
+		return message, fds, err
+	}
+	err = json.Unmarshal(body, &message)
+	return message, fds, err
+}
+
+func closeAll(fds []int) {
+	for _, fd := range fds {
+		_ = syscall.Close(fd)
+	}
+}
+
+// socketAddr names the supervisor's socket through the open state directory,
+// whose own name may be too long for a socket address.
+func socketAddr(stateDir *os.File) *net.UnixAddr {
+	return &net.UnixAddr{Net: "unix", Name: filepath.Join(fmt.Sprintf("/proc/self/fd/%d", stateDir.Fd()), socketName)}
+}
+
+func convert[To, From string | []byte](in []From) []To {
+	out := make([]To, len(in))
+	for i, s := range in {
+		out[i] = To(s)
+	}
+	return out
+}
