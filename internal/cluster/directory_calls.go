@@ -185,6 +185,12 @@ func (d *directory) update(_ context.Context, r *resource, o object) (stored obj
 
 func (d *directory) delete(_ context.Context, k key) error {
 	return d.write(k, func(current []byte) error {
+		if current == nil {
+			// An object that has left the manifests leaves its overlays behind.
+			if err := d.removeOverlays(k, ""); err != nil {
+				return err
+			}
+		}
 		if err := checkPreconditions(k, current, patchMetadata{}); err != nil {
 			return err
 		}
