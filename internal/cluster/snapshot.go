@@ -3,6 +3,8 @@ package cluster
 import (
 	"errors"
 	"log/slog"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 // Snapshot is the objects of a manifest directory at one moment.
@@ -41,6 +43,17 @@ func Objects[T Object](s *Snapshot, kind Kind[T]) []T {
 	var out []T
 	for _, o := range s.objects[kind.resource] {
 		out = append(out, o.(T))
+	}
+	return out
+}
+
+// All returns the snapshot's objects of every kind.
+func (s *Snapshot) All() []metav1.Object {
+	var out []metav1.Object
+	for _, r := range resources {
+		for _, o := range s.objects[r] {
+			out = append(out, o)
+		}
 	}
 	return out
 }

@@ -34,6 +34,8 @@ type Istio[S proto.Message] struct {
 	// does not fail for it, since one bad object would then fail the list that
 	// holds it and hide all the good ones.
 	SpecError error
+	// Unread names the top-level fields of the spec that are missing from Spec, whole or in part.
+	Unread []string
 }
 
 // Status is the part of an Istio object's status that the mesh reads and writes.
@@ -93,15 +95,20 @@ func (o *Istio[S]) salvage(spec json.RawMessage) {
 	proto.Reset(o.Spec)
 	var fields map[string]json.RawMessage
 	if json.Unmarshal(spec, &fields) != nil {
+		o.Unread = []string{"spec"}
 		return
 	}
 	for name, value := range fields {
 		one, _ := json.Marshal(map[string]json.RawMessage{name: value})
 		part := o.Spec.ProtoReflect().New().Interface()
+		if protojson.Unmarshal(one, part) != nil {
+			o.Unread = append(o.Unread, name)
+		}
 		if (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(one, part) == nil {
 			proto.Merge(o.Spec, part)
 		}
 	}
+	slices.Sort(o.Unread)
 }
 
 // MarshalJSON implements json.Marshaler.
@@ -128,6 +135,7 @@ func (o *Istio[S]) DeepCopyObject() runtime.Object {
 		Spec:       proto.CloneOf(o.Spec),
 		Status:     Status{slices.Clone(o.Status.Conditions), slices.Clone(o.Status.Addresses)},
 		SpecError:  o.SpecError,
+		Unread:     slices.Clone(o.Unread),
 	}
 }
 

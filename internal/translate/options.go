@@ -1,0 +1,165 @@
+package translate
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"sigs.k8s.io/yaml"
+)
+
+// Defaults for Options.
+const (
+	DefaultClusterID = "Kubernetes"
+	DefaultDomain    = "cluster.local"
+	DefaultNamespace = "istio-system"
+	DefaultRevision  = "default"
+)
+
+// Options are the settings of a mesh. The zero value is Istio's default mesh.
+type Options struct {
+	ClusterID     string
+	ClusterDomain string
+	TrustDomain   string
+	Revision      string
+	// SystemNamespace names the local network in its topology.istio.io/network label.
+	SystemNamespace string
+	// RootNamespace holds mesh-wide policies. The default is SystemNamespace.
+	RootNamespace string
+	// DryRunPolicies sends policies that are marked as dry runs.
+	DryRunPolicies bool
+	// AutoAllowWaypoints gives workloads an ALLOW policy for their waypoints.
+	AutoAllowWaypoints bool
+
+	discovery         []labels.Selector
+	visibilityRules   []visibilityRule
+	defaultVisibility visibility
+}
+
+func (o Options) withDefaults() Options {
+	o.ClusterID = cmp.Or(o.ClusterID, DefaultClusterID)
+	o.ClusterDomain = cmp.Or(o.ClusterDomain, DefaultDomain)
+	o.TrustDomain = cmp.Or(o.TrustDomain, DefaultDomain)
+	o.Revision = cmp.Or(o.Revision, DefaultRevision)
+	o.SystemNamespace = cmp.Or(o.SystemNamespace, DefaultNamespace)
+	o.RootNamespace = cmp.Or(o.RootNamespace, o.SystemNamespace)
+	return o
+}
+
+// visibility tells who sees a namespace's ServiceEntries. Any other value is public.
+type visibility string
+
+const (
+	visibleToNone      visibility = "NONE"
+	visibleToNamespace visibility = "NAMESPACE"
+)
+
+func (v visibility) check() error {
+	if !slices.Contains([]visibility{"", "VISIBILITY_UNSPECIFIED", "PUBLIC", visibleToNamespace, visibleToNone}, v) {
+		return fmt.Errorf("serviceEntryVisibility: %q is not PUBLIC, NAMESPACE or NONE", v)
+	}
+	return nil
+}
+
+type visibilityRule struct {
+	visibility visibility
+	all        []labels.Selector
+}
+
+// ReadMeshConfig takes the keys of Istio's mesh configuration that bear on layer
+// 4, and ignores the rest. A setting that o already has is kept.
+func (o *Options) ReadMeshConfig(data []byte) error {
+	var config struct {
+		RootNamespace          string
+		TrustDomain            string
+		DiscoverySelectors     []*metav1.LabelSelector
+		ServiceEntryVisibility struct {
+			DefaultVisibility visibility
+			Policies          []struct {
+				Visibility    visibility
+				MatchingRules []struct{ NamespaceSelector *metav1.LabelSelector }
+			}
+		}
+	}
+	if err := yaml.Unmarshal(data, &config); err != nil {
+		return err
+	}
+	read := *o
+	read.RootNamespace = cmp.Or(o.RootNamespace, config.RootNamespace)
+	read.TrustDomain = cmp.Or(o.TrustDomain, config.TrustDomain)
+	read.discovery, read.visibilityRules = nil, nil
+	for _, s := range config.DiscoverySelectors {
+		selector, err := metav1.LabelSelectorAsSelector(s)
+		if err != nil {
+			return fmt.Errorf("discoverySelectors: %w", err)
+		}
+		read.discovery = append(read.discovery, selector)
+	}
+	read.defaultVisibility = config.ServiceEntryVisibility.DefaultVisibility
+	if err := read.defaultVisibility.check(); err != nil {
+		return err
+	}
+	for _, policy := range config.ServiceEntryVisibility.Policies {
+		if err := policy.Visibility.check(); err != nil {
+			return err
+		}
+		rule := visibilityRule{visibility: policy.Visibility}
+		for _, match := range policy.MatchingRules {
+			selector, err := metav1.LabelSelectorAsSelector(match.NamespaceSelector)
+			if err != nil {
+				return fmt.Errorf("serviceEntryVisibility: %w", err)
+			}
+			rule.all = append(rule.all, selector)
+		}
+		read.visibilityRules = append(read.visibilityRules, rule)
+	}
+	*o = read
+	return nil
+}
+
+// Discovers reports whether the mesh reads the objects in a namespace. The root
+// namespace always counts, so that no selector can switch off mesh-wide policy.
+func (o Options) Discovers(namespace *corev1.Namespace) bool {
+	return len(o.discovery) == 0 ||
+		namespace.Name == cmp.Or(o.RootNamespace, o.SystemNamespace, DefaultNamespace) ||
+		slices.ContainsFunc(o.discovery, func(s labels.Selector) bool { return s.Matches(labels.Set(namespace.Labels)) })
+}
+
+// Owns reports whether one of Istio's objects is meant for this revision.
+func (o Options) Owns(object metav1.Object) bool {
+	revision, labelled := object.GetLabels()["istio.io/rev"]
+	return !labelled || revision == cmp.Or(o.Revision, DefaultRevision)
+}
+
+// namespace returns an object with no labels for a namespace that is not known.
+func (t *Translator) namespace(name string) *corev1.Namespace {
+	if namespace := t.namespaces[name]; namespace != nil {
+		return namespace
+	}
+	return &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}
+}
+
+func (t *Translator) discovered(namespace string) bool {
+	return len(t.options.discovery) == 0 || t.options.Discovers(t.namespace(namespace))
+}
+
+func (t *Translator) visibility(namespace string) visibility {
+	set := labels.Set(t.namespace(namespace).Labels)
+	for _, rule := range t.options.visibilityRules {
+		if !slices.ContainsFunc(rule.all, func(s labels.Selector) bool { return !s.Matches(set) }) {
+			return rule.visibility
+		}
+	}
+	return t.options.defaultVisibility
+}
+
+// trustDomain returns the trust domain as a workload carries it.
+func (t *Translator) trustDomain() string {
+	if t.options.TrustDomain == DefaultDomain {
+		return ""
+	}
+	return t.options.TrustDomain
+}
