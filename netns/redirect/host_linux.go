@@ -1,0 +1,281 @@
+package redirect
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/google/nftables/expr"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/netns"
+	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
+)
+
+var hostTableID = nft.TableID{Family: unix.NFPROTO_INET, Name: "ambientd_host"}
+
+const (
+	probeSet4, probeSet6 = "pods_v4", "pods_v6"
+
+	// The first NAT chain to translate a connection wins, and the kernel allows no lower priority than this.
+	probePriority = -199
+)
+
+// HostConfig says how the node's own connections to captured pods are told apart.
+type HostConfig struct {
+	// The source addresses that those connections get. A family without one is left alone.
+	ProbeIPv4, ProbeIPv6 netip.Addr
+	// KubeletUID, if set, limits this to the sockets of one user.
+	KubeletUID *uint32
+	// BranchENI adds the policy rules that pods with AWS security groups need. It does nothing on other nodes.
+	BranchENI bool
+}
+
+// Host keeps the node's probe rules. They give TCP from a local socket to a captured pod the probe address as its
+// source, which the pod's rules exempt. Each address is stored with its pod's UID. Every change is one transaction
+// that touches only what differs, so no probe is lost. Methods may be called concurrently.
+type Host struct {
+	ns     *netns.NS
+	config HostConfig
+
+	mu sync.Mutex
+	// conn stays open, because closing it would make the next transaction wait for an RCU grace period.
+	conn *nft.Conn
+}
+
+// NewHost changes nothing yet. ns must stay open until Close.
+func NewHost(ns *netns.NS, config HostConfig) (*Host, error) {
+	if err := validProbes(config.ProbeIPv4, config.ProbeIPv6); err != nil {
+		return nil, err
+	}
+	return &Host{ns: ns, config: config}, nil
+}
+
+// Close releases what h holds. The rules stay.
+func (h *Host) Close() error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.hangUp()
+}
+
+func (h *Host) hangUp() error {
+	if h.conn == nil {
+		return nil
+	}
+	defer func() { h.conn = nil }()
+	return h.conn.Close()
+}
+
+// owners maps an address to the UID of its pod.
+type owners map[netip.Addr]string
+
+// Add makes ips the addresses of a pod, and takes them from any earlier owner.
+func (h *Host) Add(uid string, ips []netip.Addr) error {
+	_, err := h.update(func(o owners) error {
+		o.release(uid)
+		return h.claim(o, uid, ips)
+	})
+	return err
+}
+
+// Delete removes the addresses that still belong to a pod.
+func (h *Host) Delete(uid string) error {
+	_, err := h.update(func(o owners) error {
+		o.release(uid)
+		return nil
+	})
+	return err
+}
+
+// Sync makes the rules right and the addresses exactly those of pods, which is keyed by UID. An address that two pods
+// list stays with the one that has it. Sync reports whether it changed anything.
+func (h *Host) Sync(pods map[string][]netip.Addr) (repaired bool, err error) {
+	return h.update(func(o owners) error {
+		before := maps.Clone(o)
+		clear(o)
+		for _, uid := range slices.Sorted(maps.Keys(pods)) {
+			if err := h.claim(o, uid, pods[uid]); err != nil {
+				return err
+			}
+		}
+		for ip, uid := range before {
+			if o[ip] != "" && slices.Contains(pods[uid], ip) {
+				o[ip] = uid
+			}
+		}
+		return nil
+	})
+}
+
+func (o owners) release(uid string) {
+	maps.DeleteFunc(o, func(_ netip.Addr, owner string) bool { return owner == uid })
+}
+
+func (h *Host) claim(o owners, uid string, ips []netip.Addr) error {
+	if uid == "" || len(uid) > nft.MaxComment {
+		return fmt.Errorf("pod UID %.40q must have 1 to %d bytes", uid, nft.MaxComment)
+	}
+	for _, ip := range ips {
+		if ip = ip.Unmap().WithZone(""); !ip.IsValid() {
+			return fmt.Errorf("pod %q has an empty address", uid)
+		}
+		if ip.Is4() && h.config.ProbeIPv4.IsValid() || ip.Is6() && h.config.ProbeIPv6.IsValid() {
+			o[ip] = uid
+		}
+	}
+	return nil
+}
+
+// locked runs f inside the node's namespace, with h.conn open.
+func (h *Host) locked(doing string, f func() error) (err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.conn == nil {
+		h.conn, err = nft.Dial(h.ns)
+	}
+	if err == nil {
+		err = h.ns.Do(f)
+	}
+	if err != nil {
+		_ = h.hangUp()
+		return fmt.Errorf("%s: %w", doing, err)
+	}
+	return nil
+}
+
+func (h *Host) update(edit func(owners) error) (changed bool, err error) {
+	err = h.locked("update the node's probe rules", func() error {
+		chains, err := h.conn.Chains(hostTableID.Family)
+		if err != nil {
+			return err
+		}
+		difference, err := h.conn.Compare(hostTable(h.config), chains)
+		if err != nil {
+			return err
+		}
+		have := owners{}
+		if err := errors.Join(h.conn.Elements(hostTableID, probeSet4, have), h.conn.Elements(hostTableID, probeSet6, have)); err != nil {
+			return err
+		}
+		want := maps.Clone(have)
+		if err := edit(want); err != nil {
+			return err
+		}
+		if difference.Fresh {
+			clear(have)
+		}
+		var b nft.Batch
+		b.Repair(difference)
+		for ip, uid := range have {
+			if next, ok := want[ip]; !ok || next != uid {
+				b.DeleteElement(hostTableID, probeSet(ip), ip)
+			}
+		}
+		for ip, uid := range want {
+			if last, ok := have[ip]; !ok || last != uid {
+				b.AddElement(hostTableID, probeSet(ip), ip, uid)
+			}
+		}
+		if err := h.conn.Commit(&b); err != nil {
+			return err
+		}
+		if h.config.BranchENI && mayHaveBranchENIs() {
+			changed, err = syncBranchRules(want)
+		}
+		changed = changed || !b.Empty()
+		return err
+	})
+	return changed, err
+}
+
+func probeSet(ip netip.Addr) string {
+	if ip.Is6() {
+		return probeSet6
+	}
+	return probeSet4
+}
+
+func hostTable(c HostConfig) nft.Table {
+	// Only a packet from a local socket has a user, so this fails for forwarded ones.
+	local := meta(expr.MetaKeySKUID, expr.CmpOpNeq, native32(^uint32(0))...)
+	if c.KubeletUID != nil {
+		local = meta(expr.MetaKeySKUID, expr.CmpOpEq, native32(*c.KubeletUID)...)
+	}
+	chain := nft.Chain{Name: "probes", Hook: nft.Hook{Type: "nat", Point: unix.NF_INET_POST_ROUTING, Priority: probePriority}}
+	for _, probe := range []netip.Addr{c.ProbeIPv4, c.ProbeIPv6} {
+		if !probe.IsValid() {
+			continue
+		}
+		translate := &expr.NAT{Type: expr.NATTypeSourceNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1}
+		if probe.Is6() {
+			translate.Family = unix.NFPROTO_IPV6
+		}
+		chain.Rules = append(chain.Rules, rule(protocol(unix.IPPROTO_TCP), local, address(destination, probe.Is6()), nft.Rule{
+			&expr.Lookup{SourceRegister: 1, SetName: probeSet(probe)},
+			&expr.Immediate{Register: 1, Data: probe.AsSlice()},
+			translate,
+		}))
+	}
+	return nft.Table{ID: hostTableID, Sets: []nft.Set{{Name: probeSet4}, {Name: probeSet6, IPv6: true}}, Chains: []nft.Chain{chain}}
+}
+
+// Remove deletes our rules and addresses from the node.
+func (h *Host) Remove() error {
+	return h.locked("remove the node's probe rules", func() error {
+		var b nft.Batch
+		b.DeleteTable(hostTableID)
+		if err := h.conn.Commit(&b); err != nil {
+			return err
+		}
+		_, err := syncBranchRules(nil)
+		return err
+	})
+}
+
+// RemoveIstio deletes istio-cni's probe rules and sets. Call it after the first Sync. Legacy iptables rules stay, with
+// their sets emptied.
+func (h *Host) RemoveIstio() error {
+	return h.locked("remove istio-cni's probe rules", func() error {
+		chains, err := h.conn.Chains(unix.NFPROTO_UNSPEC)
+		if err != nil {
+			return err
+		}
+		var b nft.Batch
+		for _, table := range istioTables(chains) {
+			b.DeleteTable(table)
+		}
+		if err := deleteChains(h.conn, &b, chains, istioHostChain); err != nil {
+			return err
+		}
+		if err := h.conn.Commit(&b); err != nil {
+			return err
+		}
+		if !b.Empty() {
+			// A deleted rule holds its set until the kernel has freed it. Closing the socket waits for that.
+			_ = h.hangUp()
+		}
+		return errors.Join(destroyIstioSets(), deleteIstioBranchRules())
+	})
+}
+
+func destroyIstioSets() error {
+	for _, name := range []string{"istio-inpod-probes-v4", "istio-inpod-probes-v6"} {
+		err := netlink.IpsetDestroy(name)
+		// A kernel without ipset answers EINVAL.
+		if err == nil || absent(err) || errors.Is(err, unix.EINVAL) {
+			continue
+		}
+		if legacy, _ := hasLegacyChain("nat", istioHostChain); !legacy {
+			return fmt.Errorf("destroy the ipset %s: %w", name, err)
+		}
+		// The old rule must stop matching addresses that go to pods outside the mesh later.
+		if err := netlink.IpsetFlush(name); err != nil {
+			return fmt.Errorf("empty the ipset %s: %w", name, err)
+		}
+	}
+	return nil
+}
