@@ -1,0 +1,208 @@
+// Package registry keeps a WorkloadEntry for each VM that is connected to control.
+package registry
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/cluster/crd"
+	"github.com/ambientd/ambientd/internal/xds/server"
+)
+
+const (
+	// Grace is how long an entry outlasts its VM's connection, so that a restart changes nothing for its peers.
+	Grace = 30 * time.Second
+	// abandoned is longer than any xDS stream lasts. An entry this old was held by a replica that died.
+	abandoned = 45 * time.Minute
+	// maxPerGroup bounds what one credential can create on one replica.
+	maxPerGroup = 5000
+)
+
+// Registry registers the VMs that connect to this replica.
+type Registry struct {
+	cluster *cluster.Client
+	groups  *cluster.Informer[*crd.WorkloadGroup]
+	entries *cluster.Informer[*crd.WorkloadEntry]
+	log     *slog.Logger
+	wake    chan struct{}
+
+	mu  sync.Mutex
+	vms map[string]*connection // by namespace/entry
+}
+
+type connection struct {
+	server.Proxy
+	name  string
+	ended <-chan struct{}
+}
+
+// New returns a registry. It adds informers to c.
+func New(c *cluster.Client, log *slog.Logger) *Registry {
+	return &Registry{
+		cluster: c,
+		groups:  cluster.Watch(c, cluster.WorkloadGroups, cluster.Filter{}),
+		entries: cluster.Watch(c, cluster.WorkloadEntries, cluster.Filter{Labels: registeredLabel}),
+		log:     log,
+		wake:    make(chan struct{}, 1),
+		vms:     map[string]*connection{},
+	}
+}
+
+// Admit checks a proxy that asks to join a WorkloadGroup, and keeps it registered until ctx ends.
+// It reads only caches, so a VM can reconnect while the API server is down.
+func (r *Registry) Admit(ctx context.Context, p server.Proxy) error {
+	if p.Group == "" {
+		return nil
+	}
+	if !r.groups.HasSynced() || !r.entries.HasSynced() {
+		return status.Error(codes.Unavailable, "control has not loaded the WorkloadGroups yet")
+	}
+	group, err := r.groupOf(p)
+	if err != nil {
+		return err
+	}
+	name, err := entryName(p)
+	if err != nil {
+		return status.Errorf(codes.InvalidArgument, "cannot register in WorkloadGroup %s/%s: %v", group.Namespace, group.Name, err)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	members := 0
+	for _, c := range r.vms {
+		if c.Group == p.Group && c.Caller.Namespace == group.Namespace && c.name != name {
+			members++
+		}
+	}
+	if members >= maxPerGroup {
+		return status.Errorf(codes.ResourceExhausted, "WorkloadGroup %s/%s already has %d VMs here", group.Namespace, group.Name, maxPerGroup)
+	}
+	r.vms[group.Namespace+"/"+name] = &connection{p, name, ctx.Done()}
+	select {
+	case r.wake <- struct{}{}:
+	default:
+	}
+	return nil
+}
+
+func (r *Registry) groupOf(p server.Proxy) (*crd.WorkloadGroup, error) {
+	group, ok := r.groups.Get(p.Caller.Namespace, p.Group)
+	if !ok {
+		return nil, status.Errorf(codes.FailedPrecondition, "WorkloadGroup %s/%s does not exist", p.Caller.Namespace, p.Group)
+	}
+	if group.SpecError != nil {
+		return nil, status.Errorf(codes.FailedPrecondition, "WorkloadGroup %s/%s is invalid: %v", group.Namespace, group.Name, group.SpecError)
+	}
+	if account := cmp.Or(group.Spec.GetTemplate().GetServiceAccount(), "default"); account != p.Caller.ServiceAccount {
+		return nil, status.Errorf(codes.PermissionDenied, "WorkloadGroup %s/%s is for service account %s, not %s", group.Namespace, group.Name, account, p.Caller.ServiceAccount)
+	}
+	return group, nil
+}
+
+// Run writes the entries of this replica's VMs until ctx ends. It leaves them in place when it stops,
+// since the VMs are about to connect to another replica.
+func (r *Registry) Run(ctx context.Context) error {
+	ticker := time.NewTicker(time.Second)
+	defer ticker.Stop()
+	for lastProblem := ""; ; {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-r.wake:
+		case <-ticker.C:
+		}
+		r.mu.Lock()
+		vms := slices.Collect(maps.Values(r.vms))
+		r.mu.Unlock()
+		for _, c := range vms {
+			// A conflict means that the cache is behind. The next round sees the truth.
+			if err := r.reconcile(ctx, c); err != nil && ctx.Err() == nil && !apierrors.IsConflict(err) && err.Error() != lastProblem {
+				lastProblem = err.Error()
+				r.log.Warn("cannot write a VM's WorkloadEntry; retrying", "namespace", c.Caller.Namespace, "name", c.name, "error", err)
+			}
+		}
+	}
+}
+
+func (r *Registry) reconcile(ctx context.Context, c *connection) error {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	current, exists := r.entries.Get(c.Caller.Namespace, c.name)
+	select {
+	case <-c.ended:
+		return r.disconnect(ctx, c)
+	default:
+	}
+	group, err := r.groupOf(c.Proxy)
+	if err != nil {
+		return nil // Sweep removes the entry, and Admit refuses the VM's next stream.
+	}
+	wanted := newEntry(group, c.Proxy, c.name)
+	switch {
+	case !exists:
+		if _, err = cluster.Create(ctx, r.cluster, cluster.WorkloadEntries, wanted); err == nil {
+			r.log.Info("VM registered", "namespace", wanted.Namespace, "name", wanted.Name)
+		}
+	case timeOf(current, connectedAt).After(c.Connected) && timeOf(current, disconnectedAt).IsZero():
+		// A newer connection, on another replica, has taken over.
+	case !proto.Equal(current.Spec, wanted.Spec) || !maps.Equal(current.Labels, wanted.Labels) || !maps.Equal(current.Annotations, wanted.Annotations):
+		wanted.UID, wanted.ResourceVersion = current.UID, current.ResourceVersion
+		_, err = cluster.Update(ctx, r.cluster, cluster.WorkloadEntries, wanted)
+	}
+	return err
+}
+
+func (r *Registry) disconnect(ctx context.Context, c *connection) error {
+	entry, err := cluster.Get(ctx, r.cluster, cluster.WorkloadEntries, c.Caller.Namespace, c.name)
+	if err == nil && entry.Labels[registeredLabel] != "" && entry.Annotations != nil && !timeOf(entry, connectedAt).After(c.Connected) {
+		entry.Annotations[disconnectedAt] = time.Now().UTC().Format(time.RFC3339Nano)
+		_, err = cluster.Update(ctx, r.cluster, cluster.WorkloadEntries, entry)
+	}
+	if err != nil && !apierrors.IsNotFound(err) {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if key := c.Caller.Namespace + "/" + c.name; r.vms[key] == c {
+		delete(r.vms, key)
+	}
+	return nil
+}
+
+// Sweep deletes the entries of VMs that have gone, and of groups that have. The leader calls it.
+func (r *Registry) Sweep(ctx context.Context, now time.Time) error {
+	if !r.groups.HasSynced() {
+		return nil
+	}
+	gone := func(entry *crd.WorkloadEntry) bool {
+		_, hasGroup := r.groups.Get(entry.Namespace, entry.Annotations[groupAnnotation])
+		left := timeOf(entry, disconnectedAt)
+		return !hasGroup || !left.IsZero() && now.Sub(left) > Grace || now.Sub(timeOf(entry, connectedAt)) > abandoned
+	}
+	for _, cached := range r.entries.List() {
+		if !gone(cached) {
+			continue
+		}
+		// After an outage of the API server the cache can be well behind.
+		entry, err := cluster.Get(ctx, r.cluster, cluster.WorkloadEntries, cached.Namespace, cached.Name)
+		if err == nil && gone(entry) {
+			if err = cluster.Delete(ctx, r.cluster, cluster.WorkloadEntries, entry.Namespace, entry.Name); err == nil {
+				r.log.Info("VM unregistered", "namespace", entry.Namespace, "name", entry.Name)
+			}
+		}
+		if err != nil && !apierrors.IsNotFound(err) {
+			return err
+		}
+	}
+	return nil
+}
