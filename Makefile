@@ -26,3 +26,23 @@ lint:
 generate: generate-xds
 generate-xds:
 	protoc --go_out=. --go_opt=paths=source_relative internal/xds/workload/*.proto internal/xds/security/*.proto
+
+IMAGE ?= localhost/ambientd:dev
+ARCHES ?= $(shell $(GO) env GOHOSTARCH) $(filter-out $(shell $(GO) env GOHOSTARCH),amd64 arm64)
+
+.PHONY: image
+image:
+	for arch in $(ARCHES); do \
+		GOOS=linux GOARCH=$$arch $(GO) build -ldflags '$(LDFLAGS)' -o dist/$$arch/ \
+			./cmd/ambientd ./cmd/ambient-proxy ./cmd/ambient-cni || exit; \
+	done
+	$(GO) run ./internal/image/mkimage -name $(IMAGE) -version $(VERSION) -o dist/ambientd.tar $(addprefix dist/,$(ARCHES))
+
+.PHONY: e2e
+e2e: build
+	e2e/run $(TESTFLAGS)
+
+.PHONY: generate-crds
+generate: generate-crds
+generate-crds:
+	$(GO) test ./charts -run TestDefinitions -update

@@ -1,0 +1,134 @@
+{{/*
+What the three parts' pods share. Nothing here renders an empty value, since the
+API server would drop it and a GitOps tool would report the difference for ever.
+*/}}
+
+{{/* Takes (list $ PART METRICS-PORT LABELS ANNOTATIONS). */}}
+{{- define "ambientd.podMetadata" -}}
+{{- $part := index (first .).Values (index . 1) }}
+{{- $selector := include "ambientd.selector" (slice . 0 2) | fromYaml }}
+{{- $outOfMesh := dict "istio.io/dataplane-mode" "none" "sidecar.istio.io/inject" "false" }}
+{{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" (index . 2 | int | toString) -}}
+labels:
+  {{- merge $selector $outOfMesh (index . 3) $part.podLabels | toYaml | nindent 2 }}
+annotations:
+  {{- merge (index . 4) $part.podAnnotations $scrape | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* Takes (list $ PART EXTRA-TOLERATIONS). */}}
+{{- define "ambientd.scheduling" -}}
+{{- $values := (first .).Values }}
+{{- $part := index $values (index . 1) -}}
+enableServiceLinks: false
+terminationGracePeriodSeconds: {{ $part.terminationGracePeriodSeconds | int }}
+nodeSelector:
+  {{- merge (dict "kubernetes.io/os" "linux") $part.nodeSelector | toYaml | nindent 2 }}
+{{- with $part.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- with $part.affinity }}
+affinity:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with concat ($part.tolerations | default list) (last .) }}
+tolerations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A container's image, resources and environment. Takes (list $ PART FIELD-VARIABLES VARIABLES). */}}
+{{- define "ambientd.container" -}}
+{{- $root := first . }}
+{{- $part := index $root.Values (index . 1) }}
+{{- $variables := last . }}
+{{- range $name, $value := $part.env }}
+  {{- $_ := set $variables $name $value }}
+{{- end }}
+{{- with $root.Values.image -}}
+image: {{ .digest | empty | ternary (printf "%s:%s" .repository (.tag | default $root.Chart.AppVersion)) (printf "%s@%s" .repository .digest) | quote }}
+imagePullPolicy: {{ .pullPolicy }}
+{{- end }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- with $part.resources }}
+resources:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+env:
+  {{- range $name, $path := index . 2 }}
+  {{- if not (hasKey $variables $name) }}
+  - name: {{ $name }}
+    valueFrom:
+      fieldRef: {apiVersion: v1, fieldPath: {{ $path }}}
+  {{- end }}
+  {{- end }}
+  {{- range $name, $value := $variables }}
+  {{- /* JSON keeps a large number out of exponent form. */}}
+  {{- with kindIs "string" $value | ternary $value (toJson $value) }}
+  - name: {{ quote $name }}
+    value: {{ quote . }}
+  {{- end }}
+  {{- end }}
+{{- end }}
+
+{{/* Takes (list $ PART CAPABILITIES). A part with none is not root. */}}
+{{- define "ambientd.securityContext" -}}
+{{- $values := (first .).Values }}
+{{- $part := index $values (index . 1) }}
+{{- $openshift := eq $values.platform "openshift" }}
+{{- $seLinux := $part.seLinuxOptions -}}
+readOnlyRootFilesystem: true
+allowPrivilegeEscalation: false
+{{- if last . }}
+runAsUser: 0
+capabilities:
+  drop: [ALL]
+  add: {{ toJson (last .) }}
+{{- if $openshift }}{{ $seLinux = $seLinux | default (dict "type" "spc_t") }}{{ end }}
+{{- else }}
+runAsNonRoot: true
+{{- if not $openshift }}{{/* OpenShift assigns the ids. */}}
+runAsUser: 65532
+runAsGroup: 65532
+{{- end }}
+capabilities:
+  drop: [ALL]
+{{- end }}
+{{- with $part.seccompProfile }}
+seccompProfile:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $seLinux }}
+seLinuxOptions:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list PORT READY-PATH LIVE-PATH). */}}
+{{- define "ambientd.probes" -}}
+startupProbe:
+  httpGet: {port: {{ first . }}, path: {{ last . }}}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: 300
+readinessProbe:
+  httpGet: {port: {{ first . }}, path: {{ index . 1 }}}
+  periodSeconds: 2
+  timeoutSeconds: 5
+  failureThreshold: 3
+livenessProbe:
+  httpGet: {port: {{ first . }}, path: {{ last . }}}
+  periodSeconds: 10
+  timeoutSeconds: 10
+  failureThreshold: 6
+{{- end }}
+
+{{/* The API server refuses rollingUpdate beside another type. */}}
+{{- define "ambientd.strategy" -}}
+{{ eq .type "RollingUpdate" | ternary . (pick . "type") | toYaml }}
+{{- end }}

@@ -1,0 +1,172 @@
+# Which parts to install. Each part's `enabled` overrules it.
+#   full       agent, proxy and control
+#   agent      the agent in place of istio-cni, beside ztunnel and istiod
+#   proxy      the proxy in place of ztunnel, beside istio-cni and istiod
+#   dataplane  agent and proxy, under istiod
+preset: full
+
+# Where the nodes keep CNI files: default, gke, k3s, k3d, microk8s, minikube or openshift.
+platform: default
+
+image:
+  # `make image` builds it. No public registry has it.
+  repository: localhost/ambientd
+  # Empty means the chart's appVersion.
+  tag: ""
+  # sha256:..., used in place of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+logLevel: info
+# text or json
+logFormat: text
+
+clusterID: Kubernetes
+clusterDomain: cluster.local
+trustDomain: cluster.local
+# Istio's revision. When set, the agent enrols only pods of this revision, and
+# without control the proxy connects to istiod-REVISION.
+revision: ""
+# Where istiod and ztunnel run, if they do.
+istioNamespace: istio-system
+
+# Definitions of Istio's kinds, such as AuthorizationPolicy. They are never deleted.
+#   auto    with control, create those that the cluster lacks; `helm template` renders none
+#   always  render all of them, for GitOps tools on a cluster that has no Istio
+#   never
+crds: auto
+
+# A NetworkPolicy each for the proxy and control, for namespaces that deny by default.
+networkPolicy: false
+# A ResourceQuota that admits critical pods outside kube-system. Unset: on for gke.
+resourceQuota: null
+
+agent:
+  enabled: null
+  # Each entry has a podSelector and a namespaceSelector. Unset: the label istio.io/dataplane-mode=ambient.
+  selectors: null
+  # Enrol every pod that is not excluded or labelled istio.io/dataplane-mode=none.
+  enrollByDefault: false
+  # Pods here start without the agent. The release's namespace and istioNamespace are always added.
+  excludeNamespaces: [kube-system]
+  # auto, nftables or ebpf
+  backend: auto
+  dnsCapture: true
+  ipv6: true
+  # Reset the connections that a running pod opened before it was enrolled.
+  resetExistingConnections: false
+  # What to do with a pod whose capture is wrong: repair, delete, label or off.
+  repairMode: repair
+  # A taint to lift from a node once it can enrol pods, such as cni.istio.io/not-ready.
+  # Setting it lets the agent patch nodes.
+  taint: ""
+  readyNeedsProxy: false
+  # unenroll takes pods out of the mesh. keep leaves them in it, for istio-cni to take over.
+  onUninstall: unenroll
+  # Health and metrics, on the node's own addresses.
+  port: 15024
+  # Empty settings come from the platform.
+  cni:
+    binDir: ""
+    confDir: ""
+    netnsDir: ""
+    # owned, chained or standalone
+    mode: ""
+    # The primary CNI's file, or in standalone mode the file to write.
+    confName: ""
+    # multus also creates the NetworkAttachmentDefinition default/ambient-cni.
+    provider: ""
+  env: {}
+  args: []
+  resources:
+    requests: {cpu: 50m, memory: 48Mi}
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  affinity: {}
+  tolerations:
+    - operator: Exists
+  podLabels: {}
+  podAnnotations: {}
+  seccompProfile: {type: RuntimeDefault}
+  seLinuxOptions: {}
+  terminationGracePeriodSeconds: 30
+  # Two agents cannot share a node, so there is no surge.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+
+proxy:
+  enabled: null
+  # Of the DaemonSet and its account. Empty: ambientd-proxy with control, and
+  # otherwise ztunnel, which is what istiod trusts and istioctl looks for.
+  name: ""
+  # host:port. Empty: control, or istiod without it.
+  xdsAddress: ""
+  caAddress: ""
+  network: ""
+  env: {}
+  args: []
+  volumes: []
+  volumeMounts: []
+  resources:
+    requests: {cpu: 200m, memory: 128Mi}
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  affinity: {}
+  tolerations:
+    - operator: Exists
+  podLabels: {}
+  podAnnotations: {}
+  seccompProfile: {type: RuntimeDefault}
+  seLinuxOptions: {}
+  terminationGracePeriodSeconds: 30
+  # The new proxy must start beside the old one to take over its connections.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+
+control:
+  enabled: null
+  replicas: 2
+  # Where mesh-wide policies live. Empty: the release's namespace.
+  rootNamespace: ""
+  # Istio's mesh settings, such as discoverySelectors.
+  meshConfig: {}
+  # More NAMESPACE/ACCOUNT names that may ask for the certificates of their node's pods.
+  trustedNodeAccounts: []
+  # More names or addresses for control's own certificate, such as the one that VMs dial.
+  serverNames: []
+  certTTL: 24h
+  # A Secret with your own CA, used if it exists.
+  caSecret: cacerts
+  # Have certificates signed through the Kubernetes CertificateSigningRequest API.
+  signer:
+    name: ""
+    # A ConfigMap whose key root-cert.pem holds the signer's roots.
+    rootsConfigMap: ""
+    # Let control approve its own requests.
+    approve: false
+  service:
+    type: ClusterIP
+    annotations: {}
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  env: {}
+  args: []
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  podLabels: {}
+  podAnnotations: {}
+  seccompProfile: {type: RuntimeDefault}
+  seLinuxOptions: {}
+  terminationGracePeriodSeconds: 30
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
