@@ -1,0 +1,118 @@
+package membership
+
+import (
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+)
+
+// Labels and annotations that take part in the decision.
+const (
+	// ModeLabel, on a pod or a namespace, is what the default selectors read.
+	ModeLabel   = "istio.io/dataplane-mode"
+	ModeAmbient = "ambient"
+	ModeNone    = "none"
+
+	// RevisionLabel, on a pod or a namespace, names the revision that serves it.
+	RevisionLabel = "istio.io/rev"
+
+	// SidecarAnnotation marks a pod that has a sidecar, whatever its value.
+	SidecarAnnotation = "sidecar.istio.io/status"
+)
+
+// Reason says why a pod is in the mesh or out of it.
+type Reason string
+
+// The reasons, in the order in which Decide considers them.
+const (
+	HostNetwork       Reason = "HostNetwork"
+	Sidecar           Reason = "Sidecar"
+	ExcludedNamespace Reason = "ExcludedNamespace"
+	Finished          Reason = "Finished"
+	NodeProxy         Reason = "NodeProxy"
+	OtherRevision     Reason = "OtherRevision"
+	Selected          Reason = "Selected"
+	OptedOut          Reason = "OptedOut"
+	EnrolledByDefault Reason = "EnrolledByDefault"
+	NotSelected       Reason = "NotSelected"
+)
+
+// Decision is the verdict on one pod.
+type Decision struct {
+	Member bool   `json:"member"`
+	Reason Reason `json:"reason"`
+	// Detail is the reason as a phrase for people.
+	Detail string `json:"detail"`
+}
+
+// Policy holds the settings that decide membership. The zero value selects no pod.
+type Policy struct {
+	// Selectors admit a pod when any one of them matches.
+	Selectors Selectors
+	// ExcludeNamespaces are never enrolled, whatever their labels.
+	ExcludeNamespaces []string
+	// SystemNamespace is where pods labelled app=ztunnel are node proxies.
+	SystemNamespace string
+	// EnrollByDefault also admits every pod that no selector matches, unless
+	// the pod or its namespace has ModeLabel set to ModeNone.
+	EnrollByDefault bool
+	// Revision, when set, admits only pods whose RevisionLabel, or else their
+	// namespace's, has this value. No label counts as "default".
+	Revision string
+}
+
+// Default returns the policy of an agent that is given no settings.
+func Default() Policy {
+	return Policy{
+		Selectors:         DefaultSelectors(),
+		ExcludeNamespaces: []string{"kube-system", "istio-system"},
+		SystemNamespace:   "istio-system",
+	}
+}
+
+// Decide says whether pod belongs in the mesh. Only the labels of namespace are read.
+func (p Policy) Decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
+	_, hasSidecar := pod.Annotations[SidecarAnnotation]
+	switch {
+	case pod.Spec.HostNetwork:
+		return out(HostNetwork, "the pod uses the host's network")
+	case hasSidecar:
+		return out(Sidecar, "the pod has a sidecar")
+	case slices.Contains(p.ExcludeNamespaces, pod.Namespace):
+		return out(ExcludedNamespace, "namespace "+pod.Namespace+" is excluded")
+	case pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed:
+		return out(Finished, "the pod has finished")
+	case pod.Namespace == p.SystemNamespace && pod.Labels["app"] == "ztunnel":
+		return out(NodeProxy, "the pod is a node proxy")
+	}
+	if revision := revisionOf(pod, namespace); p.Revision != "" && revision != p.Revision {
+		return out(OtherRevision, fmt.Sprintf("the pod belongs to revision %q, and the agent serves %q", revision, p.Revision))
+	}
+	if selector, ok := p.Selectors.match(pod.Labels, namespace.Labels); ok {
+		return Decision{Member: true, Reason: Selected, Detail: selector.description}
+	}
+	switch {
+	case pod.Labels[ModeLabel] == ModeNone:
+		return out(OptedOut, "the pod is labelled "+ModeLabel+"="+ModeNone)
+	case namespace.Labels[ModeLabel] == ModeNone:
+		return out(OptedOut, "the namespace is labelled "+ModeLabel+"="+ModeNone)
+	case p.EnrollByDefault:
+		return Decision{Member: true, Reason: EnrolledByDefault, Detail: "pods are enrolled by default"}
+	}
+	return out(NotSelected, "no selector matches the pod and its namespace")
+}
+
+func out(reason Reason, detail string) Decision {
+	return Decision{Reason: reason, Detail: detail}
+}
+
+func revisionOf(pod *corev1.Pod, namespace *corev1.Namespace) string {
+	if revision := pod.Labels[RevisionLabel]; revision != "" {
+		return revision
+	}
+	if revision := namespace.Labels[RevisionLabel]; revision != "" {
+		return revision
+	}
+	return "default"
+}

@@ -1,0 +1,142 @@
+package membership
+
+import (
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+func objects(podMode, namespaceMode string) (*corev1.Pod, *corev1.Namespace) {
+	mode := func(value string) map[string]string {
+		if value == "" {
+			return map[string]string{}
+		}
+		return map[string]string{ModeLabel: value}
+	}
+	return &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web", Labels: mode(podMode)}},
+		&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "shop", Labels: mode(namespaceMode)}}
+}
+
+func TestThePodsLabelOutranksItsNamespaces(t *testing.T) {
+	for _, c := range []struct {
+		pod, namespace   string
+		plain, byDefault Reason
+	}{
+		{"ambient", "ambient", Selected, Selected},
+		{"ambient", "", Selected, Selected},
+		{"ambient", "none", Selected, Selected},
+		{"none", "ambient", OptedOut, OptedOut},
+		{"none", "", OptedOut, OptedOut},
+		{"", "ambient", Selected, Selected},
+		{"other", "ambient", Selected, Selected},
+		{"", "none", OptedOut, OptedOut},
+		{"", "", NotSelected, EnrolledByDefault},
+		{"other", "other", NotSelected, EnrolledByDefault},
+	} {
+		for byDefault, want := range map[bool]Reason{false: c.plain, true: c.byDefault} {
+			policy := Default()
+			policy.EnrollByDefault = byDefault
+			got := policy.Decide(objects(c.pod, c.namespace))
+			if got.Reason != want || got.Member != (want == Selected || want == EnrolledByDefault) || got.Detail == "" {
+				t.Errorf("pod %q, namespace %q, by default %v: got %+v, want %s", c.pod, c.namespace, byDefault, got, want)
+			}
+		}
+	}
+}
+
+func TestSomePodsStayOutWhateverTheirLabels(t *testing.T) {
+	for name, c := range map[string]struct {
+		change func(*corev1.Pod)
+		want   Reason
+	}{
+		"host network":      {func(p *corev1.Pod) { p.Spec.HostNetwork = true }, HostNetwork},
+		"empty sidecar":     {func(p *corev1.Pod) { p.Annotations = map[string]string{SidecarAnnotation: ""} }, Sidecar},
+		"excluded":          {func(p *corev1.Pod) { p.Namespace = "kube-system" }, ExcludedNamespace},
+		"succeeded":         {func(p *corev1.Pod) { p.Status.Phase = corev1.PodSucceeded }, Finished},
+		"failed":            {func(p *corev1.Pod) { p.Status.Phase = corev1.PodFailed }, Finished},
+		"ztunnel":           {func(p *corev1.Pod) { p.Namespace, p.Labels["app"] = "istio-system", "ztunnel" }, NodeProxy},
+		"ztunnel elsewhere": {func(p *corev1.Pod) { p.Labels["app"] = "ztunnel" }, Selected},
+		"terminating":       {func(p *corev1.Pod) { p.DeletionTimestamp = &metav1.Time{} }, Selected},
+	} {
+		pod, namespace := objects("ambient", "ambient")
+		c.change(pod)
+		policy := Default()
+		policy.ExcludeNamespaces = []string{"kube-system"}
+		if got := policy.Decide(pod, namespace); got.Reason != c.want || got.Member != (c.want == Selected) {
+			t.Errorf("%s: got %+v, want %s", name, got, c.want)
+		}
+	}
+}
+
+func TestARevisionServesOnlyItsOwnPods(t *testing.T) {
+	for _, c := range []struct {
+		agent, pod, namespace string
+		want                  bool
+	}{
+		{"", "canary", "stable", true},
+		{"default", "", "", true},
+		{"default", "", "canary", false},
+		{"canary", "", "", false},
+		{"canary", "", "canary", true},
+		{"canary", "canary", "stable", true},
+		{"stable", "canary", "stable", false},
+	} {
+		pod, namespace := objects("", "ambient")
+		pod.Labels[RevisionLabel], namespace.Labels[RevisionLabel] = c.pod, c.namespace
+		policy := Default()
+		policy.Revision = c.agent
+		if got := policy.Decide(pod, namespace); got.Member != c.want {
+			t.Errorf("%+v: got %+v", c, got)
+		}
+	}
+}
+
+func TestCustomSelectors(t *testing.T) {
+	for text, want := range map[string]bool{
+		`[]`:   false,
+		`[{}]`: true,
+		`[{namespaceSelector: {matchLabels: {team: a}}}]`:                                           true,
+		`[{namespaceSelector: {matchLabels: {team: b}}}]`:                                           false,
+		`[{namespaceSelector: {matchLabels: {team: a}}, podSelector: {matchLabels: {tier: db}}}]`:   false,
+		`[{podSelector: {matchLabels: {tier: db}}}, {namespaceSelector: {matchLabels: {team: a}}}]`: true,
+	} {
+		selectors, err := ParseSelectors(text)
+		if err != nil {
+			t.Fatalf("%s: %v", text, err)
+		}
+		pod, namespace := objects("", "")
+		namespace.Labels["team"] = "a"
+		if got := (Policy{Selectors: selectors}).Decide(pod, namespace); got.Member != want {
+			t.Errorf("%s: got %+v", text, got)
+		}
+	}
+}
+
+func TestBadSelectorsAreRefusedWithTheirCause(t *testing.T) {
+	for text, want := range map[string]string{
+		`[{podSelektor: {}}]`: "podSelektor",
+		`podSelector: {}`:     "want a list",
+		"- {}\n-\n":           "entry 2 is blank",
+		`[{podSelector: {matchExpressions: [{key: a, operator: Near}]}}]`: "entry 1: podSelector",
+		`[{}, {namespaceSelector: {matchLabels: {"a b": c}}}]`:            "entry 2: namespaceSelector",
+	} {
+		if _, err := ParseSelectors(text); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want an error with %q", text, err, want)
+		}
+	}
+}
+
+func FuzzParseSelectors(f *testing.F) {
+	for _, seed := range []string{defaultSelectors, "", "[{}]", "[null]", "- podSelector: 3"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		selectors, err := ParseSelectors(text)
+		got := Policy{Selectors: selectors}.Decide(objects("ambient", "ambient"))
+		if err != nil && got.Member {
+			t.Fatal("refused selectors matched a pod")
+		}
+	})
+}
