@@ -1,0 +1,124 @@
+package ambient
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/ambientd/ambientd/netns/redirect"
+)
+
+// Pod annotations that tune capture. A change takes effect in a running pod.
+const (
+	dnsCaptureAnnotation           = "ambient.istio.io/dns-capture"
+	bypassInboundAnnotation        = "ambient.istio.io/bypass-inbound-capture"
+	virtualInterfacesAnnotation    = "istio.io/reroute-virtual-interfaces"
+	excludeInboundPortsAnnotation  = "ambient.istio.io/exclude-inbound-ports"
+	excludeOutboundPortsAnnotation = "ambient.istio.io/exclude-outbound-ports"
+	excludeInboundCIDRsAnnotation  = "ambient.istio.io/exclude-inbound-cidrs"
+	excludeOutboundCIDRsAnnotation = "ambient.istio.io/exclude-outbound-cidrs"
+	excludeInterfacesAnnotation    = "ambient.istio.io/exclude-interfaces"
+)
+
+// captureConfig lays a pod's annotations over the agent's settings. Whatever
+// cannot be read is left out and described, so a typing mistake never keeps a
+// pod from being captured.
+func captureConfig(args *AmbientArgs, annotations map[string]string) (redirect.Config, []string) {
+	r := annotationReader{annotations: annotations}
+	config := redirect.Config{
+		IPv6:                 args.IPv6,
+		ProbeIPv4:            args.ProbeIPv4,
+		DNS:                  r.boolean(dnsCaptureAnnotation, args.DNSCapture),
+		Ingress:              r.boolean(bypassInboundAnnotation, false),
+		VirtualInterfaces:    readList(&r, virtualInterfacesAnnotation, redirect.MaxInterfaces, parseInterface),
+		ExcludeInterfaces:    readList(&r, excludeInterfacesAnnotation, redirect.MaxInterfaces, parseInterface),
+		ExcludeInboundPorts:  readList(&r, excludeInboundPortsAnnotation, redirect.MaxPorts, parsePort),
+		ExcludeOutboundPorts: readList(&r, excludeOutboundPortsAnnotation, redirect.MaxPorts, parsePort),
+		ExcludeInboundCIDRs:  readList(&r, excludeInboundCIDRsAnnotation, redirect.MaxCIDRs, parseCIDR),
+		ExcludeOutboundCIDRs: readList(&r, excludeOutboundCIDRsAnnotation, redirect.MaxCIDRs, parseCIDR),
+	}
+	if args.IPv6 {
+		config.ProbeIPv6 = args.ProbeIPv6
+	}
+	config.ExcludeInterfaces = slices.DeleteFunc(config.ExcludeInterfaces, func(name string) bool {
+		both := slices.Contains(config.VirtualInterfaces, name)
+		if both {
+			r.ignore(excludeInterfacesAnnotation, name, errors.New("it is also a virtual interface"))
+		}
+		return both
+	})
+	return config, r.ignored
+}
+
+type annotationReader struct {
+	annotations map[string]string
+	ignored     []string
+}
+
+func (r *annotationReader) ignore(key, text string, why error) {
+	const maxDescribed = 8
+	if len(r.ignored) < maxDescribed {
+		r.ignored = append(r.ignored, fmt.Sprintf("annotation %s: ignoring %.64q: %.200s", key, text, why.Error()))
+	}
+}
+
+func (r *annotationReader) boolean(key string, otherwise bool) bool {
+	text, ok := r.annotations[key]
+	if !ok {
+		return otherwise
+	}
+	value, err := strconv.ParseBool(text)
+	if err != nil {
+		r.ignore(key, text, errors.New("want true or false"))
+		return otherwise
+	}
+	return value
+}
+
+func readList[T comparable](r *annotationReader, key string, limit int, parse func(string) (T, error)) []T {
+	var items []T
+	for text := range strings.SplitSeq(r.annotations[key], ",") {
+		if text = strings.TrimSpace(text); text == "" {
+			continue
+		}
+		item, err := parse(text)
+		switch {
+		case err != nil:
+			r.ignore(key, text, err)
+		case slices.Contains(items, item):
+		case len(items) == limit:
+			r.ignore(key, text, fmt.Errorf("it and the rest are past the limit of %d items", limit))
+			return items
+		default:
+			items = append(items, item)
+		}
+	}
+	return items
+}
+
+func parseInterface(name string) (string, error) {
+	return name, redirect.ValidInterfaceName(name)
+}
+
+func parsePort(text string) (uint16, error) {
+	port, err := strconv.ParseUint(text, 10, 16)
+	if err != nil || port == 0 {
+		return 0, errors.New("want a port from 1 to 65535")
+	}
+	return uint16(port), nil
+}
+
+func parseCIDR(text string) (netip.Prefix, error) {
+	if addr, err := netip.ParseAddr(text); err == nil && addr.Zone() == "" {
+		addr = addr.Unmap()
+		return netip.PrefixFrom(addr, addr.BitLen()), nil
+	}
+	prefix, err := netip.ParsePrefix(text)
+	if err != nil || prefix.Addr().Is4In6() {
+		return netip.Prefix{}, errors.New("want an address or a CIDR such as 10.0.0.0/8")
+	}
+	return prefix.Masked(), nil
+}

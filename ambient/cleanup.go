@@ -1,0 +1,202 @@
+package ambient
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"time"
+
+	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/netns"
+	"github.com/ambientd/ambientd/netns/redirect"
+)
+
+// CleanupResult counts what [Cleanup] or [HandBack] did.
+type CleanupResult struct {
+	// Freed pods lost their rules, and HandedBack pods are now captured by istio-cni alone.
+	Freed, HandedBack int
+	// Legacy pods hold istio-cni's legacy iptables rules, which only istio-cni or a restart removes.
+	Legacy int
+	// Unannotated pods lost their annotation.
+	Unannotated int
+	// APIError is why annotations could not be removed. The node is clean all the same.
+	APIError error
+}
+
+// Cleanup frees a node whose agent is gone. It removes the plugin, the rules in
+// every pod and the host's rules, and then the pods' annotations if it can
+// reach the API. A pod that istio-cni has captured stays captured by it. It is
+// safe to call again.
+func Cleanup(ctx context.Context, args AmbientArgs) (CleanupResult, error) {
+	c, err := newCleaner(&args)
+	if err != nil {
+		return CleanupResult{}, err
+	}
+	defer c.close()
+	err = errors.Join(c.removePlugin(), c.removePodRules(true), c.hostRules.Remove())
+	c.result.APIError = c.removeAnnotations(ctx)
+	return c.result, err
+}
+
+// HandBack leaves a node whose agent is gone to istio-cni. Each pod keeps its
+// annotation, and keeps our rules until istio-cni has written its own. HandBack
+// waits for that until ctx ends, and only then removes the plugin and the
+// host's rules.
+func HandBack(ctx context.Context, args AmbientArgs) (CleanupResult, error) {
+	c, err := newCleaner(&args)
+	if err != nil {
+		return CleanupResult{}, err
+	}
+	defer c.close()
+	for {
+		if err = c.removePodRules(false); err == nil {
+			return c.result, errors.Join(c.removePlugin(), c.hostRules.Remove())
+		}
+		select {
+		case <-ctx.Done():
+			return c.result, fmt.Errorf("these pods keep their rules; is istio-cni running, with reconcileIptablesOnStartup? %w", err)
+		case <-time.After(500 * time.Millisecond):
+		}
+	}
+}
+
+type cleaner struct {
+	args      *AmbientArgs
+	rules     *redirect.Redirector
+	host      *netns.NS
+	hostRules *redirect.Host
+	result    CleanupResult
+}
+
+func newCleaner(args *AmbientArgs) (*cleaner, error) {
+	args.fillDefaults()
+	if args.StatusSocket != "" && agentAnswers(args.StatusSocket) {
+		return nil, fmt.Errorf("an agent is running on %s and would undo the cleanup; remove it from the node first", args.StatusSocket)
+	}
+	host, hostRules, err := openHost(args)
+	if err != nil {
+		return nil, err
+	}
+	// Removal handles both backends, whichever is named here.
+	rules, err := redirect.New(redirect.Auto)
+	if err != nil {
+		return nil, errors.Join(err, hostRules.Close(), host.Close())
+	}
+	return &cleaner{args: args, rules: rules, host: host, hostRules: hostRules}, nil
+}
+
+func (c *cleaner) close() {
+	_ = errors.Join(c.rules.Close(), c.hostRules.Close(), c.host.Close())
+}
+
+func (c *cleaner) removePlugin() error {
+	if c.args.Installer == nil {
+		return nil
+	}
+	return c.args.Installer.Uninstall()
+}
+
+// removePodRules goes by the kernel alone, so it needs no list of pods. With
+// free unset, it leaves alone any pod that istio-cni does not capture.
+func (c *cleaner) removePodRules(free bool) error {
+	paths, err := c.namespacePaths()
+	seen := map[netns.ID]bool{c.host.ID(): true}
+	for _, path := range paths {
+		if id, ok := idAt(path); !ok || seen[id] {
+			continue
+		}
+		ns, openErr := netns.Open(path)
+		if openErr != nil {
+			continue // It has gone, or it is not a pod's namespace.
+		}
+		seen[ns.ID()] = true
+		if removeErr := c.removeFrom(ns, free); removeErr != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", path, removeErr))
+		}
+		_ = ns.Close()
+	}
+	return err
+}
+
+func (c *cleaner) removeFrom(ns *netns.NS, free bool) error {
+	held, err := c.rules.Inspect(ns)
+	if err != nil || held.Backend == "" {
+		return err
+	}
+	count, remove := &c.result.HandedBack, c.rules.HandBack
+	switch {
+	case held.IstioLegacy && free:
+		count = &c.result.Legacy
+	case !held.Istio && free:
+		count, remove = &c.result.Freed, c.rules.Remove
+	}
+	if err := remove(ns); err != nil {
+		return err
+	}
+	*count++
+	return nil
+}
+
+func (c *cleaner) namespacePaths() ([]string, error) {
+	mounted, dirErr := os.ReadDir(c.args.NetnsDir)
+	processes, procErr := os.ReadDir(c.args.ProcDir)
+	if dirErr != nil && procErr != nil {
+		return nil, fmt.Errorf("look for pods: %w", errors.Join(dirErr, procErr))
+	}
+	var paths []string
+	for _, entry := range mounted {
+		paths = append(paths, filepath.Join(c.args.NetnsDir, entry.Name()))
+	}
+	for _, entry := range processes {
+		if _, err := strconv.Atoi(entry.Name()); err == nil {
+			paths = append(paths, filepath.Join(c.args.ProcDir, entry.Name(), "ns/net"))
+		}
+	}
+	return paths, nil
+}
+
+// removeAnnotations strips the annotation from each pod that nobody captures.
+func (c *cleaner) removeAnnotations(ctx context.Context) error {
+	if c.args.NodeName == "" {
+		return errors.New("the node's name is not set")
+	}
+	client, err := c.args.connect()
+	if err != nil {
+		return err
+	}
+	pods, err := cluster.List(ctx, client, cluster.Pods, cluster.Filter{Node: c.args.NodeName})
+	if err != nil {
+		return err
+	}
+	var wanted []netns.Pod
+	for _, pod := range pods {
+		if isAnnotated(pod) {
+			wanted = append(wanted, netns.Pod{UID: sandboxUID(pod), IPs: statusIPs(pod)})
+		}
+	}
+	found := search(c.args, wanted)
+	defer found.close()
+	for _, pod := range pods {
+		if !isAnnotated(pod) || c.isCaptured(found.found[sandboxUID(pod)]) {
+			continue
+		}
+		patch := cluster.Metadata{Annotations: map[string]*string{status.Annotation: nil}}
+		if err := client.PatchPod(ctx, pod.Namespace, pod.Name, pod.UID, patch); err != nil && !isPodGone(err) {
+			return err
+		}
+		c.result.Unannotated++
+	}
+	return nil
+}
+
+func (c *cleaner) isCaptured(ns *netns.NS) bool {
+	if ns == nil {
+		return false
+	}
+	held, err := c.rules.Inspect(ns)
+	return err != nil || held.Backend != "" || held.Istio || held.IstioLegacy
+}

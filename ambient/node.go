@@ -1,0 +1,106 @@
+package ambient
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/ambientd/ambientd/internal/cluster"
+)
+
+// nodeWatch follows the agent's own Node and DaemonSet. The watches stand from
+// the start because an uninstall may take the agent's permissions before it
+// stops the agent, and a watch that is open stays open.
+type nodeWatch struct {
+	args   *AmbientArgs
+	log    *slog.Logger
+	client *cluster.Client
+
+	nodes *cluster.Informer[*corev1.Node]
+	// daemonSet is the last version seen; deleted says that it has gone since.
+	daemonSet atomic.Pointer[appsv1.DaemonSet]
+	deleted   atomic.Bool
+
+	retryTaintAt time.Time
+}
+
+func newNodeWatch(args *AmbientArgs, client *cluster.Client) *nodeWatch {
+	w := &nodeWatch{args: args, log: args.Logger, client: client}
+	if args.Taint != "" || args.DaemonSet != "" {
+		w.nodes = cluster.Watch(client, cluster.Nodes, cluster.Filter{Name: args.NodeName})
+		w.nodes.Trim(func(node *corev1.Node) {
+			node.ObjectMeta, node.Status = trimMeta(node.ObjectMeta), corev1.NodeStatus{}
+		})
+	}
+	if args.DaemonSet != "" {
+		daemonSets := cluster.Watch(client, cluster.DaemonSets, cluster.Filter{Namespace: args.Namespace, Name: args.DaemonSet})
+		daemonSets.OnChange(func(_, after *appsv1.DaemonSet) {
+			if after != nil {
+				w.daemonSet.Store(after)
+			}
+			w.deleted.Store(after == nil)
+		})
+	}
+	return w
+}
+
+// liftTaint removes the not-ready taint if the node has it and canEnroll passes.
+func (w *nodeWatch) liftTaint(ctx context.Context, canEnroll func() error) {
+	if w.args.Taint == "" || time.Now().Before(w.retryTaintAt) {
+		return
+	}
+	node, ok := w.nodes.Get("", w.args.NodeName)
+	if !ok {
+		return
+	}
+	i := slices.IndexFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == w.args.Taint })
+	if i < 0 || canEnroll() != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
+	defer cancel()
+	if err := w.client.SetNodeTaint(ctx, node.Name, node.Spec.Taints[i], false); err != nil {
+		w.log.Warn("cannot lift the node's taint", "taint", w.args.Taint, "error", err)
+		w.retryTaintAt = time.Now().Add(5 * time.Second)
+		return
+	}
+	w.log.Info("lifted the node's taint", "taint", w.args.Taint)
+	w.client.Event(node, corev1.EventTypeNormal, "TaintLifted", "The node can enrol pods, so taint "+w.args.Taint+" is lifted")
+}
+
+// removed returns why the agent has no successor on this node, or "" unless
+// that is certain. An error from the API is never a reason.
+func (w *nodeWatch) removed(ctx context.Context) string {
+	daemonSet := w.daemonSet.Load()
+	if daemonSet == nil {
+		// A DaemonSet that was never seen may be a mistyped name.
+		return ""
+	}
+	deleted := w.deleted.Load()
+	node, _ := w.nodes.Get("", w.args.NodeName)
+
+	// The signal to stop can overtake a watch event, so ask once more.
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	if live, err := cluster.Get(ctx, w.client, cluster.DaemonSets, daemonSet.Namespace, daemonSet.Name); err == nil {
+		daemonSet, deleted = live, false
+	} else if apierrors.IsNotFound(err) {
+		deleted = true
+	}
+	if deleted || daemonSet.DeletionTimestamp != nil {
+		return "its DaemonSet was deleted"
+	}
+	if live, err := cluster.Get(ctx, w.client, cluster.Nodes, "", w.args.NodeName); err == nil {
+		node = live
+	}
+	if node != nil && !selectsNode(&daemonSet.Spec.Template.Spec, node) {
+		return "its DaemonSet no longer selects this node"
+	}
+	return ""
+}

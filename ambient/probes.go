@@ -1,0 +1,75 @@
+package ambient
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/ambientd/ambientd/netns/redirect"
+)
+
+// probeSet is the set of pod addresses that kubelet probes reach without the
+// proxy. An address belongs to the pod that added it last, so the late removal
+// of one pod cannot evict the next owner of its address.
+type probeSet struct {
+	rules *redirect.Host
+	ipv6  bool
+
+	mu     sync.Mutex
+	owners map[netip.Addr]string
+}
+
+// seed records a pod's addresses for the first sync, which then has no cause
+// to drop an address that the previous agent left in the kernel.
+func (s *probeSet) seed(uid string, ips []netip.Addr) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, ip := range s.usable(ips) {
+		s.owners[ip] = uid
+	}
+}
+
+func (s *probeSet) add(uid string, ips []netip.Addr) error {
+	ips = s.usable(ips)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.DeleteFunc(s.owners, func(ip netip.Addr, owner string) bool { return owner == uid && !slices.Contains(ips, ip) })
+	if !slices.ContainsFunc(ips, func(ip netip.Addr) bool { return s.owners[ip] != uid }) {
+		return nil
+	}
+	if err := s.rules.Add(uid, ips); err != nil {
+		return fmt.Errorf("let kubelet probes through: %w", err)
+	}
+	for _, ip := range ips {
+		s.owners[ip] = uid
+	}
+	return nil
+}
+
+func (s *probeSet) remove(uid string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	before := len(s.owners)
+	maps.DeleteFunc(s.owners, func(_ netip.Addr, owner string) bool { return owner == uid })
+	if len(s.owners) == before {
+		return nil
+	}
+	return s.rules.Delete(uid)
+}
+
+// sync makes the host's rules match the set, and reports whether they differed.
+func (s *probeSet) sync() (bool, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	pods := map[string][]netip.Addr{}
+	for ip, uid := range s.owners {
+		pods[uid] = append(pods[uid], ip)
+	}
+	return s.rules.Sync(pods)
+}
+
+func (s *probeSet) usable(ips []netip.Addr) []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(ips), func(ip netip.Addr) bool { return ip.Is6() && !s.ipv6 })
+}

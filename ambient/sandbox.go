@@ -1,0 +1,238 @@
+package ambient
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/cniserver"
+	"github.com/ambientd/ambientd/netns"
+	"github.com/ambientd/ambientd/netns/redirect"
+)
+
+// lingerLimit is how long an ended sandbox's namespace is refused if a search
+// finds it again. The limit is there because the kernel reuses namespace IDs.
+const lingerLimit = time.Minute
+
+var (
+	errNeedsSearch = errors.New("the pod's network namespace must be searched for")
+	errNotFound    = errors.New("no network namespace on this node has the pod's address")
+)
+
+// sandbox is a pod's network namespace, and what is known to be in it.
+type sandbox struct {
+	ns *netns.NS
+	// path is where the runtime keeps ns. It is empty if ns was found through /proc.
+	path string
+	// cni is the ADD that announced the sandbox, or nil if a search found it.
+	cni *cniserver.Sandbox
+	ips []netip.Addr
+
+	// fresh is true while ADD runs: no container has started, so nothing can be broken.
+	fresh bool
+	// clean says that a non-member's namespace was seen to hold no rules.
+	clean bool
+	// applied is what this process last wrote into the namespace.
+	applied *redirect.Config
+	// legacy says that istio-cni's legacy iptables rules are in the namespace.
+	legacy bool
+	// unsurveyed says that connections may predate the rules; plaintext counts those that do.
+	unsurveyed bool
+	plaintext  int
+
+	// suspect is drift that was first seen at suspectAt and has not been repaired.
+	suspect   *drift
+	suspectAt time.Time
+	// reopened counts attempts in a row to get listeners; the next is due at reopenDue.
+	reopened  int
+	reopenDue time.Time
+}
+
+// openSandbox opens the namespace that the runtime names by its path on the host.
+func (h *K8sHandlers) openSandbox(call cniserver.Sandbox) (*sandbox, error) {
+	if !filepath.IsAbs(call.Netns) {
+		return nil, fmt.Errorf("the network namespace %q is not an absolute path", call.Netns)
+	}
+	onHost := filepath.Clean(call.Netns)
+	path := filepath.Join(h.args.HostRoot, onHost)
+	if rest, ok := strings.CutPrefix(onHost, "/proc/"); ok {
+		path = filepath.Join(h.args.ProcDir, rest)
+	} else if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		// The runtime's directory is mounted at NetnsDir, whatever the host calls it.
+		path = filepath.Join(h.args.NetnsDir, filepath.Base(onHost))
+	}
+	ns, err := netns.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if ns.ID() == h.dataplane.host.ID() {
+		_ = ns.Close()
+		return nil, fmt.Errorf("open network namespace %s: %w", path, netns.ErrHost)
+	}
+	return &sandbox{ns: ns, path: path, cni: &call, ips: call.IPs}, nil
+}
+
+// locate makes p.sandbox the pod's present sandbox, or nil if it has none. The
+// first call may return errNeedsSearch; the second brings the search's result.
+func (h *K8sHandlers) locate(ctx context.Context, p *podRecord, found *searchResult) error {
+	held := p.sandbox
+	if held != nil && h.owner(held.ns.ID()) != p.uid {
+		h.endSandbox(ctx, p)
+		held = nil
+	}
+	if held != nil && (held.fresh || held.isMounted() && held.refreshIPs(searchIPs(p))) {
+		return nil
+	}
+	if len(searchIPs(p)) > 0 {
+		if found == nil {
+			return errNeedsSearch
+		}
+		if next := found.take(p.uid); next != nil && h.adoptFound(ctx, p, next) {
+			return nil
+		}
+		if found.err != nil && (p.decision.Member || p.captured) {
+			return found.err
+		}
+	}
+	// The runtime's word stands even without the address, which a pod that
+	// runs a virtual machine moves off its interface.
+	if held != nil && (held.cni == nil || !held.isMounted()) {
+		h.endSandbox(ctx, p)
+	}
+	return nil
+}
+
+// adoptFound makes next the pod's sandbox, unless it has ended or is another
+// pod's: the address in a pod's status can be stale, and given out again.
+func (h *K8sHandlers) adoptFound(ctx context.Context, p *podRecord, next *sandbox) bool {
+	id := next.ns.ID()
+	if held := p.sandbox; held != nil && held.ns.ID() == id {
+		held.path = next.path
+		held.refreshIPs(searchIPs(p))
+		_ = next.ns.Close()
+		return true
+	}
+	lingers := id == p.ended && time.Since(p.endedAt) < lingerLimit
+	if lingers || id == h.dataplane.host.ID() || !h.claimIfFree(id, p.uid) {
+		_ = next.ns.Close()
+		return false
+	}
+	h.endSandbox(ctx, p)
+	p.sandbox = next
+	next.refreshIPs(searchIPs(p))
+	return true
+}
+
+// adoptAnnounced makes next the pod's sandbox on the runtime's word, which
+// outranks any search.
+func (h *K8sHandlers) adoptAnnounced(ctx context.Context, p *podRecord, next *sandbox) {
+	if held := p.sandbox; held != nil && held.ns.ID() == next.ns.ID() {
+		_ = held.ns.Close()
+	} else {
+		h.endSandbox(ctx, p)
+	}
+	h.mu.Lock()
+	rival := h.owners[next.ns.ID()]
+	h.owners[next.ns.ID()] = p.uid
+	h.mu.Unlock()
+	if rival != "" && rival != p.uid {
+		// The proxy must not serve this namespace under the other pod's identity.
+		h.release(ctx, rival)
+		h.dirty.Add(rival)
+	}
+	p.sandbox, p.awaitsAdd = next, false
+}
+
+// endSandbox lets go of the pod's namespace, here and in the proxy.
+func (h *K8sHandlers) endSandbox(ctx context.Context, p *podRecord) {
+	if p.sandbox == nil {
+		return
+	}
+	h.release(ctx, p.uid)
+	if id := p.sandbox.ns.ID(); h.owner(id) == p.uid {
+		p.ended, p.endedAt = id, time.Now()
+	}
+	h.dropSandbox(p)
+}
+
+func (h *K8sHandlers) dropSandbox(p *podRecord) {
+	if p.sandbox == nil {
+		return
+	}
+	h.mu.Lock()
+	if id := p.sandbox.ns.ID(); h.owners[id] == p.uid {
+		delete(h.owners, id)
+	}
+	h.mu.Unlock()
+	_ = p.sandbox.ns.Close()
+	p.sandbox = nil
+}
+
+// release needs no retry: both tables forget the pod at once, and the sweep and
+// the next snapshot bring the kernel and the proxy into line with them.
+func (h *K8sHandlers) release(ctx context.Context, uid string) {
+	if err := h.dataplane.releasePod(ctx, uid); err != nil {
+		h.log.Warn("releasing a pod is incomplete", "uid", uid, "error", err)
+	}
+}
+
+func (h *K8sHandlers) owner(id netns.ID) string {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.owners[id]
+}
+
+func (h *K8sHandlers) claimIfFree(id netns.ID, uid string) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.owners[id] != "" {
+		return false
+	}
+	h.owners[id] = uid
+	return true
+}
+
+// isMounted reports whether the runtime still has the namespace. Holding it
+// proves nothing, because the hold itself keeps it alive.
+func (s *sandbox) isMounted() bool {
+	id, ok := idAt(s.path)
+	return ok && id == s.ns.ID()
+}
+
+// refreshIPs sets s.ips to the candidates that the namespace really has, and reports whether there are any.
+func (s *sandbox) refreshIPs(candidates []netip.Addr) bool {
+	present, err := s.ns.Addrs()
+	if err != nil {
+		return false
+	}
+	ips := slices.DeleteFunc(candidates, func(ip netip.Addr) bool { return !slices.Contains(present, ip) })
+	if len(ips) > 0 {
+		s.ips = ips
+	}
+	return len(ips) > 0
+}
+
+// searchIPs returns the addresses that the API and the runtime give for a pod.
+func searchIPs(p *podRecord) []netip.Addr {
+	ips := statusIPs(p.object.Load())
+	if p.sandbox != nil && p.sandbox.cni != nil {
+		ips = append(ips, p.sandbox.cni.IPs...)
+	}
+	slices.SortFunc(ips, netip.Addr.Compare)
+	return slices.Compact(ips)
+}
+
+func idAt(path string) (netns.ID, bool) {
+	var stat unix.Stat_t
+	err := unix.Stat(path, &stat)
+	return netns.ID{Dev: stat.Dev, Ino: stat.Ino}, err == nil
+}

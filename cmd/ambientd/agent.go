@@ -1,0 +1,49 @@
+package main
+
+import (
+	"os"
+	"runtime"
+	"runtime/debug"
+
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/spf13/cobra"
+
+	"github.com/ambientd/ambientd/ambient"
+)
+
+func newAgentCommand() *cobra.Command {
+	var flags *agentFlags
+	cmd := &cobra.Command{
+		Use:   "agent",
+		Short: "Run the node agent: capture the pods that belong in the mesh",
+		Long: "Run the node agent. It captures the traffic of this node's pods that belong in the mesh, hands them to the\n" +
+			"node's proxy, and repairs them when they drift. A flag outranks the environment variable in its brackets.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			args, err := flags.resolve(os.Getenv, logger(cmd))
+			if err != nil {
+				return err
+			}
+			keepSmall()
+			args.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+			server, err := ambient.NewServer(cmd.Context(), nil, flags.cniSocket, args)
+			if err != nil {
+				return err
+			}
+			return server.Run(cmd.Context())
+		},
+	}
+	flags = newAgentFlags(cmd.Flags())
+	return cmd
+}
+
+// keepSmall trades speed that the agent does not need for memory on every node.
+// Go keeps caches and a thread for each core, and the agent mostly waits.
+func keepSmall() {
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), 4))
+	}
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50)
+	}
+}
