@@ -14,7 +14,7 @@ import (
 
 // The plugin's records reach the agent inside its request. Those that no agent
 // took are appended to a spool file beside the socket, which the agent empties
-// into its log at the next call.
+// into its log when it starts and at each call.
 const (
 	spoolSuffix = ".log"
 	maxSpool    = 256 << 10

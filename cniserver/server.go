@@ -76,6 +76,7 @@ func NewServer(config ServerConfig) *Server {
 
 // Run serves root, and the user that the process runs as, until ctx ends.
 func (s *Server) Run(ctx context.Context) error {
+	s.replaySpool(ctx)
 	socket := nodesock.Server{
 		Network: "unix", Path: s.config.Path, MaxConns: maxCalls,
 		Handle: s.serve, Logger: s.config.Logger,

@@ -141,13 +141,14 @@ func (in *Installer) installConfig() (skipped []error, err error) {
 	}
 	path := filepath.Join(in.config.ConfDir, p.target)
 	current, _ := n.file(p.target)
-	write := !sameJSON(current.data, p.data)
+	write := !sameJSON(current.data, p.data) || current.mode != in.permissions(p) && in.installed.target == ""
+	// Following a change in the primary's file is no conflict, since ours was
+	// intact. A single-plugin file that keeps coming back is one.
+	damaged := write && !sameJSON(current.data, in.installed.data)
+	if p.target == in.installed.target && (damaged || p.mode == Chained && len(p.remove) > 0) {
+		in.undone(path, suspect(in.config, n, p))
+	}
 	if write {
-		// Following a change in the primary's file is no conflict: ours was intact.
-		// A single-plugin file that keeps coming back is one.
-		if p.target == in.installed.target && (p.mode == Chained || !sameJSON(current.data, in.installed.data)) {
-			in.undone(path, suspect(in.config, n, p))
-		}
 		err = writeConfig(path, current.data, p.data, in.permissions(p))
 	}
 	for _, name := range p.remove {
