@@ -39,7 +39,8 @@ type Options struct {
 	defaultVisibility visibility
 }
 
-func (o Options) withDefaults() Options {
+// WithDefaults fills in the settings that are empty.
+func (o Options) WithDefaults() Options {
 	o.ClusterID = cmp.Or(o.ClusterID, DefaultClusterID)
 	o.ClusterDomain = cmp.Or(o.ClusterDomain, DefaultDomain)
 	o.TrustDomain = cmp.Or(o.TrustDomain, DefaultDomain)

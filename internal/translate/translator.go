@@ -133,7 +133,7 @@ const (
 // New returns a translator for an empty cluster.
 func New(options Options) *Translator {
 	return &Translator{
-		options:    options.withDefaults(),
+		options:    options.WithDefaults(),
 		namespaces: map[string]*corev1.Namespace{},
 		localities: map[string]*workload.Locality{},
 		classes:    map[string]*crd.GatewayClass{},

@@ -1,0 +1,232 @@
+package cluster
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// machine is a manifest directory and a state directory that several programs share.
+type machine struct {
+	*testing.T
+	dir, state string
+}
+
+func newMachine(t *testing.T) machine {
+	t.Parallel()
+	m := machine{t, t.TempDir(), t.TempDir()}
+	write(t, m.dir, "pod.yaml", podYAML)
+	return m
+}
+
+func (m machine) start(writer string) *Client {
+	m.Helper()
+	c, err := New(Config{Manifests: m.dir, StateDir: m.state, Writer: writer})
+	m.must(err)
+	ctx, stop := context.WithCancel(context.Background())
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		if err := c.Run(ctx); err != nil {
+			m.Error(err)
+		}
+	})
+	m.Cleanup(func() { stop(); wg.Wait() })
+	return c
+}
+
+func (m machine) must(err error) {
+	m.Helper()
+	if err != nil {
+		m.Fatal(err)
+	}
+}
+
+func (m machine) await(what string, met func() bool) {
+	m.Helper()
+	for deadline := time.Now().Add(time.Minute); !met(); time.Sleep(2 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			m.Fatalf("timed out waiting until %s", what)
+		}
+	}
+}
+
+func (m machine) awaitPod(pods *Informer[*corev1.Pod], what string, met func(*corev1.Pod) bool) (pod *corev1.Pod) {
+	m.Helper()
+	m.await(what, func() (ok bool) {
+		pod, ok = pods.Get("shop", "web")
+		return ok && met(pod)
+	})
+	return pod
+}
+
+func anyPod(*corev1.Pod) bool { return true }
+
+func annotate(value *string) Metadata { return Metadata{Annotations: map[string]*string{"a": value}} }
+
+func TestWritersSeeEachOtherAndManifestsStayUntouched(t *testing.T) {
+	m := newMachine(t)
+	agent, sandbox := m.start("agent"), m.start("sandbox")
+	pods := Watch(m.start("reader"), Pods, Filter{})
+	pod := m.awaitPod(pods, "the pod is listed", anyPod)
+
+	m.must(agent.PatchPod(t.Context(), "shop", "web", pod.UID, annotate(new("1"))))
+	m.must(sandbox.SetPodStatus(t.Context(), pod, corev1.PodStatus{PodIP: "10.0.0.1"}))
+	m.awaitPod(pods, "both writes show", func(p *corev1.Pod) bool { return p.Annotations["a"] == "1" && p.Status.PodIP == "10.0.0.1" })
+	if data, _ := os.ReadFile(filepath.Join(m.dir, "pod.yaml")); string(data) != podYAML {
+		t.Errorf("the manifest became %q", data)
+	}
+
+	write(t, m.dir, "pod.yaml", podYAML+"  hostname: h\n")
+	m.must(agent.PatchPod(t.Context(), "shop", "web", pod.UID, annotate(nil)))
+	m.awaitPod(pods, "the edit and the removal show, and the status stays", func(p *corev1.Pod) bool {
+		return len(p.Annotations) == 0 && p.Spec.Hostname == "h" && p.Status.PodIP == "10.0.0.1"
+	})
+	s, err := LoadWithState(m.dir, m.state)
+	m.must(err)
+	if ip := Objects(s, Pods)[0].Status.PodIP; ip != "10.0.0.1" {
+		t.Errorf("a snapshot has pod IP %q", ip)
+	}
+}
+
+func TestEvictedPodIsReplacedAndOldWritesMissIt(t *testing.T) {
+	m := newMachine(t)
+	c := m.start("agent")
+	pods := Watch(c, Pods, Filter{})
+	changes := make(chan [2]*corev1.Pod, 10)
+	pods.OnChange(func(old, updated *corev1.Pod) {
+		if old == nil || updated == nil {
+			changes <- [2]*corev1.Pod{old, updated}
+		}
+	})
+	old := (<-changes)[1]
+	m.must(m.start("other").PatchPod(t.Context(), "shop", "web", old.UID, annotate(new("1"))))
+	m.must(c.Evict(t.Context(), old))
+	gone, successor := (<-changes)[0], (<-changes)[1]
+	if gone.UID != old.UID || successor.UID == old.UID || len(successor.Annotations) > 0 {
+		t.Errorf("%s was removed, and %s came with annotations %v", gone.UID, successor.UID, successor.Annotations)
+	}
+	if err := c.PatchPod(t.Context(), "shop", "web", old.UID, annotate(new("2"))); !apierrors.IsConflict(err) {
+		t.Errorf("a write for the old pod gave %v", err)
+	}
+}
+
+func TestPodThatComesBackStartsClean(t *testing.T) {
+	m := newMachine(t)
+	c := m.start("agent")
+	pods := Watch(c, Pods, Filter{Node: "n1"})
+	m.must(c.PatchPod(t.Context(), "shop", "web", m.awaitPod(pods, "the pod is listed", anyPod).UID, annotate(new("1"))))
+	m.must(os.Remove(filepath.Join(m.dir, "pod.yaml")))
+	m.await("the pod is gone", func() bool { return len(pods.List()) == 0 })
+	write(t, m.dir, "new/dir/pod.yaml", podYAML)
+	if pod := m.awaitPod(pods, "the pod is back", anyPod); len(pod.Annotations) > 0 {
+		t.Errorf("it has annotations %v", pod.Annotations)
+	}
+	write(t, m.dir, "new/dir/pod.yaml", strings.Replace(podYAML, "n1", "n2", 1))
+	m.await("the pod has left the filter", func() bool { return len(pods.List()) == 0 })
+}
+
+func TestLastGoodVersionOutlivesABrokenFileAndARestart(t *testing.T) {
+	m := newMachine(t)
+	c := m.start("control")
+	pods := Watch(c, Pods, Filter{})
+	write(t, m.dir, "pod.yaml", podYAML+"  hostname: [\n")
+	m.await("the fault is reported", func() bool {
+		problems := c.Problems()
+		return len(problems) == 1 && strings.Contains(problems[0].Error(), "pod.yaml:8")
+	})
+	m.awaitPod(pods, "the pod is still listed", anyPod)
+	m.awaitPod(Watch(m.start("control"), Pods, Filter{}), "a new process lists it too", anyPod)
+
+	write(t, m.dir, "pod.yaml", podYAML+"  hostname: h\n")
+	m.awaitPod(pods, "the mended file is read", func(p *corev1.Pod) bool { return p.Spec.Hostname == "h" })
+	m.await("the fault is cleared", func() bool { return len(c.Problems()) == 0 })
+}
+
+func TestHalfWrittenFileIsNotReadEvenIfItParses(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("needs Linux's file leases")
+	}
+	m := newMachine(t)
+	c := m.start("control")
+	pods := Watch(c, Pods, Filter{})
+	f, err := os.Create(filepath.Join(m.dir, "pod.yaml"))
+	m.must(err)
+	first, rest, _ := strings.Cut(podYAML, "spec:")
+	_, err = f.WriteString(first)
+	m.must(err)
+	m.await("the open file is noticed", func() bool { return len(c.Problems()) == 1 })
+	if pod := m.awaitPod(pods, "the pod is listed", anyPod); pod.Spec.NodeName != "n1" {
+		t.Error("half of the file was applied")
+	}
+	_, err = f.WriteString("spec:" + rest + "  hostname: h\n")
+	m.must(err)
+	m.must(f.Close())
+	m.awaitPod(pods, "the whole file is read", func(p *corev1.Pod) bool { return p.Spec.Hostname == "h" })
+}
+
+func TestCreatedObjectsFollowTheAPIServersRules(t *testing.T) {
+	m := newMachine(t)
+	a, b, ctx := m.start("a"), m.start("b"), t.Context()
+	secret := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "s"}, Data: map[string][]byte{"k": {1}}}
+	first, err := Create(ctx, a, Secrets, secret)
+	m.must(err)
+	if _, err := Create(ctx, b, Secrets, secret); !apierrors.IsAlreadyExists(err) {
+		t.Errorf("a second create gave %v", err)
+	}
+	first.Data["k"] = []byte{2}
+	_, err = Update(ctx, b, Secrets, first)
+	m.must(err)
+	if _, err := Update(ctx, a, Secrets, first); !apierrors.IsConflict(err) {
+		t.Errorf("an update from a stale copy gave %v", err)
+	}
+	if list, err := List(ctx, a, Secrets, Filter{}); err != nil || len(list) != 1 || list[0].Data["k"][0] != 2 {
+		t.Errorf("listed %v, %v", list, err)
+	}
+	m.must(Delete(ctx, a, Secrets, "shop", "s"))
+	if _, err := Get(ctx, b, Secrets, "shop", "s"); !apierrors.IsNotFound(err) {
+		t.Errorf("a get after the delete gave %v", err)
+	}
+	if err := Delete(ctx, a, Pods, "shop", "web"); !apierrors.IsForbidden(err) {
+		t.Errorf("deleting a manifest's object gave %v", err)
+	}
+}
+
+func TestTaintLeavesOtherTaintsAlone(t *testing.T) {
+	m := newMachine(t)
+	write(t, m.dir, "node.yaml", "apiVersion: v1\nkind: Node\nmetadata: {name: n1}\nspec: {taints: [{key: theirs, effect: NoSchedule}]}\n")
+	c := m.start("agent")
+	for _, step := range []struct {
+		present bool
+		want    int
+	}{{true, 2}, {true, 2}, {false, 1}} {
+		m.must(c.SetNodeTaint(t.Context(), "n1", corev1.Taint{Key: "ours", Effect: corev1.TaintEffectNoSchedule}, step.present))
+		node, err := Get(t.Context(), c, Nodes, "", "n1")
+		m.must(err)
+		if len(node.Spec.Taints) != step.want || node.Spec.Taints[0].Key != "theirs" {
+			t.Fatalf("with present=%v the taints are %v", step.present, node.Spec.Taints)
+		}
+	}
+}
+
+func TestRepeatedEventsAreCounted(t *testing.T) {
+	m := newMachine(t)
+	c := m.start("agent")
+	events := Watch(m.start("reader"), Events, Filter{})
+	pod := m.awaitPod(Watch(c, Pods, Filter{}), "the pod is listed", anyPod)
+	for range 3 {
+		c.Event(pod, corev1.EventTypeWarning, "Repaired", "rules were missing")
+	}
+	m.await("one event counts all three", func() bool {
+		list := events.List()
+		return len(list) == 1 && list[0].Count == 3 && list[0].InvolvedObject.UID == pod.UID
+	})
+}
