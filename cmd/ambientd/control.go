@@ -1,0 +1,109 @@
+package main
+
+import (
+	"cmp"
+	"crypto/rand"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/ambientd/ambientd/internal/control"
+	"github.com/ambientd/ambientd/internal/translate"
+)
+
+func newControlCommand() *cobra.Command {
+	var o control.Options
+	var listen, httpListen, meshConfig string
+	cmd := &cobra.Command{
+		Use:   "control",
+		Short: "Serve workloads, services, policies and certificates to proxies",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := completeMesh(&o.Mesh, meshConfig); err != nil {
+				return err
+			}
+			if o.Name == "" {
+				host, _ := os.Hostname()
+				o.Name = strings.ToLower(cmp.Or(host, "control") + "-" + rand.Text()[:6])
+			}
+			o.Log = logger(cmd)
+			server, err := control.New(o)
+			if err != nil {
+				return err
+			}
+			grpcListener, err := net.Listen("tcp", listen)
+			if err != nil {
+				return fmt.Errorf("--listen: %w", err)
+			}
+			defer grpcListener.Close()
+			httpListener, err := net.Listen("tcp", httpListen)
+			if err != nil {
+				return fmt.Errorf("--http-listen: %w", err)
+			}
+			return server.Run(cmd.Context(), grpcListener, httpListener)
+		},
+	}
+	list := func(variable string) []string {
+		return strings.FieldsFunc(os.Getenv(variable), func(r rune) bool { return r == ',' || r == ' ' })
+	}
+	f := cmd.Flags()
+	f.SortFlags = false
+	o.Cluster.AddFlags(f)
+	f.StringVar(&listen, "listen", ":15012", "`address` for xDS and certificates, over TLS")
+	f.StringVar(&httpListen, "http-listen", ":15014", "`address` for /healthz, /readyz and /metrics")
+	f.StringVar(&o.Name, "name", os.Getenv("POD_NAME"), "this replica's name in the Lease [POD_NAME] (default: made from the host name)")
+
+	f.StringVar(&o.Mesh.SystemNamespace, "namespace", cmp.Or(os.Getenv("POD_NAMESPACE"), translate.DefaultNamespace), "namespace of the root Secret and the Lease [POD_NAMESPACE]")
+	f.StringVar(&o.Mesh.RootNamespace, "root-namespace", "", "namespace of mesh-wide policies (default: --namespace)")
+	f.StringVar(&o.Mesh.ClusterID, "cluster-id", cmp.Or(os.Getenv("CLUSTER_ID"), translate.DefaultClusterID), "name of this cluster [CLUSTER_ID]")
+	f.StringVar(&o.Mesh.TrustDomain, "trust-domain", os.Getenv("TRUST_DOMAIN"), "SPIFFE trust domain [TRUST_DOMAIN] (default: cluster.local)")
+	f.StringVar(&o.Mesh.ClusterDomain, "cluster-domain", translate.DefaultDomain, "DNS suffix of Services")
+	f.StringVar(&o.Mesh.Revision, "revision", cmp.Or(os.Getenv("REVISION"), translate.DefaultRevision), "ignore Istio objects labelled for another revision [REVISION]")
+	f.StringVar(&meshConfig, "mesh-config", "", "Istio mesh configuration `file`, read at start")
+	f.BoolVar(&o.Mesh.DryRunPolicies, "dry-run-policies", false, "send policies annotated istio.io/dry-run, which proxies log and do not enforce")
+	f.BoolVar(&o.Mesh.AutoAllowWaypoints, "auto-allow-waypoints", false, "give the workloads behind a waypoint an ALLOW policy for it")
+
+	f.StringSliceVar(&o.CA.ServerNames, "server-names", nil, "`names` and addresses in control's own certificate (default: ambientd-control.NAMESPACE.svc, istiod.NAMESPACE.svc, localhost)")
+	f.StringSliceVar(&o.CA.TrustedNodeAccounts, "trusted-node-accounts", list("CA_TRUSTED_NODE_ACCOUNTS"), "`namespace/account` of the node proxies [CA_TRUSTED_NODE_ACCOUNTS] (default: ztunnel and ambientd-proxy in --namespace)")
+	f.StringSliceVar(&o.CA.TokenAudiences, "token-audiences", list("TOKEN_AUDIENCES"), "`audiences` accepted in tokens [TOKEN_AUDIENCES] (default: istio-ca)")
+	f.StringVar(&o.CA.CACerts, "cacerts", cmp.Or(os.Getenv("ROOT_CA_DIR"), "/etc/cacerts"), "`directory` of a CA of your own, used if it holds one [ROOT_CA_DIR]")
+	f.DurationVar(&o.CA.TTL, "cert-ttl", 24*time.Hour, "lifetime of a certificate whose request names none")
+	f.DurationVar(&o.CA.MaxTTL, "max-cert-ttl", 90*24*time.Hour, "longest lifetime that may be requested")
+	f.StringVar(&o.CA.SignerName, "signer-name", "", "have this signer of the Kubernetes CertificateSigningRequest API sign")
+	f.StringVar(&o.CA.SignerRoots, "signer-roots", "", "PEM `file` with the roots of --signer-name")
+	f.BoolVar(&o.CA.SignerApprove, "signer-approve", false, "approve the requests sent to --signer-name")
+	return cmd
+}
+
+// completeMesh lays the mesh configuration under the flags, and checks the result.
+func completeMesh(mesh *translate.Options, file string) error {
+	if file != "" {
+		data, err := os.ReadFile(file)
+		if err != nil {
+			return fmt.Errorf("--mesh-config: %w", err)
+		}
+		if err := mesh.ReadMeshConfig(data); err != nil {
+			return fmt.Errorf("--mesh-config %s: %w", file, err)
+		}
+	}
+	*mesh = mesh.WithDefaults()
+	for _, setting := range []struct {
+		name, value string
+		check       func(string) []string
+	}{
+		{"namespace", mesh.SystemNamespace, validation.IsDNS1123Label},
+		{"root namespace", mesh.RootNamespace, validation.IsDNS1123Label},
+		{"trust domain", mesh.TrustDomain, validation.IsDNS1123Subdomain},
+		{"cluster domain", mesh.ClusterDomain, validation.IsDNS1123Subdomain},
+	} {
+		if len(setting.check(setting.value)) > 0 {
+			return fmt.Errorf("the %s %q is not a lower-case DNS name", setting.name, setting.value)
+		}
+	}
+	return nil
+}

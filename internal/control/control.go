@@ -1,0 +1,160 @@
+// Package control is the layer-4 control plane. Every replica watches the
+// cluster, translates it and serves xDS and certificates from its own memory, so
+// it keeps serving while the API server is away. One replica, elected through a
+// Lease, also does the writing: the root and its ConfigMaps, addresses for
+// ServiceEntries, and status.
+package control
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/netip"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/ambientd/ambientd/internal/ca/caserver"
+	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/translate"
+)
+
+// Options configure one replica.
+type Options struct {
+	Cluster cluster.Config
+	Mesh    translate.Options
+	// CA holds the settings for certificates. New fills in those that the other options imply.
+	CA caserver.Options
+	// Name tells this replica from the others.
+	Name string
+	Log  *slog.Logger
+}
+
+// Server is one replica.
+type Server struct {
+	log      *slog.Logger
+	registry *prometheus.Registry
+	cluster  *cluster.Client
+	ca       *caserver.Server
+	feed     *feed
+	elector  *elector
+	roots    *rootPublisher
+	status   *statusWriter
+}
+
+// New wires a replica, and starts nothing.
+func New(o Options) (*Server, error) {
+	s := &Server{log: o.Log, registry: prometheus.NewRegistry()}
+	s.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	o.Mesh = o.Mesh.WithDefaults()
+
+	o.Cluster.Writer, o.Cluster.Log = "ambientd-control", o.Log
+	var err error
+	if s.cluster, err = cluster.New(o.Cluster); err != nil {
+		return nil, err
+	}
+	m := newMetrics(s.registry, s.cluster)
+	s.feed = newFeed(s.cluster, o.Mesh, m)
+
+	o.CA.Cluster, o.CA.StateDir, o.CA.Replica = s.cluster, o.Cluster.StateDir, o.Name
+	o.CA.Namespace, o.CA.TrustDomain, o.CA.ClusterID = o.Mesh.SystemNamespace, o.Mesh.TrustDomain, o.Mesh.ClusterID
+	o.CA.RunsOn, o.CA.Registerer, o.CA.Log = s.feed.runsOn, s.registry, o.Log
+	if s.ca, err = caserver.New(o.CA); err != nil {
+		return nil, err
+	}
+	s.elector = &elector{cluster: s.cluster, namespace: o.Mesh.SystemNamespace, name: o.Name, leading: m.leader, log: o.Log}
+	s.roots = newRootPublisher(s.cluster, s.feed.namespaces, o.Mesh, s.ca.Roots, m, o.Log)
+	s.status = &statusWriter{cluster: s.cluster, feed: s.feed, mesh: o.Mesh, metrics: m, log: o.Log}
+	return s, nil
+}
+
+// Run serves xDS and certificates on grpcListener, and health and metrics on
+// httpListener, until ctx ends. It closes both.
+func (s *Server) Run(ctx context.Context, grpcListener, httpListener net.Listener) error {
+	defer grpcListener.Close()
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return s.cluster.Run(ctx) })
+	group.Go(func() error { return s.ca.Run(ctx, grpcListener) })
+	group.Go(func() error { return s.serveHTTP(ctx, httpListener) })
+	group.Go(func() error {
+		// Half a cluster is never served or acted on: the missing half may be its policies.
+		if s.cluster.WaitForSync(ctx) != nil {
+			return nil
+		}
+		group.Go(func() error { s.feed.run(ctx, s.ca.XDS(), s.log); return nil })
+		group.Go(func() error { s.status.observe(ctx); return nil })
+		if s.cluster.Manifests() {
+			// One machine has one replica, which must not wait out the lease of its last life.
+			s.elector.leading.Set(1)
+			return s.lead(ctx)
+		}
+		return s.elector.run(ctx, s.lead)
+	})
+	s.log.Info("control is starting", "xds", grpcListener.Addr().String(), "http", httpListener.Addr().String())
+	if err := group.Wait(); !errors.Is(err, context.Canceled) {
+		return err
+	}
+	return nil
+}
+
+func (s *Server) lead(ctx context.Context) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return s.ca.Lead(ctx) })
+	group.Go(func() error { s.roots.run(ctx); return nil })
+	group.Go(func() error { s.status.write(ctx); return nil })
+	return group.Wait()
+}
+
+// notReady tells why the replica cannot serve yet. A lost API server is no
+// reason: it would take every replica out of the Service at once.
+func (s *Server) notReady() string {
+	switch {
+	case !s.feed.serving.Load():
+		return "the cluster's objects have not all been read yet"
+	case !s.ca.Ready():
+		return "there is no certificate to serve with yet"
+	}
+	return ""
+}
+
+func (s *Server) serveHTTP(ctx context.Context, listener net.Listener) error {
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(s.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+		if s.feed.stuck() {
+			http.Error(w, "translation is stuck", http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(w, "ok")
+	})
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		why := s.notReady()
+		if why != "" {
+			w.WriteHeader(http.StatusServiceUnavailable)
+		}
+		fmt.Fprintln(w, cmp.Or(why, "ok"))
+	})
+	mux.HandleFunc("GET /debug/proxies", func(w http.ResponseWriter, r *http.Request) {
+		// This port has no authentication, and any pod can reach it.
+		if peer, err := netip.ParseAddrPort(r.RemoteAddr); err != nil || !peer.Addr().IsLoopback() {
+			http.Error(w, "this page is served on loopback only; use kubectl port-forward", http.StatusForbidden)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(s.ca.XDS().Proxies()) // Only the client can fail.
+	})
+	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute}
+	defer context.AfterFunc(ctx, func() { server.Close() })()
+	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serving health and metrics: %w", err)
+	}
+	return nil
+}

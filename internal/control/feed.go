@@ -1,0 +1,163 @@
+package control
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/cluster/crd"
+	"github.com/ambientd/ambientd/internal/translate"
+	"github.com/ambientd/ambientd/internal/xds/server"
+)
+
+// stuckAfter is far beyond the time that translating the largest cluster takes.
+const stuckAfter = 5 * time.Minute
+
+// feed carries changes from the informers through the translator to the xDS
+// server. Changes that arrive during one flush share the next.
+type feed struct {
+	namespaces     *cluster.Informer[*corev1.Namespace]
+	serviceEntries *cluster.Informer[*crd.ServiceEntry]
+	metrics        *metrics
+
+	changed signal
+	// reportsChanged wakes the status writer's two loops after a flush that
+	// involved more than pods, nodes and slices.
+	reportsChanged [2]signal
+	serving        atomic.Bool
+	flushingSince  atomic.Pointer[time.Time]
+
+	mu            sync.Mutex
+	translator    *translate.Translator
+	configChanged bool // since the last flush
+}
+
+func newFeed(c *cluster.Client, options translate.Options, m *metrics) *feed {
+	f := &feed{
+		metrics:        m,
+		changed:        newSignal(),
+		reportsChanged: [2]signal{newSignal(), newSignal()},
+		translator:     translate.New(options),
+		configChanged:  true,
+	}
+	const config, churn = true, false
+	follow(f, c, cluster.Pods, churn).Trim(translate.TrimPod)
+	follow(f, c, cluster.Nodes, churn).Trim(translate.TrimNode)
+	follow(f, c, cluster.EndpointSlices, churn).Trim(translate.TrimSlice)
+	f.namespaces = follow(f, c, cluster.Namespaces, config)
+	f.serviceEntries = follow(f, c, cluster.ServiceEntries, config)
+	follow(f, c, cluster.Services, config)
+	follow(f, c, cluster.WorkloadEntries, config)
+	follow(f, c, cluster.AuthorizationPolicies, config)
+	follow(f, c, cluster.PeerAuthentications, config)
+	follow(f, c, cluster.Gateways, config)
+	follow(f, c, cluster.GatewayClasses, config)
+	return f
+}
+
+func follow[T cluster.Object](f *feed, c *cluster.Client, kind cluster.Kind[T], isConfig bool) *cluster.Informer[T] {
+	events := f.metrics.events.WithLabelValues(kind.String())
+	informer := cluster.Watch(c, kind, cluster.Filter{})
+	informer.OnChange(func(old, updated T) {
+		var none T
+		if updated == none {
+			// When a policy is replaced by one of its name, there must be no moment with neither.
+			updated, _ = informer.Get(old.GetNamespace(), old.GetName())
+		}
+		f.mu.Lock()
+		if updated == none {
+			f.translator.Remove(old)
+		} else {
+			f.translator.Set(updated)
+		}
+		f.configChanged = f.configChanged || isConfig
+		f.mu.Unlock()
+		events.Inc()
+		f.changed.raise()
+	})
+	return informer
+}
+
+// run must start only once the informers have synced.
+func (f *feed) run(ctx context.Context, xds *server.Server, log *slog.Logger) {
+	for {
+		start := time.Now()
+		f.flushingSince.Store(&start)
+		resources, configChanged := f.flush()
+		changes := make([]server.Change, 0, len(resources.Addresses)+len(resources.Policies))
+		for name, policy := range resources.Policies {
+			changes = append(changes, server.Change{Type: server.Authorization, Name: name, Message: orNil(policy)})
+		}
+		for name, address := range resources.Addresses {
+			changes = append(changes, server.Change{Type: server.Address, Name: name, Message: orNil(address)})
+		}
+		if err := xds.Update(changes...); err != nil {
+			log.Error("a resource cannot be sent; the others are", "error", err)
+		}
+		f.flushingSince.Store(nil)
+		f.metrics.translated.Add(float64(len(changes)))
+		f.metrics.flushTime.Observe(time.Since(start).Seconds())
+
+		if !f.serving.Load() {
+			xds.MarkSynced()
+			f.serving.Store(true)
+			log.Info("the cluster has been read and translated", "took", time.Since(start).Round(time.Millisecond))
+		}
+		if configChanged {
+			for _, s := range f.reportsChanged {
+				s.raise()
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-f.changed:
+		}
+	}
+}
+
+func (f *feed) flush() (resources translate.Resources, configChanged bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	configChanged, f.configChanged = f.configChanged, false
+	return f.translator.Flush(), configChanged
+}
+
+// orNil keeps a nil pointer from becoming a message that is not nil.
+func orNil[M interface {
+	comparable
+	proto.Message
+}](message M) proto.Message {
+	var none M
+	if message == none {
+		return nil
+	}
+	return message
+}
+
+// reports returns false while a change is waiting for its flush, which will signal again.
+func (f *feed) reports() ([]translate.Report, bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.configChanged {
+		return nil, false
+	}
+	return f.translator.Reports(), true
+}
+
+func (f *feed) runsOn(node, namespace, account string) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.translator.RunsOn(node, namespace, account)
+}
+
+func (f *feed) stuck() bool {
+	since := f.flushingSince.Load()
+	return since != nil && time.Since(*since) > stuckAfter
+}

@@ -1,0 +1,67 @@
+package control
+
+import (
+	"context"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+)
+
+const (
+	// passInterval is the least time between two passes of a loop. It also bounds
+	// the rate of a fight with another controller over one object.
+	passInterval = 200 * time.Millisecond
+	maxRetry     = 30 * time.Second
+	writeTimeout = 10 * time.Second
+)
+
+// signal wakes one waiter. Raising it many times is like raising it once.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// reconcile runs pass now and after each signal, and again with back-off while it fails.
+func reconcile(ctx context.Context, wake signal, pass func(context.Context) (ok bool)) {
+	backoff := passInterval
+	for {
+		var retry <-chan time.Time
+		if pass(ctx) {
+			backoff = passInterval
+		} else {
+			backoff = min(2*backoff, maxRetry)
+			retry = time.After(backoff)
+		}
+		if !sleep(ctx, passInterval) {
+			return
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-wake:
+		case <-retry:
+		}
+	}
+}
+
+// sleep returns false if ctx ends first.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// overtaken reports whether a write failed because the cache was behind. The
+// watch event that brings it up to date starts another pass.
+func overtaken(err error) bool {
+	return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err)
+}
