@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"log"
 	"net"
 	"net/http"
 	"os"
@@ -71,6 +72,18 @@ func call(address string) (greeting string, err error) {
 		return "", err
 	}
 	return s.greeting, s.Close()
+}
+
+// reach calls until that works.
+func reach(address string) {
+	for {
+		_, err := call(address)
+		if err == nil {
+			return
+		}
+		log.Print(err)
+		time.Sleep(200 * time.Millisecond)
+	}
 }
 
 type loadReport struct {

@@ -2,8 +2,9 @@
 // server, a client and an observer of its node.
 //
 //	probe                          wait for a signal
-//	probe serve [ADDRESS]          echo on 8080, answer HTTP on 8081; first call ADDRESS until that works
+//	probe serve [ADDRESS]          echo on 8080, answer HTTP on 8081; first reach ADDRESS
 //	probe call ADDRESS             one exchange; prints the server's name and the address that it saw
+//	probe reach ADDRESS            call until that works
 //	probe load ADDRESS HELD        hold connections and open new ones until stdin ends
 //	probe lookup NAME              print a name's addresses
 //	probe get URL                  print an HTTP response's body
@@ -45,6 +46,9 @@ func run(args []string) error {
 		greeting, err := call(args[0])
 		fmt.Print(greeting)
 		return err
+	case command == "reach" && len(args) == 1:
+		reach(args[0])
+		return nil
 	case command == "load" && len(args) == 2:
 		return load(untilStdinEnds(), args[0], args[1])
 	case command == "lookup" && len(args) == 1:
@@ -60,7 +64,7 @@ func run(args []string) error {
 	case command == "files" && len(args) == 1:
 		return printFiles(args[0])
 	}
-	return errors.New("usage: probe [serve|call|load|lookup|get|sniff|kill|files] ARGS")
+	return errors.New("usage: probe [serve|call|reach|load|lookup|get|sniff|kill|files] ARGS")
 }
 
 func awaitSignal() {

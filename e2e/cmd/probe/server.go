@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/http"
 	"os"
-	"time"
 )
 
 // serve turns ready only after it has called each of the peers. The first call
@@ -15,14 +14,7 @@ import (
 func serve(peers []string) error {
 	go func() { awaitSignal(); os.Exit(0) }()
 	for _, peer := range peers {
-		for {
-			_, err := call(peer)
-			if err == nil {
-				break
-			}
-			log.Print(err)
-			time.Sleep(200 * time.Millisecond)
-		}
+		reach(peer)
 	}
 	name, err := os.Hostname()
 	if err != nil {

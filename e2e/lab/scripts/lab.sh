@@ -44,7 +44,10 @@ up() {
 	spawn fabric; wire_fabric
 	for n in "${NODES[@]}"; do prepare_node "$n"; poweron "$n"; done
 }
-poweron() { spawn "$1"; wire_node "$1"; }
+poweron() {
+	spawn "$1"; wire_node "$1"
+	await "$1 to boot" test -e "/proc/$(pid_of "$1")/root/lab/bin/runc" -a ! -e "/proc/$(pid_of "$1")/root/old"
+}
 poweroff() { halt "$1"; in_net fabric ip link del "$1" 2>/dev/null || :; }
 down() {
 	local h
