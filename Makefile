@@ -46,3 +46,11 @@ e2e: build
 generate: generate-crds
 generate-crds:
 	$(GO) test ./charts -run TestDefinitions -update
+
+.PHONY: demo
+demo: build
+	@bin/ambientctl demo
+
+.PHONY: bench
+bench: build
+	$(GO) run ./bench $(BENCHFLAGS)

@@ -32,7 +32,10 @@ with AMBIENTD_SANDBOX set, it addresses the sandbox on this machine instead.`,
 		return fmt.Errorf("%w\nSee \"%s --help\"", err, cmd.CommandPath())
 	})
 	g.addFlags(root)
-	root.AddCommand()
+	root.AddCommand(
+		newDemoCommand(),
+		newSandboxCommand(g),
+	)
 	return root
 }
 

@@ -16,7 +16,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"path/filepath"
 	"syscall"
 )
@@ -124,8 +123,8 @@ func closeAll(fds []int) {
 
 // socketAddr names the supervisor's socket through the open state directory,
 // whose own name may be too long for a socket address.
-func socketAddr(stateDir *os.File) *net.UnixAddr {
-	return &net.UnixAddr{Net: "unix", Name: filepath.Join(fmt.Sprintf("/proc/self/fd/%d", stateDir.Fd()), socketName)}
+func socketAddr(stateDir uintptr) *net.UnixAddr {
+	return &net.UnixAddr{Net: "unix", Name: filepath.Join(fmt.Sprintf("/proc/self/fd/%d", stateDir), socketName)}
 }
 
 func convert[To, From string | []byte](in []From) []To {

@@ -90,7 +90,7 @@ func (s *Sandbox) connect() (*net.UnixConn, error) {
 	dir, err := openStateDir(s.stateDir)
 	if err == nil {
 		defer dir.Close()
-		conn, err = net.DialUnix("unix", nil, socketAddr(dir))
+		conn, err = net.DialUnix("unix", nil, socketAddr(dir.Fd()))
 	}
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
 		return nil, fmt.Errorf("%w in %s: start one with \"ambientctl sandbox up -f DIR\"", ErrNotRunning, s.stateDir)

@@ -1,0 +1,205 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func (s *supervisor) serve(listener *net.UnixListener) {
+	defer context.AfterFunc(s.ctx, func() { listener.Close() })()
+	for {
+		conn, err := listener.AcceptUnix()
+		if err == nil {
+			s.tasks.Go(func() { s.serveConn(conn) })
+		} else if !sleep(s.ctx, 100*time.Millisecond) {
+			return
+		}
+	}
+}
+
+func (s *supervisor) serveConn(conn *net.UnixConn) {
+	defer conn.Close()
+	ctx, cancel := context.WithCancel(s.ctx)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = conn.CloseRead() })()
+
+	req, fds, err := receive[request](conn)
+	if err == nil {
+		err = checkPeer(conn)
+	}
+	var answer reply
+	var child *process
+	if err == nil && req.Exec != nil {
+		child, err = s.exec(req.Target, req.Exec, fds)
+	}
+	closeAll(fds)
+	s.tasks.Go(func() {
+		defer cancel()
+		for {
+			next, fds, err := receive[request](conn)
+			closeAll(fds)
+			if err != nil {
+				return
+			}
+			if child != nil {
+				child.signal(next.Signal)
+			}
+		}
+	})
+
+	switch {
+	case err != nil:
+	case child != nil:
+		if send(conn, reply{PID: child.outerPID}) != nil {
+			cancel()
+		}
+		answer.Status = child.wait(ctx)
+	case req.Socket != nil || req.Tap:
+		if err = s.sendSocket(conn, req); err == nil {
+			return
+		}
+	case req.Info:
+		answer.Info = s.info()
+	case req.Sync:
+		err = s.sync(ctx)
+	case req.Restart != nil:
+		err = s.restart(ctx, req.Restart)
+	case req.Down:
+		s.end(nil)
+	default:
+		err = errors.New("the running sandbox does not know this request: take it down and up again")
+	}
+	if err != nil {
+		answer.Error = err.Error()
+	}
+	_ = send(conn, answer)
+}
+
+// checkPeer admits only the sandbox's owner, whatever the state directory's mode.
+func checkPeer(conn *net.UnixConn) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var peer *unix.Ucred
+	if controlErr := raw.Control(func(fd uintptr) {
+		peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	}); controlErr != nil || err != nil {
+		return errors.Join(controlErr, err)
+	}
+	if int(peer.Uid) != os.Geteuid() {
+		return errors.New("the sandbox belongs to another user")
+	}
+	return nil
+}
+
+// resolve finds a target's network, and the Kubernetes namespace if it is a pod.
+func (s *supervisor) resolve(target string) (h *host, namespace string, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if p := s.pods[target]; p != nil {
+		if p.host == nil {
+			return nil, "", fmt.Errorf("pod %s does not run: %w", target, p.waiting)
+		}
+		return p.host, p.object.Namespace, nil
+	}
+	if err := s.refused[target]; err != nil {
+		return nil, "", fmt.Errorf("pod %s cannot run: %w", target, err)
+	}
+	kind, name, _ := strings.Cut(target, "/")
+	switch n := s.findNode(name); {
+	case target == "control":
+		return s.hub, "", nil
+	case kind != "node" && kind != "proxy":
+		return nil, "", fmt.Errorf("the sandbox has no pod %s", target)
+	case n == nil:
+		return nil, "", fmt.Errorf("the sandbox has no node %s", name)
+	case kind == "node":
+		return n.host, "", nil
+	default:
+		if proxy := n.proxy.live(); proxy != nil {
+			return proxy.host, "", nil
+		}
+		return nil, "", fmt.Errorf("%s is down", n.proxy.name)
+	}
+}
+
+func (s *supervisor) sendSocket(conn *net.UnixConn, req request) error {
+	h, _, err := s.resolve(req.Target)
+	if err != nil {
+		return err
+	}
+	var fd int
+	if req.Tap {
+		fd, err = h.tap()
+	} else {
+		fd, err = h.socket(*req.Socket)
+	}
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	return send(conn, reply{}, fd)
+}
+
+func (s *supervisor) exec(target string, req *execRequest, stdio []int) (*process, error) {
+	if len(stdio) != 3 {
+		return nil, fmt.Errorf("a command needs 3 descriptors, not %d", len(stdio))
+	}
+	h, namespace, err := s.resolve(target)
+	if err != nil {
+		return nil, err
+	}
+	// The pod may be removed before the command starts.
+	ns, err := h.ns.Dup()
+	if err != nil {
+		return nil, err
+	}
+	defer ns.Close()
+	dir := string(req.Dir)
+	if unix.Access(dir, unix.X_OK) != nil {
+		dir = "/"
+	}
+	return s.reaper.start(launch{
+		ns: ns, path: string(req.Path), dir: dir,
+		args: convert[string](req.Args), env: convert[string](req.Env),
+		stdio: [3]uintptr{uintptr(stdio[0]), uintptr(stdio[1]), uintptr(stdio[2])},
+		mounts: func() error {
+			// This makes /sys/class/net the target's, where the kernel allows it.
+			_ = unix.Mount("sysfs", "/sys", "sysfs", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
+			return s.mountResolver(namespace)
+		},
+	})
+}
+
+func (s *supervisor) restart(ctx context.Context, req *restartRequest) error {
+	var daemons []*daemon
+	for _, n := range s.allNodes() {
+		if req.Node == "" || req.Node == n.name {
+			daemons = append(daemons, map[Part]*daemon{Agent: n.agent, Proxy: n.proxy}[req.Part])
+		}
+	}
+	switch {
+	case req.Part == Control:
+		daemons = []*daemon{s.control}
+	case req.Part != Agent && req.Part != Proxy:
+		return fmt.Errorf("unknown part %q: choose agent, proxy or control", req.Part)
+	case req.Node != "" && len(daemons) == 0:
+		return fmt.Errorf("the sandbox has no node %s", req.Node)
+	}
+	for _, d := range daemons {
+		if req.StayDown {
+			d.stop()
+		} else if err := d.restart(ctx, req.RestartOptions); err != nil {
+			return err
+		}
+	}
+	return nil
+}
