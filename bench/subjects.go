@@ -1,0 +1,88 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+
+	"github.com/ambientd/ambientd/internal/sandbox"
+)
+
+const (
+	baselineSubject  = "none"
+	referenceSubject = "ztunnel"
+)
+
+// subject is a way to carry a connection between two pods.
+type subject struct {
+	name, about string
+	// missing says why it cannot run here.
+	missing error
+
+	// A mesh has a backend and a proxy on each node.
+	backend string
+	proxy   sandbox.Program
+	// A pair has a forwarder in each pod, which this starts.
+	forwarder func(ctx context.Context, t *testbed, pod string, routes []route) (pid int, err error)
+}
+
+func (s subject) isMesh() bool     { return s.backend != "" }
+func (s subject) hasProxies() bool { return s.isMesh() || s.forwarder != nil }
+
+// isOwnProxy leaves out the subjects that differ from another only in capture.
+func (s subject) isOwnProxy() bool { return s.backend == "nftables" }
+
+func allSubjects(o *options) []subject {
+	proxy := func(path string) sandbox.Program {
+		return sandbox.Program{Path: path, Env: append([]string{
+			"ZTUNNEL_WORKER_THREADS=" + strconv.Itoa(o.threads), "RUST_LOG=" + o.logLevel,
+		}, o.proxyEnv...)}
+	}
+	unless := func(ok bool, why string) error {
+		if ok {
+			return nil
+		}
+		return errors.New(why)
+	}
+	ztunnel := os.Getenv("ZTUNNEL_BIN")
+	subjects := []subject{
+		{name: baselineSubject, about: "no mesh"},
+		{name: "relay", about: "a plain TCP relay in each pod, without TLS", forwarder: startRelay},
+		{name: "haproxy", about: "HAProxy in each pod, with mutual TLS between them", forwarder: startHAProxy, missing: findPrograms("haproxy")},
+		{name: referenceSubject, about: "Istio's proxy, with nftables capture", backend: "nftables", proxy: proxy(ztunnel),
+			missing: unless(ztunnel != "", "ZTUNNEL_BIN is not set")},
+		{name: "ambientd", about: "our proxy, with nftables capture", backend: "nftables", proxy: proxy("")},
+		{name: "ambientd-ebpf", about: "our proxy, with eBPF capture", backend: "ebpf", proxy: proxy(""),
+			missing: unless(os.Geteuid() == 0, "it needs root")},
+	}
+	if o.otherProxy != "" {
+		subjects = append(subjects, subject{name: "other", about: o.otherProxy, backend: "nftables", proxy: proxy(o.otherProxy)})
+	}
+	return subjects
+}
+
+// chooseSubjects keeps the subjects that -subjects names, or all that can run.
+func chooseSubjects(o *options) ([]subject, error) {
+	all := allSubjects(o)
+	for _, name := range o.subjects {
+		if !slices.ContainsFunc(all, func(s subject) bool { return s.name == name }) {
+			return nil, fmt.Errorf("there is no subject %q: see -list", name)
+		}
+	}
+	var chosen []subject
+	for _, s := range all {
+		switch named := slices.Contains(o.subjects, s.name); {
+		case !named && len(o.subjects) > 0:
+		case s.missing == nil:
+			chosen = append(chosen, s)
+		case named:
+			return nil, fmt.Errorf("subject %s: %w", s.name, s.missing)
+		default:
+			note("Leaving out the subject %s: %v.", s.name, s.missing)
+		}
+	}
+	return chosen, nil
+}
