@@ -1,0 +1,202 @@
+package dns
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/miekg/dns"
+	"golang.org/x/sync/singleflight"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	maxCachedNames = 4096
+	lookupTimeout  = 10 * time.Second
+	minTTL         = time.Second
+	maxTTL         = 5 * time.Minute
+	// defaultTTL is for an answer from the hosts file or over TCP.
+	defaultTTL = 5 * time.Second
+	// maxStale is how long old addresses serve while the name server is away.
+	maxStale = 5 * time.Minute
+)
+
+// ResolverOptions configure a Resolver.
+type ResolverOptions struct {
+	// IPv6 allows IPv6 addresses.
+	IPv6 bool
+	// Mark exempts queries from capture, where the proxy's own namespace is captured.
+	Mark int
+}
+
+// Resolver finds the addresses of hostname-only workloads, as the proxy's own
+// resolv.conf and hosts file direct, and caches them for their TTL.
+type Resolver struct {
+	// lookup returns a TTL of 0 if it saw none.
+	lookup  func(ctx context.Context, hostname string) ([]netip.Addr, time.Duration, error)
+	flights singleflight.Group
+
+	mu    sync.RWMutex
+	cache map[string]resolution
+}
+
+type resolution struct {
+	v4, v6           []netip.Addr
+	err              error
+	expires, useless time.Time
+}
+
+// NewResolver returns a resolver with an empty cache.
+func NewResolver(opts ResolverOptions) *Resolver {
+	return &Resolver{lookup: opts.lookup, cache: map[string]resolution{}}
+}
+
+// Cached is Resolve without waiting. It reports whether it had an address.
+func (r *Resolver) Cached(hostname string, like netip.Addr) (netip.Addr, bool) {
+	found, fresh := r.get(hostname)
+	if !fresh || found.err != nil {
+		return netip.Addr{}, false
+	}
+	return found.pick(like), true
+}
+
+// Resolve returns a random address of hostname, in like's family if it has one.
+// Callers that ask for one name at one time share a lookup.
+func (r *Resolver) Resolve(ctx context.Context, hostname string, like netip.Addr) (netip.Addr, error) {
+	found, fresh := r.get(hostname)
+	if !fresh {
+		select {
+		case result := <-r.flights.DoChan(hostname, func() (any, error) { return r.refresh(hostname), nil }):
+			found = result.Val.(resolution)
+		case <-ctx.Done():
+			found.err = context.Cause(ctx)
+		}
+	}
+	if found.err != nil {
+		return netip.Addr{}, fmt.Errorf("resolving %s: %w", hostname, found.err)
+	}
+	return found.pick(like), nil
+}
+
+func (r *Resolver) get(hostname string) (found resolution, fresh bool) {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	found = r.cache[hostname]
+	return found, time.Now().Before(found.expires)
+}
+
+func (r *Resolver) refresh(hostname string) resolution {
+	old, fresh := r.get(hostname)
+	if fresh {
+		return old
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
+	defer cancel()
+	addresses, ttl, err := r.lookup(ctx, hostname)
+	if err == nil && len(addresses) == 0 {
+		err = &net.DNSError{Err: "no address", Name: hostname, IsNotFound: true}
+	}
+	now := time.Now()
+	next := resolution{err: err, expires: now.Add(minTTL)}
+	if dnsErr, _ := errors.AsType[*net.DNSError](err); err == nil {
+		if ttl == 0 {
+			ttl = defaultTTL
+		}
+		next.expires = now.Add(min(ttl, maxTTL))
+		next.useless = next.expires.Add(maxStale)
+		for _, ip := range addresses {
+			if ip = ip.Unmap(); ip.Is4() {
+				next.v4 = append(next.v4, ip)
+			} else {
+				next.v6 = append(next.v6, ip)
+			}
+		}
+	} else if (dnsErr == nil || !dnsErr.IsNotFound) && now.Before(old.useless) {
+		// Each retry holds connections up for as long as the server stays silent.
+		next, next.expires = old, now.Add(3*lookupTimeout)
+	}
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.cache, hostname)
+	for victim := range r.cache {
+		if len(r.cache) < maxCachedNames {
+			break
+		}
+		delete(r.cache, victim)
+	}
+	r.cache[hostname] = next
+	return next
+}
+
+func (r resolution) pick(like netip.Addr) netip.Addr {
+	from := r.v6
+	if len(r.v6) == 0 || like.Unmap().Is4() && len(r.v4) > 0 {
+		from = r.v4
+	}
+	return from[rand.IntN(len(from))]
+}
+
+// lookup uses Go's resolver, which knows search lists, the hosts file and
+// retries but hides TTLs, so it reads those off the replies as they pass.
+func (o ResolverOptions) lookup(ctx context.Context, hostname string) ([]netip.Addr, time.Duration, error) {
+	var seen ttls
+	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		if o.Mark == 0 {
+			return nil
+		}
+		controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK, o.Mark) })
+		return errors.Join(controlErr, err)
+	}}
+	resolver := net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := dialer.DialContext(ctx, network, address)
+		if udp, ok := conn.(*net.UDPConn); ok {
+			return ttlReader{udp, &seen}, nil
+		}
+		return conn, err
+	}}
+	network := "ip4"
+	if o.IPv6 {
+		network = "ip"
+	}
+	addresses, err := resolver.LookupNetIP(ctx, network, hostname)
+	return addresses, seen.lowest(), err
+}
+
+type ttls struct {
+	mu  sync.Mutex
+	all []time.Duration
+}
+
+func (t *ttls) lowest() time.Duration {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.all) == 0 {
+		return 0
+	}
+	return max(slices.Min(t.all), minTTL)
+}
+
+type ttlReader struct {
+	*net.UDPConn
+	seen *ttls
+}
+
+func (r ttlReader) Read(b []byte) (int, error) {
+	n, err := r.UDPConn.Read(b)
+	if reply := new(dns.Msg); err == nil && reply.Unpack(b[:n]) == nil {
+		r.seen.mu.Lock()
+		defer r.seen.mu.Unlock()
+		for _, record := range reply.Answer {
+			r.seen.all = append(r.seen.all, time.Duration(record.Header().Ttl)*time.Second)
+		}
+	}
+	return n, err
+}

@@ -1,0 +1,119 @@
+package dns
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/netns"
+)
+
+// ListenOptions say where a pod's DNS sockets are bound.
+type ListenOptions struct {
+	// Address is invalid for localhost: 127.0.0.1, and with IPv6 set, ::1 if the pod has it.
+	Address   netip.Addr
+	Port      uint16
+	IPv6      bool
+	Mark      int
+	ReusePort bool
+}
+
+// Listen opens the sockets for a Pod. The caller owns them.
+func Listen(ns *netns.NS, opts ListenOptions) (sockets []int, err error) {
+	addresses := []netip.Addr{opts.Address}
+	if !opts.Address.IsValid() {
+		addresses[0] = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		if opts.IPv6 {
+			addresses = append(addresses, netip.IPv6Loopback())
+		}
+	}
+	for i, ip := range addresses {
+		address := netip.AddrPortFrom(ip, opts.Port)
+		for _, kind := range []int{unix.SOCK_DGRAM, unix.SOCK_STREAM} {
+			fd, err := listen(ns, kind, address, opts)
+			if i > 0 && (errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EADDRNOTAVAIL)) {
+				break
+			}
+			if err != nil {
+				closeAll(sockets)
+				return nil, fmt.Errorf("listening for DNS on %s: %w", address, err)
+			}
+			sockets = append(sockets, fd)
+		}
+	}
+	return sockets, nil
+}
+
+func listen(ns *netns.NS, kind int, address netip.AddrPort, opts ListenOptions) (int, error) {
+	fd, err := markedSocket(ns, kind, address, opts.Mark)
+	if err != nil {
+		return -1, err
+	}
+	if kind == unix.SOCK_STREAM {
+		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+	}
+	if err == nil && opts.ReusePort {
+		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1)
+	}
+	if err == nil {
+		err = unix.Bind(fd, toSockaddr(address))
+	}
+	if err == nil && kind == unix.SOCK_STREAM {
+		err = unix.Listen(fd, maxTCPClients)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return -1, err
+	}
+	return fd, nil
+}
+
+func markedSocket(ns *netns.NS, kind int, like netip.AddrPort, mark int) (int, error) {
+	fd, err := ns.Socket(family(like), kind|unix.SOCK_NONBLOCK, 0)
+	if err != nil || mark == 0 {
+		return fd, err
+	}
+	if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, mark); err != nil {
+		unix.Close(fd)
+		return -1, fmt.Errorf("marking a socket: %w", err)
+	}
+	return fd, nil
+}
+
+func closeAll(sockets []int) {
+	for _, fd := range sockets {
+		unix.Close(fd)
+	}
+}
+
+func family(address netip.AddrPort) int {
+	if address.Addr().Is4() {
+		return unix.AF_INET
+	}
+	return unix.AF_INET6
+}
+
+func toSockaddr(address netip.AddrPort) unix.Sockaddr {
+	if address.Addr().Is4() {
+		return &unix.SockaddrInet4{Addr: address.Addr().As4(), Port: int(address.Port())}
+	}
+	return &unix.SockaddrInet6{Addr: address.Addr().As16(), Port: int(address.Port())}
+}
+
+func fromSockaddr(address unix.Sockaddr) netip.AddrPort {
+	switch a := address.(type) {
+	case *unix.SockaddrInet4:
+		return netip.AddrPortFrom(netip.AddrFrom4(a.Addr), uint16(a.Port))
+	case *unix.SockaddrInet6:
+		return netip.AddrPortFrom(netip.AddrFrom16(a.Addr).Unmap(), uint16(a.Port))
+	}
+	return netip.AddrPort{}
+}
+
+// localAddress is invalid if the kernel will not tell.
+func localAddress(fd int) netip.AddrPort {
+	address, _ := unix.Getsockname(fd)
+	return fromSockaddr(address)
+}

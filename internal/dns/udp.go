@@ -1,0 +1,111 @@
+package dns
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/miekg/dns"
+	"golang.org/x/sys/unix"
+)
+
+// receive takes one datagram.
+func (s *socket) receive() error {
+	n, from, err := unix.Recvfrom(s.fd, s.server.buffer, unix.MSG_DONTWAIT)
+	if err != nil {
+		return err
+	}
+	q, ok := parseQuery(bytes.Clone(s.server.buffer[:n]), false)
+	if !ok {
+		return nil
+	}
+	// A reply that cannot be sent is a lost datagram, and the client asks again.
+	send := func(reply []byte) { _ = unix.Sendto(s.fd, reply, unix.MSG_DONTWAIT, from) }
+
+	var reply []byte
+	var l labels
+	synced := s.server.synced()
+	if synced {
+		if reply, l = s.answer(q); reply != nil {
+			send(reply)
+			return nil
+		}
+	}
+	if !s.spawn(&s.waiting, maxWaitingQueries, func() {
+		if !synced {
+			s.awaitSync(q)
+			reply, l = s.answer(q)
+		}
+		if reply == nil {
+			reply = s.forward(q, l, fromSockaddr(from))
+		}
+		// While the pod moves to another proxy, silence gets a retry and a failure does not.
+		if s.ctx.Err() == nil {
+			send(reply)
+		}
+	}) {
+		send(q.failure())
+	}
+	return nil
+}
+
+func (s *socket) forward(q query, l labels, client netip.AddrPort) (reply []byte) {
+	start, err := time.Now(), errNoServer
+	servers := s.upstreams(unix.IPPROTO_UDP, client, s.local)
+	for _, server := range servers {
+		if reply, err = s.exchange(server, q.wire, upstreamTimeout/time.Duration(len(servers))); err == nil {
+			break
+		}
+	}
+	s.forwarded(q, l, start, err)
+	if err != nil {
+		return q.failure()
+	}
+	return reply
+}
+
+var datagrams = sync.Pool{New: func() any { return new([dns.MaxMsgSize]byte) }}
+
+// exchange sends one datagram from a new socket, and so from a random port.
+func (a *Attachment) exchange(server netip.AddrPort, wire []byte, timeout time.Duration) (reply []byte, err error) {
+	conn, err := a.dial(unix.SOCK_DGRAM, server)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(a.ctx, func() { conn.Close() })()
+	if err := conn.SetDeadline(time.Now().Add(timeout)); err != nil {
+		return nil, err
+	}
+	if _, err := conn.Write(wire); err != nil {
+		return nil, err
+	}
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	// The buffer is borrowed only while there is something to read, so a
+	// silent server costs no memory.
+	var readErr error
+	err = raw.Read(func(fd uintptr) bool {
+		buffer := datagrams.Get().(*[dns.MaxMsgSize]byte)
+		defer datagrams.Put(buffer)
+		for {
+			n, err := unix.Read(int(fd), buffer[:])
+			if errors.Is(err, unix.EAGAIN) {
+				return false
+			}
+			if readErr = err; err != nil {
+				return true
+			}
+			if n >= headerSize && bytes.Equal(buffer[:2], wire[:2]) {
+				reply = bytes.Clone(buffer[:n])
+				return true
+			}
+		}
+	})
+	return reply, errors.Join(err, readErr)
+}
