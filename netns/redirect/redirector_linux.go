@@ -11,6 +11,7 @@ import (
 
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
+	"github.com/ambientd/ambientd/netns/redirect/internal/tc"
 )
 
 var (
@@ -32,6 +33,7 @@ const maxClosing = 32
 // Redirector applies Configs to namespaces. Calls for different namespaces may run concurrently.
 type Redirector struct {
 	backend Backend
+	loader  tc.Loader
 	closing errgroup.Group
 }
 
@@ -42,25 +44,34 @@ func New(backend Backend) (*Redirector, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Redirector{backend: NFTables}
-	r.closing.SetLimit(maxClosing)
-	if backend == EBPF {
-		return nil, fmt.Errorf("capture with %s: %w", backend, ErrNotSupported)
+	candidates := []Backend{backend}
+	if backend == Auto {
+		candidates = []Backend{NFTables, EBPF}
 	}
-	return r, nil
+	r := &Redirector{}
+	r.closing.SetLimit(maxClosing)
+	var errs error
+	for _, r.backend = range candidates {
+		if err = r.probe(r.backend); err == nil {
+			return r, nil
+		}
+		errs = errors.Join(errs, err)
+	}
+	return nil, errors.Join(errs, r.Close())
 }
 
 // Backend returns the backend for new namespaces. It is never Auto.
 func (r *Redirector) Backend() Backend { return r.backend }
 
 // Close releases what r holds. Captured namespaces stay captured.
-func (r *Redirector) Close() error { return r.closing.Wait() }
+func (r *Redirector) Close() error { return errors.Join(r.closing.Wait(), r.loader.Close()) }
 
 // visit is one call's sockets in a namespace, and what it found there.
 type visit struct {
 	nft    *nft.Conn
 	rt     *netlink.Handle
 	chains []nft.ChainInfo
+	hooks  []tc.Hook // read by backend, unless it finds our table
 }
 
 // visit runs f inside ns.
@@ -71,6 +82,10 @@ func (r *Redirector) visit(ns *netns.NS, doing string, f func(*visit) error) err
 		// Closing can take longer than all the rest.
 		defer r.closing.Go(v.nft.Close)
 		v.chains, err = v.nft.Chains(unix.NFPROTO_UNSPEC)
+	}
+	// eBPF needs no nftables in the kernel, and such a kernel has no chains.
+	if r.backend == EBPF && (errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EINVAL)) {
+		err = nil
 	}
 	if err == nil {
 		err = ns.Do(func() (err error) {
@@ -91,8 +106,22 @@ func (v *visit) hasTable() bool {
 	return slices.ContainsFunc(v.chains, func(c nft.ChainInfo) bool { return c.Table == podTableID })
 }
 
+// backend returns the one that the namespace has, or "".
+func (v *visit) backend() (_ Backend, err error) {
+	if v.hasTable() {
+		return NFTables, nil
+	}
+	if v.hooks, err = readHooks(v.rt); err != nil || !slices.ContainsFunc(v.hooks, tc.Hook.Attached) {
+		return "", err
+	}
+	return EBPF, nil
+}
+
 // Apply makes ns capture what c says, and changes nothing if it already does. Open connections are not disturbed.
 // istio-cni's nftables and iptables-nft rules go in the transaction that brings ours.
+//
+// A namespace keeps the backend that it has. One that has none gets nftables in place of eBPF if istio-cni captures
+// it, since its connections depend on NAT, or if eBPF cannot work on one of its interfaces.
 func (r *Redirector) Apply(ns *netns.NS, c Config) error {
 	if err := c.Validate(); err != nil {
 		return err
@@ -102,8 +131,37 @@ func (r *Redirector) Apply(ns *netns.NS, c Config) error {
 		if err := addRoutes(v.rt, c); err != nil {
 			return err
 		}
+		switch backend, err := v.backend(); {
+		case err != nil:
+			return err
+		case backend == EBPF:
+			if err := attachPrograms(&r.loader, v.hooks, c); err != nil {
+				return err
+			}
+			return v.commitWithoutIstio(&nft.Batch{})
+		case backend == "" && r.backend == EBPF:
+			return r.startEBPF(v, c)
+		}
 		return v.applyTable(c)
 	})
+}
+
+func (r *Redirector) startEBPF(v *visit, c Config) error {
+	legacy, err := hasLegacyIstio()
+	if err != nil {
+		return err
+	}
+	if legacy || hasIstio(v.chains) || checksSourceByMark(v.hooks) {
+		return v.applyTable(c)
+	}
+	cause := attachPrograms(&r.loader, v.hooks, c)
+	if cause == nil {
+		return nil
+	}
+	if err := errors.Join(v.applyTable(c), detachPrograms(v.rt)); err != nil {
+		return errors.Join(cause, err)
+	}
+	return nil
 }
 
 func (v *visit) applyTable(c Config) error {
@@ -113,23 +171,34 @@ func (v *visit) applyTable(c Config) error {
 	}
 	var b nft.Batch
 	b.Repair(difference)
-	if err := deleteIstio(v.nft, &b, v.chains); err != nil {
-		return err
-	}
-	return v.nft.Commit(&b)
+	return v.commitWithoutIstio(&b)
 }
 
-// Verify compares the kernel's rules, routes and policy rules in ns with c. A difference is an ErrDrift that names it.
+func (v *visit) commitWithoutIstio(b *nft.Batch) error {
+	if err := deleteIstio(v.nft, b, v.chains); err != nil {
+		return err
+	}
+	return v.nft.Commit(b)
+}
+
+// Verify compares the kernel's rules, programs and routes in ns with c. A difference is an ErrDrift that names it.
 func (r *Redirector) Verify(ns *netns.NS, c Config) error {
 	if err := c.Validate(); err != nil {
 		return err
 	}
 	c = c.normal()
 	return r.visit(ns, "verify capture", func(v *visit) error {
-		if !v.hasTable() {
-			return ErrNotCaptured
+		backend, err := v.backend()
+		switch {
+		case err != nil:
+		case backend == NFTables:
+			err = v.verifyTable(c)
+		case backend == EBPF:
+			err = verifyPrograms(v.hooks, c)
+		default:
+			err = ErrNotCaptured
 		}
-		if err := v.verifyTable(c); err != nil {
+		if err != nil {
 			return err
 		}
 		if hasIstio(v.chains) {
@@ -184,7 +253,10 @@ func (v *visit) removeOurs(b *nft.Batch) error {
 	if v.hasTable() {
 		b.DeleteTable(podTableID)
 	}
-	return v.nft.Commit(b)
+	if err := v.nft.Commit(b); err != nil {
+		return err
+	}
+	return detachPrograms(v.rt)
 }
 
 func hasLegacyIstio() (bool, error) { return hasLegacyChain("mangle", istioPodChain) }
@@ -201,8 +273,8 @@ type State struct {
 func (r *Redirector) Inspect(ns *netns.NS) (State, error) {
 	var s State
 	err := r.visit(ns, "inspect capture", func(v *visit) (err error) {
-		if v.hasTable() {
-			s.Backend = NFTables
+		if s.Backend, err = v.backend(); err != nil {
+			return err
 		}
 		s.Istio, s.IPv6 = hasIstio(v.chains), hasIPv6()
 		s.IstioLegacy, err = hasLegacyIstio()

@@ -87,11 +87,7 @@ func unpaired(list, all []netns.Socket) []netns.Socket {
 	clients := make(map[netip.AddrPort]bool)
 	for _, s := range all {
 		paired[flow{s.Remote, s.Local}] = true
-		if !isProxy(s) {
-			continue
-		}
-		paired[flow{s.Remote, netip.AddrPortFrom(s.Local.Addr(), shiftedPort(s.Local.Port()))}] = true
-		if s.Local.Addr().IsLoopback() && s.Local.Port() == DNSPort {
+		if isProxy(s) && s.Local.Addr().IsLoopback() && s.Local.Port() == DNSPort {
 			clients[s.Remote] = true
 		}
 	}
@@ -164,13 +160,14 @@ func withoutTranslated(ns *netns.NS, sockets []netns.Socket) ([]netns.Socket, er
 				return fmt.Errorf("list the conntrack entries of %s: %w", ns, err)
 			}
 			for _, e := range entries {
+				if e.Forward.Protocol != unix.IPPROTO_TCP {
+					continue
+				}
 				sent, answered := tupleFlow(e.Forward), tupleFlow(e.Reverse)
-				switch port := answered.local.Port(); {
-				case e.Forward.Protocol != unix.IPPROTO_TCP:
-				case e.Mark&MarkMask == ReturnMark:
-					captured[answered] = true
-				case answered.local != sent.remote && (port == OutboundPort || port == DNSPort):
+				if port := answered.local.Port(); answered.local != sent.remote && (port == OutboundPort || port == DNSPort) {
 					captured[sent] = true
+				} else if e.Mark&MarkMask == ReturnMark {
+					captured[answered] = true
 				}
 			}
 		}
@@ -183,13 +180,4 @@ func tupleFlow(t netlink.IPTuple) flow {
 	src, _ := netip.AddrFromSlice(t.SrcIP)
 	dst, _ := netip.AddrFromSlice(t.DstIP)
 	return flow{netip.AddrPortFrom(src.Unmap(), t.SrcPort), netip.AddrPortFrom(dst.Unmap(), t.DstPort)}
-}
-
-// shiftedPort is the source port under which the eBPF backend shows the proxy's connection to the application.
-func shiftedPort(port uint16) uint16 {
-	const first, last, shift = 32768, 64511, 31744
-	if port < first || port > last {
-		return port
-	}
-	return port - shift
 }

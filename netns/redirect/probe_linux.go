@@ -1,0 +1,74 @@
+package redirect
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/netns"
+)
+
+const probeTimeout = 5 * time.Second
+
+// probe tries a backend in a scratch namespace. That also has the kernel load its modules before the first pod waits.
+func (r *Redirector) probe(backend Backend) error {
+	scratch, err := netns.New()
+	if err != nil && backend == NFTables {
+		// Capturing the process's own namespace takes less privilege than making one. Apply will tell.
+		return nil
+	}
+	if err == nil {
+		defer scratch.Close()
+		err = r.visit(scratch, "try it", func(v *visit) error {
+			c := Config{IPv6: true, DNS: true}
+			if err := addRoutes(v.rt, c); err != nil {
+				return err
+			}
+			if backend == NFTables {
+				return v.applyTable(c)
+			}
+			hooks, err := readHooks(v.rt)
+			if err != nil {
+				return err
+			}
+			if err := attachPrograms(&r.loader, hooks[:1], c); err != nil {
+				return err
+			}
+			return reachSharedListener()
+		})
+	}
+	if err != nil {
+		return fmt.Errorf("capture with %s is %w: %w", backend, ErrNotSupported, err)
+	}
+	return nil
+}
+
+// reachSharedListener checks what no feature flag shows: that a packet can be assigned to a listener with
+// SO_REUSEPORT, which proxies use to overlap in an upgrade.
+func reachSharedListener() error {
+	with := func(option, value int) func(string, string, syscall.RawConn) error {
+		return func(_, _ string, raw syscall.RawConn) error {
+			var inner error
+			err := raw.Control(func(fd uintptr) { inner = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, option, value) })
+			return errors.Join(err, inner)
+		}
+	}
+	config := net.ListenConfig{Control: with(unix.SO_REUSEPORT, 1)}
+	config.SetMultipathTCP(false)
+	listener, err := config.Listen(context.Background(), "tcp4", fmt.Sprintf("127.0.0.1:%d", OutboundPort))
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	dialer := net.Dialer{Timeout: probeTimeout, Control: with(unix.SO_MARK, ReturnMark)}
+	conn, err := dialer.Dial("tcp4", "127.0.0.1:9")
+	if err != nil {
+		return fmt.Errorf("a connection did not reach a listener with SO_REUSEPORT, which needs Linux 6.6: %w", err)
+	}
+	return conn.Close()
+}
