@@ -1,6 +1,9 @@
 GO ?= go
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 LDFLAGS := -s -w -X github.com/ambientd/ambientd/internal/version.stamped=$(VERSION)
+# gRPC's tracing links html/template, which stops the linker from dropping any
+# unused method. Without it the programs are a quarter smaller, in memory too.
+TAGS := grpcnotrace
 TESTFLAGS ?=
 
 export CGO_ENABLED := 0
@@ -10,7 +13,7 @@ RACE := $(if $(shell command -v $(shell $(GO) env CC)),1,0)
 
 .PHONY: build
 build:
-	$(GO) build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+	$(GO) build -tags $(TAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
 
 .PHONY: test
 test:
@@ -33,7 +36,7 @@ ARCHES ?= $(shell $(GO) env GOHOSTARCH) $(filter-out $(shell $(GO) env GOHOSTARC
 .PHONY: image
 image:
 	for arch in $(ARCHES); do \
-		GOOS=linux GOARCH=$$arch $(GO) build -ldflags '$(LDFLAGS)' -o dist/$$arch/ \
+		GOOS=linux GOARCH=$$arch $(GO) build -tags $(TAGS) -ldflags '$(LDFLAGS)' -o dist/$$arch/ \
 			./cmd/ambientd ./cmd/ambient-proxy ./cmd/ambient-cni || exit; \
 	done
 	$(GO) run ./internal/image/mkimage -name $(IMAGE) -version $(VERSION) -o dist/ambientd.tar $(addprefix dist/,$(ARCHES))
