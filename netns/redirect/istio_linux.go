@@ -130,7 +130,8 @@ func hasLegacyChain(table, chain string) (bool, error) {
 	}{{"ip_tables_names", unix.AF_INET, unix.SOL_IP}, {"ip6_tables_names", unix.AF_INET6, unix.SOL_IPV6}} {
 		// Asking for a table creates it, so ask only for one that is listed.
 		names, err := os.ReadFile("/proc/thread-self/net/" + f.names)
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		// The list is unreadable in a namespace that was made together with its user namespace.
+		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) {
 			return false, err
 		}
 		if !slices.Contains(strings.Fields(string(names)), table) {
