@@ -57,3 +57,8 @@ demo: build
 .PHONY: bench
 bench: build
 	$(GO) run ./bench $(BENCHFLAGS)
+
+.PHONY: generate-ca
+generate: generate-ca
+generate-ca:
+	$(GO) generate ./internal/ca/caapi

@@ -33,8 +33,10 @@ with AMBIENTD_SANDBOX set, it addresses the sandbox on this machine instead.`,
 	})
 	g.addFlags(root)
 	root.AddCommand(
+		newCACommand(g),
 		newDemoCommand(),
 		newSandboxCommand(g),
+		newVMCommand(g),
 	)
 	return root
 }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"strings"
 	"syscall"
@@ -97,6 +98,20 @@ func (o Options) Dial() (*grpc.ClientConn, error) {
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxResponseSize)),
 		grpc.WithDisableServiceConfig(),
 	)
+}
+
+// LocalAddr returns the address from which this machine reaches the server. It sends the server nothing.
+func (o Options) LocalAddr(ctx context.Context) (netip.Addr, error) {
+	host, port, err := o.hostPort()
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	conn, err := o.dialer().DialContext(ctx, "udp", net.JoinHostPort(host, port))
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	defer conn.Close()
+	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), nil
 }
 
 func (o Options) dialer() *net.Dialer {

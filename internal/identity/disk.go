@@ -18,8 +18,9 @@ import (
 	"github.com/ambientd/ambientd/internal/pki"
 )
 
-// savedFile is one file, not Istio's three, so that a crash cannot leave a key beside another key's certificate.
-const savedFile = "identity.json"
+// SavedFile is the certificate in Options.OutputDir. It is one file, not Istio's three,
+// so that a crash cannot leave a key beside another key's certificate.
+const SavedFile = "identity.json"
 
 type saved struct {
 	ID    string `json:"id"`
@@ -41,7 +42,7 @@ func newDiskSource(ca *caSource, dir string, log *slog.Logger) (*diskSource, err
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, fmt.Errorf("OUTPUT_CERTS: %w", err)
 	}
-	s := &diskSource{caSource: ca, path: filepath.Join(dir, savedFile), log: log}
+	s := &diskSource{caSource: ca, path: filepath.Join(dir, SavedFile), log: log}
 	ca.conn.Enrolled = s.enrolled
 	cert, err := s.load()
 	if errors.Is(err, fs.ErrNotExist) {

@@ -62,6 +62,7 @@ func (r *reader) controlPlane(c *Config, discoveryAddress string) {
 	default:
 		common.Token = token
 	}
+	common.Exchange = r.exchange()
 	c.XDS = r.connection("XDS", common, cmp.Or(discoveryAddress, istiod))
 	c.CA = r.connection("CA", common, istiod)
 
@@ -95,6 +96,24 @@ func (r *reader) connection(kind string, o controlconn.Options, defaultAddress s
 		o.Headers[strings.ToLower(name)] = value
 	}
 	return o
+}
+
+// exchange reads the optional RFC 8693 step between the proxy's token and the control plane.
+func (r *reader) exchange() *controlconn.Exchange {
+	if r.vars["TOKEN_EXCHANGE_URL"] == "" {
+		return nil
+	}
+	e := &controlconn.Exchange{
+		URL:              r.vars["TOKEN_EXCHANGE_URL"],
+		RootCA:           r.vars["TOKEN_EXCHANGE_ROOT_CA"],
+		Audience:         r.vars["TOKEN_EXCHANGE_AUDIENCE"],
+		Scope:            r.vars["TOKEN_EXCHANGE_SCOPE"],
+		SubjectTokenType: r.vars["TOKEN_EXCHANGE_SUBJECT_TYPE"],
+	}
+	if e.Check() != nil {
+		r.fail("TOKEN_EXCHANGE_URL", "want an https:// URL")
+	}
+	return e
 }
 
 func parseAddress(text string) (string, error) {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -13,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/ambientd/ambientd/internal/cluster/crd"
+	"github.com/ambientd/ambientd/internal/xds"
 	"github.com/ambientd/ambientd/internal/xds/server"
 )
 
@@ -30,11 +30,7 @@ func entryName(p server.Proxy) (string, error) {
 	if !p.IP.IsGlobalUnicast() {
 		return "", fmt.Errorf("other machines cannot reach %s; set INSTANCE_IP", p.IP)
 	}
-	// The expanded form, since a name cannot end in the dashes that "::" would leave.
-	name := p.Group + "-" + strings.ReplaceAll(p.IP.StringExpanded(), ":", "-")
-	if p.Network != "" {
-		name += "-" + p.Network
-	}
+	name := xds.EntryName(p.Group, p.IP, p.Network)
 	if problems := validation.IsDNS1123Subdomain(name); len(problems) > 0 {
 		return "", fmt.Errorf("entry name %q: %s", name, problems[0])
 	}
