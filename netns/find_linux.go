@@ -1,7 +1,6 @@
 package netns
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -10,10 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
-	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -31,21 +27,24 @@ type Finder struct {
 }
 
 // Find returns the namespace of each pod that it finds, by UID, for the caller to close. A namespace must hold one of
-// its pod's IPs. Find looks in Dir first. If no namespace there has the IP, or several do, it takes the one of the
-// oldest process in the pod's cgroup. On an error the map still holds what was found.
+// its pod's IPs. Find looks in Dir first. If no namespace there has the IP, or several do, or only another pod's
+// processes are in it, Find takes the namespace of the oldest process in the pod's cgroup. On an error the map still
+// holds what was found.
 func (f Finder) Find(pods []Pod) (map[string]*NS, error) {
 	found := make(map[string]*NS)
-	missing := func() []Pod {
-		return slices.DeleteFunc(slices.Clone(pods), func(p Pod) bool { return found[p.UID] != nil || len(p.IPs) == 0 })
+	pods = slices.DeleteFunc(slices.Clone(pods), func(p Pod) bool { return len(p.IPs) == 0 })
+	if len(pods) == 0 {
+		return found, nil
 	}
-	var dirErr, procErr error
-	if pods := missing(); f.Dir != "" && len(pods) > 0 {
-		dirErr = f.searchDir(pods, found)
+	var processes []process
+	var procErr, dirErr error
+	if f.Proc != "" {
+		processes, procErr = podProcesses(f.Proc)
 	}
-	if pods := missing(); f.Proc != "" && len(pods) > 0 {
-		procErr = f.searchProc(pods, found)
+	if f.Dir != "" {
+		dirErr = f.searchDir(pods, processes, found)
 	}
-	return found, errors.Join(dirErr, procErr)
+	return found, errors.Join(dirErr, procErr, searchProcesses(pods, processes, found))
 }
 
 // Addrs returns the addresses of the namespace's interfaces.
@@ -90,7 +89,7 @@ func inspect(path string) (*NS, []netip.Addr, error) {
 	return ns, addrs, nil
 }
 
-func (f Finder) searchDir(pods []Pod, found map[string]*NS) error {
+func (f Finder) searchDir(pods []Pod, processes []process, found map[string]*NS) error {
 	entries, err := os.ReadDir(f.Dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -108,7 +107,8 @@ func (f Finder) searchDir(pods []Pod, found map[string]*NS) error {
 		}
 		seen[ns.id] = true
 		for _, pod := range pods {
-			if pod.hasAnyOf(addrs) {
+			// After a reboot, the IP in a pod's status may be another pod's by now.
+			if pod.hasAnyOf(addrs) && !belongsToAnother(ns.id, pod, processes) {
 				matches[pod.UID] = append(matches[pod.UID], ns)
 			}
 		}
@@ -132,86 +132,30 @@ func (f Finder) searchDir(pods []Pod, found map[string]*NS) error {
 	return err
 }
 
-func (f Finder) searchProc(pods []Pod, found map[string]*NS) error {
-	entries, err := os.ReadDir(f.Proc)
+func searchProcesses(pods []Pod, processes []process, found map[string]*NS) (err error) {
 	byUID := make(map[string]Pod, len(pods))
 	for _, pod := range pods {
 		byUID[bareUID(pod.UID)] = pod
 	}
-	type process struct {
-		dir     string
-		pod     Pod
-		started uint64
-	}
-	var processes []process
-	for _, entry := range entries {
-		if _, err := strconv.Atoi(entry.Name()); err != nil {
-			continue
-		}
-		// A process that ends meanwhile has no files, and so no pod.
-		dir := filepath.Join(f.Proc, entry.Name())
-		cgroup, _ := os.ReadFile(filepath.Join(dir, "cgroup"))
-		uid := podOfCgroup(string(cgroup))
-		if pod, ok := byUID[uid]; ok && uid != "" {
-			stat, _ := os.ReadFile(filepath.Join(dir, "stat"))
-			if started, ok := startTime(stat); ok {
-				processes = append(processes, process{dir, pod, started})
-			}
-		}
-	}
-	slices.SortStableFunc(processes, func(a, b process) int { return cmp.Compare(a.started, b.started) })
-
 	claimed := make(map[ID]bool)
 	for _, ns := range found {
 		claimed[ns.id] = true
 	}
 	for _, p := range processes {
-		if found[p.pod.UID] != nil {
+		pod, sought := byUID[p.pod]
+		if !sought || found[pod.UID] != nil {
 			continue
 		}
-		ns, addrs, inspectErr := inspect(filepath.Join(p.dir, "ns/net"))
+		ns, addrs, inspectErr := inspect(p.path)
 		if err = cmp.Or(err, inspectErr); ns == nil {
 			continue
 		}
 		// A process may be visiting another pod's namespace, or have made one of its own.
-		if claimed[ns.id] || !p.pod.hasAnyOf(addrs) {
+		if claimed[ns.id] || !pod.hasAnyOf(addrs) {
 			_ = ns.Close()
 			continue
 		}
-		found[p.pod.UID], claimed[ns.id] = ns, true
+		found[pod.UID], claimed[ns.id] = ns, true
 	}
 	return err
-}
-
-// The systemd driver writes a UID with underscores, and a static pod's UID has no separators.
-var cgroupPod = regexp.MustCompile(`[/-]pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})\b`)
-
-// podOfCgroup returns the bare UID that the lines of a cgroup file agree on, or "".
-func podOfCgroup(file string) string {
-	var uid string
-	for line := range strings.Lines(file) {
-		// The last match is ours when the node is itself a pod.
-		if all := cgroupPod.FindAllStringSubmatch(line, -1); all != nil {
-			next := bareUID(all[len(all)-1][1])
-			if uid != "" && uid != next {
-				return ""
-			}
-			uid = next
-		}
-	}
-	return uid
-}
-
-func bareUID(uid string) string {
-	return strings.ReplaceAll(strings.ReplaceAll(uid, "-", ""), "_", "")
-}
-
-// startTime reads field 22 of a stat file. Field 2, the command, may itself hold spaces and parentheses.
-func startTime(stat []byte) (uint64, bool) {
-	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
-	if len(fields) < 20 {
-		return 0, false
-	}
-	ticks, err := strconv.ParseUint(string(fields[19]), 10, 64)
-	return ticks, err == nil
 }

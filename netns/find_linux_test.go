@@ -85,6 +85,7 @@ func TestProcessesSettleWhatAddressesCannot(t *testing.T) {
 
 	finds(t, netns.Finder{Proc: f.Proc}, want, pod(uidA, "10.0.0.2"))
 	finds(t, f, want, pod(uidA, "10.0.0.2"), pod(uidB, "10.0.0.2"))
+	finds(t, f, map[string]netns.ID{}, pod(uidB, "10.0.0.2"))
 	nstest.Mount(t, twin, f.Dir)
 	finds(t, f, want, pod(uidA, "10.0.0.2"))
 	finds(t, netns.Finder{Dir: f.Dir}, map[string]netns.ID{}, pod(uidA, "10.0.0.2"))
