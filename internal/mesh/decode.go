@@ -215,8 +215,8 @@ func decodePlacement(m *workload.Workload, sum digest) (*Placement, error) {
 }
 
 func decodeService(version string, m *workload.Service) (*Service, error) {
-	if m.Hostname == "" {
-		return nil, errors.New("the service has no hostname")
+	if m.Hostname == "" || strings.Contains(m.Namespace, "/") {
+		return nil, fmt.Errorf("%q and %q are not a service's namespace and hostname", m.Namespace, m.Hostname)
 	}
 	var d decoder
 	balancing := m.LoadBalancing
