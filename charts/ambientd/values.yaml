@@ -3,6 +3,7 @@
 #   agent      the agent in place of istio-cni, beside ztunnel and istiod
 #   proxy      the proxy in place of ztunnel, beside istio-cni and istiod
 #   dataplane  agent and proxy, under istiod
+#   cleanup    none of them: a job on each node that removes what an agent left there
 preset: full
 
 # Where the nodes keep CNI files: default, gke, k3s, k3d, microk8s, minikube or openshift.
@@ -63,7 +64,7 @@ agent:
   # Setting it lets the agent patch nodes.
   taint: ""
   readyNeedsProxy: false
-  # unenroll takes pods out of the mesh. keep leaves them in it, for istio-cni to take over.
+  # unenroll takes pods out of the mesh. keep leaves the node as it is, for istio-cni to take over.
   onUninstall: unenroll
   # Health and metrics, on the node's own addresses.
   port: 15024
@@ -170,3 +171,10 @@ control:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+
+# For the preset "cleanup". Its jobs use the agent's settings.
+cleanup:
+  # Empty: every Linux node.
+  nodes: []
+  # Leave the pods in the mesh, to an istio-cni that is already running.
+  handBack: false

@@ -31,7 +31,7 @@ var everything = []string{
 type object = map[string]any
 
 func helmTemplate(args ...string) (string, error) {
-	out, err := exec.Command("helm", append([]string{"template", "ambientd", chart, "-n", "mesh"}, args...)...).CombinedOutput()
+	out, err := exec.Command("helm", append([]string{"template", "ambientd", chart, "-n", "mesh", "--no-hooks"}, args...)...).CombinedOutput()
 	return string(out), err
 }
 
@@ -105,7 +105,8 @@ func TestWithAnAPIServer(t *testing.T) {
 }
 
 func checkNoDrift(t *testing.T, c *lab.Cluster) {
-	for _, args := range [][]string{{"--set", "crds=always"}, {"--set", "preset=dataplane,platform=openshift,agent.cni.provider=none"}, everything} {
+	for _, args := range [][]string{{"--set", "crds=always"}, {"--set", "preset=dataplane,platform=openshift,agent.cni.provider=none"},
+		{"--set", "preset=cleanup,cleanup.nodes={a}"}, everything} {
 		rendered := render(t, args...)
 		cmd := c.Command(t.Context(), "kubectl", "create", "--dry-run=server", "--validate=strict", "-o", "json", "-f", "-")
 		var input, stderr strings.Builder
@@ -162,7 +163,7 @@ func checkDefinitions(t *testing.T, c *lab.Cluster) {
 	}
 
 	for _, step := range [][]string{{"upgrade", "ambientd", chart}, {"rollback", "ambientd"}, {"uninstall", "ambientd"}} {
-		must(c.Helm(t.Context(), append(step, "-n", "mesh")...))
+		must(c.Helm(t.Context(), append(step, "-n", "mesh", "--no-hooks")...))
 		if now := definitions(); now != installed {
 			t.Fatalf("helm %s changed the definitions from\n%sto\n%s", step[0], installed, now)
 		}
@@ -175,6 +176,7 @@ func TestPresetsAndSwitchesChooseTheParts(t *testing.T) {
 		"preset=agent":                      {"DaemonSet/ambientd-agent"},
 		"preset=proxy":                      {"DaemonSet/ztunnel"},
 		"preset=dataplane":                  {"DaemonSet/ambientd-agent", "DaemonSet/ztunnel"},
+		"preset=cleanup,cleanup.nodes={a}":  {"Job/ambientd-cleanup-a-ca978112"},
 		"proxy.enabled=false":               {"DaemonSet/ambientd-agent", "Deployment/ambientd-control"},
 		"preset=proxy,control.enabled=true": {"DaemonSet/ambientd-proxy", "Deployment/ambientd-control"},
 	} {

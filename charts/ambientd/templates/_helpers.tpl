@@ -1,7 +1,7 @@
 {{/* "true" if a part is installed, else nothing. Takes (list $ PART). */}}
 {{- define "ambientd.enabled" -}}
 {{- $values := (first .).Values }}
-{{- $presets := dict "full" (list "agent" "proxy" "control") "dataplane" (list "agent" "proxy") "agent" (list "agent") "proxy" (list "proxy") }}
+{{- $presets := dict "full" (list "agent" "proxy" "control") "dataplane" (list "agent" "proxy") "agent" (list "agent") "proxy" (list "proxy") "cleanup" list }}
 {{- $switch := (index $values (last .)).enabled }}
 {{- if kindIs "bool" $switch | ternary $switch (has (last .) (index $presets $values.preset)) }}true{{ end }}
 {{- end }}

@@ -42,6 +42,13 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{- define "ambientd.image" -}}
+{{- with .Values.image -}}
+image: {{ .digest | empty | ternary (printf "%s:%s" .repository (.tag | default $.Chart.AppVersion)) (printf "%s@%s" .repository .digest) | quote }}
+imagePullPolicy: {{ .pullPolicy }}
+{{- end }}
+{{- end }}
+
 {{/* A container's image, resources and environment. Takes (list $ PART FIELD-VARIABLES VARIABLES). */}}
 {{- define "ambientd.container" -}}
 {{- $root := first . }}
@@ -50,10 +57,7 @@ imagePullSecrets:
 {{- range $name, $value := $part.env }}
   {{- $_ := set $variables $name $value }}
 {{- end }}
-{{- with $root.Values.image -}}
-image: {{ .digest | empty | ternary (printf "%s:%s" .repository (.tag | default $root.Chart.AppVersion)) (printf "%s@%s" .repository .digest) | quote }}
-imagePullPolicy: {{ .pullPolicy }}
-{{- end }}
+{{- include "ambientd.image" $root }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- with $part.resources }}
 resources:

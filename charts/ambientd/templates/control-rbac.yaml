@@ -26,7 +26,7 @@ rules:
   {{- if .name }}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, get, list, watch, delete]}
   {{- if .approve }}
-  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [update]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [patch]}
   - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [{{ quote .name }}], verbs: [approve]}
   {{- end }}
   {{- end }}

@@ -11,6 +11,9 @@
   "REVISION" .Values.revision
   "CA_TRUSTED_NODE_ACCOUNTS" (prepend $control.trustedNodeAccounts $nodeAccount | join ",")
 }}
+{{- if and $control.signer.name (not $control.signer.rootsConfigMap) }}
+{{- fail "control.signer.name needs control.signer.rootsConfigMap, a ConfigMap with the signer's roots" }}
+{{- end }}
 {{- $annotations := dict }}
 {{- with $control.meshConfig }}
 {{- $_ := set $annotations "checksum/mesh-config" (toYaml . | sha256sum) }}
