@@ -62,7 +62,7 @@ func barColor(subject string) string {
 	switch {
 	case strings.HasPrefix(subject, "ambientd"):
 		return "#4c9be8"
-	case subject == referenceSubject:
+	case subject == referenceSubject, strings.HasPrefix(subject, referenceAgent):
 		return "#f0a14b"
 	}
 	return "#c4cad1"

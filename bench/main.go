@@ -12,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/ambientd/ambientd/bench/internal/agentbench"
 )
 
 type options struct {
@@ -20,6 +22,7 @@ type options struct {
 	duration           time.Duration
 	connections        int
 	pods, workloads    int
+	agentPods          int
 	logLevel           string
 	binaries, out      string
 	otherProxy         string
@@ -28,6 +31,7 @@ type options struct {
 }
 
 func main() {
+	agentbench.ServeAsNode()
 	var err error
 	if role := os.Getenv(roleVariable); role != "" {
 		err = playRole(role, os.Args[1:])
@@ -57,6 +61,7 @@ func parseOptions(args []string) (*options, error) {
 	flags.StringVar(&o.logLevel, "log-level", "info", "log level of the mesh proxies")
 	flags.IntVar(&o.connections, "connections", 9000, "open connections in the idle and upgrade sections")
 	flags.IntVar(&o.pods, "pods", 100, "pods on the node in the rest section")
+	flags.IntVar(&o.agentPods, "agent-pods", 250, "running pods, and calls of CNI ADD, in the agent section")
 	flags.IntVar(&o.workloads, "workloads", 100_000, "workloads in the scale section")
 	flags.StringVar(&o.binaries, "bin", "bin", "the `directory` of ambientd's programs")
 	flags.StringVar(&o.out, "out", "bench/out", "the `directory` for results.json and the charts")
@@ -72,7 +77,7 @@ func parseOptions(args []string) (*options, error) {
 	if flags.NArg() > 0 {
 		return nil, fmt.Errorf("unexpected argument %q", flags.Arg(0))
 	}
-	if min(o.rounds, o.threads, o.pods, o.workloads) < 1 || o.connections < 10 || o.duration <= 0 {
+	if min(o.rounds, o.threads, o.pods, o.agentPods, o.workloads) < 1 || o.connections < 10 || o.duration <= 0 {
 		return nil, errors.New("counts and the duration must be positive, and -connections at least 10")
 	}
 	return o, nil

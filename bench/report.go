@@ -44,12 +44,17 @@ type result struct {
 	Subjects map[string]*summary `json:"subjects"`
 }
 
+// reference returns the figures of Istio's part, if it was measured.
+func (r *result) reference() *summary {
+	return cmp.Or(r.Subjects[referenceSubject], r.Subjects[referenceAgent])
+}
+
 type summary struct {
 	Samples []float64 `json:"samples"`
 	Median  float64   `json:"median"`
 	Min     float64   `json:"min"`
 	Max     float64   `json:"max"`
-	Ratio   *float64  `json:"ratioToZtunnel,omitempty"`
+	Ratio   *float64  `json:"ratioToIstio,omitempty"`
 }
 
 func newReport(o *options) *report {
@@ -99,7 +104,7 @@ func (r *report) summarize() {
 		} else {
 			result.Added = false
 		}
-		if reference := result.Subjects[referenceSubject]; reference != nil && reference.Median > base {
+		if reference := result.reference(); reference != nil && reference.Median > base {
 			for _, s := range result.Subjects {
 				s.Ratio = new((s.Median - base) / (reference.Median - base))
 			}
@@ -117,10 +122,10 @@ func quantile(sorted []float64, q float64) float64 {
 func (r *report) printTable(w io.Writer) error {
 	fmt.Fprintf(w, "\n%s, %d cores, Linux %s. Medians of %d rounds, ± half their range.\n\n", r.CPU, r.Cores, r.Kernel, r.Rounds)
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	compared := slices.Contains(r.Subjects, referenceSubject) && slices.Contains(r.Subjects, "ambientd")
+	compared := slices.ContainsFunc(r.Results, func(r *result) bool { return r.reference() != nil }) && slices.Contains(r.Subjects, "ambientd")
 	header := append([]string{"trial", "measure"}, r.Subjects...)
 	if compared {
-		header = append(header, "ambientd/ztunnel")
+		header = append(header, "ambientd/Istio")
 	}
 	fmt.Fprintln(table, strings.Join(header, "\t"))
 	for _, result := range r.Results {
@@ -155,7 +160,7 @@ func (r *result) verdict(s *summary) string {
 	if r.Added {
 		text += " added"
 	}
-	reference := r.Subjects[referenceSubject]
+	reference := r.reference()
 	switch above, below := s.Min > reference.Max, s.Max < reference.Min; {
 	case !above && !below:
 		return text + ", within the spread"

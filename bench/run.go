@@ -37,7 +37,7 @@ func run(ctx context.Context, args []string) error {
 	report := newReport(o)
 	var testbeds []*testbed
 	for _, s := range subjects {
-		if !slices.ContainsFunc(sections, func(section section) bool { return section.appliesTo(s) }) {
+		if !slices.ContainsFunc(sections, func(section section) bool { return section.alone == nil && section.appliesTo(s) }) {
 			continue
 		}
 		t, err := newTestbed(ctx, o, s)
@@ -50,7 +50,14 @@ func run(ctx context.Context, args []string) error {
 		report.Subjects = append(report.Subjects, s.name)
 	}
 	for _, s := range sections {
-		runSection(ctx, o, s, testbeds, report)
+		if s.alone == nil {
+			runSection(ctx, o, s, testbeds, report)
+			continue
+		}
+		suited := slices.DeleteFunc(slices.Clone(subjects), func(subject subject) bool { return !s.appliesTo(subject) })
+		if err := s.alone(ctx, o, suited, report); err != nil {
+			report.fail(ctx, s.name, err)
+		}
 	}
 
 	report.summarize()
@@ -61,7 +68,9 @@ func run(ctx context.Context, args []string) error {
 	return err
 }
 
-func (s section) appliesTo(subject subject) bool { return s.suits == nil || s.suits(subject) }
+func (s section) appliesTo(subject subject) bool {
+	return (s.alone != nil || !subject.onlyAgent) && (s.suits == nil || s.suits(subject))
+}
 
 // runSection measures the subjects back to back in each round, and starts each
 // round with another, so that a drift in the machine's speed favours none.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os/exec"
@@ -19,6 +20,7 @@ func allSections(o *options) []section {
 		upgradeSection(o),
 		restSection(o),
 		scaleSection(o),
+		agentSection(o),
 	}
 }
 
@@ -27,11 +29,15 @@ type section struct {
 	name, about string
 	// needs names the outside programs that it runs.
 	needs []string
+	// missing is any other reason why it cannot run here.
+	missing error
 	// suits, if set, says which subjects it applies to.
 	suits  func(subject) bool
 	trials []trial
 	// finish, if set, undoes what the trials did to a testbed.
 	finish func(context.Context, *testbed) error
+	// alone, if set, runs the whole section, which then uses no testbed.
+	alone func(context.Context, *options, []subject, *report) error
 }
 
 // trial is one load. It runs once in each round on each subject.
@@ -77,7 +83,7 @@ func chooseSections(o *options) ([]section, error) {
 		if len(s.trials) == 0 {
 			continue
 		}
-		if err := findPrograms(s.needs...); err == nil {
+		if err := cmp.Or(s.missing, findPrograms(s.needs...)); err == nil {
 			chosen = append(chosen, s)
 		} else if len(o.sections) > 0 {
 			return nil, fmt.Errorf("section %s: %w", s.name, err)

@@ -8,12 +8,14 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/ambientd/ambientd/bench/internal/agentbench"
 	"github.com/ambientd/ambientd/internal/sandbox"
 )
 
 const (
 	baselineSubject  = "none"
 	referenceSubject = "ztunnel"
+	referenceAgent   = "istio-cni"
 )
 
 // subject is a way to carry a connection between two pods.
@@ -27,6 +29,9 @@ type subject struct {
 	proxy   sandbox.Program
 	// A pair has a forwarder in each pod, which this starts.
 	forwarder func(ctx context.Context, t *testbed, pod string, routes []route) (pid int, err error)
+	// agent is what the agent section runs. With onlyAgent, no other section applies.
+	agent     *agentbench.Agent
+	onlyAgent bool
 }
 
 func (s subject) isMesh() bool     { return s.backend != "" }
@@ -47,16 +52,22 @@ func allSubjects(o *options) []subject {
 		}
 		return errors.New(why)
 	}
-	ztunnel := os.Getenv("ZTUNNEL_BIN")
+	ztunnel, istioCNI := os.Getenv("ZTUNNEL_BIN"), os.Getenv("ISTIO_CNI_DIR")
+	noIstioCNI := unless(istioCNI != "", "ISTIO_CNI_DIR is not set")
 	subjects := []subject{
 		{name: baselineSubject, about: "no mesh"},
 		{name: "relay", about: "a plain TCP relay in each pod, without TLS", forwarder: startRelay},
 		{name: "haproxy", about: "HAProxy in each pod, with mutual TLS between them", forwarder: startHAProxy, missing: findPrograms("haproxy")},
 		{name: referenceSubject, about: "Istio's proxy, with nftables capture", backend: "nftables", proxy: proxy(ztunnel),
 			missing: unless(ztunnel != "", "ZTUNNEL_BIN is not set")},
-		{name: "ambientd", about: "our proxy, with nftables capture", backend: "nftables", proxy: proxy("")},
+		{name: "ambientd", about: "our proxy, with nftables capture", backend: "nftables", proxy: proxy(""),
+			agent: new(agentbench.Ambientd(o.binaries, "--backend=nftables"))},
 		{name: "ambientd-ebpf", about: "our proxy, with eBPF capture", backend: "ebpf", proxy: proxy(""),
-			missing: unless(os.Geteuid() == 0, "it needs root")},
+			agent: new(agentbench.Ambientd(o.binaries, "--backend=ebpf")), missing: unless(os.Geteuid() == 0, "it needs root")},
+		{name: referenceAgent, about: "Istio's agent, with iptables, its default", onlyAgent: true,
+			agent: new(agentbench.Istio(istioCNI, false)), missing: noIstioCNI},
+		{name: "istio-cni-nft", about: "Istio's agent, with nftables", onlyAgent: true,
+			agent: new(agentbench.Istio(istioCNI, true)), missing: noIstioCNI},
 	}
 	if o.otherProxy != "" {
 		subjects = append(subjects, subject{name: "other", about: o.otherProxy, backend: "nftables", proxy: proxy(o.otherProxy)})
