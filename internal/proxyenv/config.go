@@ -25,6 +25,8 @@ type Config struct {
 
 	// AgentSocket is where the node agent serves ZDS.
 	AgentSocket string
+	// HandoverSocket is where proxies on one node meet, or empty for no handover.
+	HandoverSocket string
 	// Proxy is false if only DNS is served.
 	Proxy   bool
 	Workers int
@@ -39,6 +41,7 @@ type Config struct {
 	Decisions mesh.Options
 	Sockets   Sockets
 	Tunnels   Tunnels
+	Limits    Limits
 	DNS       DNS
 
 	// XDS has no Address if discovery is off.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"net/netip"
+	"path/filepath"
 	"runtime"
 	"strconv"
 	"strings"
@@ -52,6 +53,7 @@ func Parse(environ []string) (*Config, error) {
 			AppTunnelFromPodIP: !r.flag("LOCALHOST_APP_TUNNEL", true),
 		},
 		Tunnels: r.tunnels(),
+		Limits:  r.limits(),
 		DNS:     r.dns(),
 		Certificates: Certificates{
 			TTL:       r.duration("SECRET_TTL", 24*time.Hour, time.Second),
@@ -73,6 +75,9 @@ func Parse(environ []string) (*Config, error) {
 		Warnings:           r.unsupported(),
 	}
 	c.Sockets = r.sockets(c.Dedicated)
+	if r.flag("HANDOVER_ENABLED", true) {
+		c.HandoverSocket = r.text("HANDOVER_SOCKET", filepath.Join(filepath.Dir(c.AgentSocket), "handover.sock"))
+	}
 	r.controlPlane(c, file.DiscoveryAddress)
 	if c.Dedicated {
 		parts := strings.Split(r.vars["PROXY_WORKLOAD_INFO"], "/")

@@ -27,6 +27,12 @@ const (
 // therefore be sent again on another tunnel.
 var ErrRefused = errors.New("the tunnel refused the stream")
 
+// ClosedError is the end of a stream whose whole tunnel has gone.
+type ClosedError struct{ Cause error }
+
+func (e *ClosedError) Error() string { return "tunnel closed: " + e.Cause.Error() }
+func (e *ClosedError) Unwrap() error { return e.Cause }
+
 // Owner is told what happens to a tunnel.
 type Owner interface {
 	// Connect receives a server's request. The owner calls Accept or Refuse on
@@ -180,6 +186,9 @@ func (t *Tunnel) schedule() {
 	}
 }
 
+// Owner returns the owner that the tunnel was made with.
+func (t *Tunnel) Owner() Owner { return t.owner }
+
 // Available reports whether Open may be called.
 func (t *Tunnel) Available() bool {
 	return t.Usable() && len(t.streams) < min(t.config.MaxStreams, int(t.PeerStreams))
@@ -256,7 +265,7 @@ func (t *Tunnel) Close(err error) {
 	t.stop()
 	t.sock.close(t.w, true)
 	for _, s := range t.streams {
-		s.lost(fmt.Errorf("tunnel closed: %w", orClosed(err)))
+		s.lost(&ClosedError{orClosed(err)})
 	}
 	t.owner.TunnelClosed(t, err)
 }

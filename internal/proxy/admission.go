@@ -1,0 +1,136 @@
+package proxy
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/tunnel"
+)
+
+// The limits that the proxy counts, besides those of package tunnel.
+const (
+	limitDescriptors  tunnel.Limit = "descriptors"
+	limitConnections  tunnel.Limit = "pod_connections"
+	limitPeer         tunnel.Limit = "peer_connections"
+	limitHandshakes   tunnel.Limit = "handshakes"
+	limitConnectTime  tunnel.Limit = "connect_timeout"
+	limitWorkloadWait tunnel.Limit = "workload_wait"
+)
+
+const (
+	// fairShare is how many times what is still free a pod may hold of the
+	// descriptors, or a peer of a pod's connections. One alone can take eight
+	// ninths, and however many are greedy, some is left for a newcomer.
+	fairShare = 8
+	// reservedDescriptors are for the control plane and the HTTP ports, at most.
+	reservedDescriptors = 256
+	// descriptorsPerPod covers a pod's namespace and listeners.
+	descriptorsPerPod = 8
+)
+
+// descriptors is the process's budget for pods and their connections.
+type descriptors struct {
+	limit int64
+	held  atomic.Int64
+}
+
+// init takes the limit from the kernel unless a lower one is configured. Go
+// has already raised the soft limit to the hard one.
+func (d *descriptors) init(configured int) error {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		return fmt.Errorf("reading the descriptor limit: %w", err)
+	}
+	if d.limit = int64(min(limit.Cur, math.MaxInt32)); configured > 0 {
+		d.limit = min(d.limit, int64(configured))
+	}
+	d.limit -= min(reservedDescriptors, d.limit/4)
+	return nil
+}
+
+// quota counts what a pod holds, in all and for each remote address.
+type quota struct {
+	mu          sync.Mutex
+	held        int
+	descriptors int
+	byPeer      map[netip.Addr]int
+}
+
+// ticket is one unit of a quota. The pod's own connections have no peer.
+type ticket struct {
+	peer        netip.Addr
+	descriptors int
+}
+
+func (q *quota) count() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.held
+}
+
+// take counts t, unless that would pass limit, the pod's share of the free
+// descriptors, or the peer's share of what the pod has left.
+func (q *quota) take(t ticket, limit, freeDescriptors int) (reached tunnel.Limit) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	room, descriptorRoom := limit-q.held, fairShare*freeDescriptors-q.descriptors
+	switch {
+	case room <= 0:
+		return limitConnections
+	case descriptorRoom <= 0:
+		return limitDescriptors
+	case q.byPeer[t.peer] >= fairShare*min(room, descriptorRoom):
+		return limitPeer
+	}
+	q.change(t, 1)
+	return ""
+}
+
+// add counts t whatever the limits, or with a negative sign gives it back.
+func (q *quota) add(t ticket, sign int) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.change(t, sign)
+}
+
+func (q *quota) change(t ticket, sign int) {
+	q.held += sign
+	q.descriptors += sign * t.descriptors
+	if !t.peer.IsValid() {
+		return
+	}
+	if q.byPeer == nil {
+		q.byPeer = map[netip.Addr]int{}
+	}
+	if q.byPeer[t.peer] += sign; q.byPeer[t.peer] == 0 {
+		delete(q.byPeer, t.peer)
+	}
+}
+
+// admit reports whether the pod may have another connection, and counts it.
+func (pod *pod) admit(t ticket) bool {
+	p := pod.proxy
+	free := int(p.descriptors.limit - p.descriptors.held.Load())
+	if reached := pod.open.take(t, p.config.Limits.Connections, free); reached != "" {
+		p.metrics.reached(pod, reached)
+		return false
+	}
+	p.descriptors.held.Add(int64(t.descriptors))
+	return true
+}
+
+// keep counts what the pod gets without asking.
+func (pod *pod) keep(t ticket) {
+	pod.open.add(t, 1)
+	pod.proxy.descriptors.held.Add(int64(t.descriptors))
+}
+
+func (pod *pod) release(t ticket) {
+	pod.open.add(t, -1)
+	pod.proxy.descriptors.held.Add(int64(-t.descriptors))
+}

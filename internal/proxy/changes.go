@@ -1,0 +1,165 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/ambientd/ambientd/internal/identity"
+	"github.com/ambientd/ambientd/internal/mesh"
+)
+
+// policyGrace is how long open connections outlast a policy that their pod
+// lists but that is not there. The two arrive separately, so this is normal for
+// a moment whenever a policy is created or deleted.
+const policyGrace = 5 * time.Second
+
+// changes collects what has happened to the mesh since followChanges last looked.
+type changes struct {
+	wake chan struct{}
+
+	mu       sync.Mutex
+	signal   chan struct{}
+	policies bool
+	removed  map[string]bool // workloads, by UID
+}
+
+func newChanges() *changes {
+	return &changes{wake: make(chan struct{}, 1), signal: make(chan struct{})}
+}
+
+// next returns a channel that the next change closes.
+func (c *changes) next() <-chan struct{} {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.signal
+}
+
+func (c *changes) publish(change mesh.Change) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.policies = c.policies || len(change.Policies) > 0
+	for _, w := range change.Workloads {
+		if w.New == nil {
+			if c.removed == nil {
+				c.removed = map[string]bool{}
+			}
+			c.removed[w.Old.UID()] = true
+		}
+	}
+	close(c.signal)
+	c.signal = make(chan struct{})
+	c.notify()
+}
+
+// notify has followChanges look again.
+func (c *changes) notify() {
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (c *changes) take() (policies bool, removed map[string]bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	policies, removed = c.policies, c.removed
+	c.policies, c.removed = false, nil
+	return policies, removed
+}
+
+// podView is what followChanges last saw of a pod.
+type podView struct {
+	workload *mesh.Workload
+	// incomplete is since when a policy has been missing, until the grace is over.
+	incomplete time.Time
+}
+
+// followChanges applies changes of the mesh to what is already open: it keeps
+// certificates ready, closes connections that are now denied, and retires
+// tunnels to workloads that are gone or revoked.
+func (p *Proxy) followChanges(ctx context.Context) error {
+	views := map[*pod]podView{}
+	revocations := p.certs.RevocationsChanged()
+	var again <-chan time.Time
+	for {
+		revoked := false
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-p.changes.wake:
+		case <-again:
+		case <-revocations:
+			revocations, revoked = p.certs.RevocationsChanged(), true
+		}
+		policies, removed := p.changes.take()
+		snapshot, previous := p.store.Snapshot(), views
+		views, again = make(map[*pod]podView, len(previous)), nil
+		for _, pod := range p.allPods() {
+			view := pod.follow(snapshot, previous[pod], policies)
+			if views[pod] = view; !view.incomplete.IsZero() {
+				again = time.After(policyGrace / 10)
+			}
+			if revoked || len(removed) > 0 {
+				for _, sh := range pod.shards {
+					sh.Post(func() { sh.recheckLinks(removed) })
+				}
+			}
+		}
+	}
+}
+
+func (pod *pod) follow(snapshot *mesh.Snapshot, view podView, policiesChanged bool) podView {
+	w := pod.workload(snapshot)
+	if w == nil {
+		return podView{}
+	}
+	if pod.UID != ownUID || w.HBONE {
+		pod.holdCertificate(w.Identity)
+	}
+	overdue := !view.incomplete.IsZero() && time.Since(view.incomplete) > policyGrace
+	if w == view.workload && !policiesChanged && !overdue {
+		return view
+	}
+	if view.workload = w; overdue || pod.complete(snapshot) {
+		view.incomplete = time.Time{}
+	} else if view.incomplete.IsZero() {
+		view.incomplete = time.Now()
+	}
+	for _, sh := range pod.shards {
+		sh.Post(func() {
+			for c := range sh.conns() {
+				c.recheck(overdue)
+			}
+		})
+	}
+	return view
+}
+
+// recheck closes an inbound connection that policy no longer allows.
+func (c *conn) recheck(strict bool) {
+	pod := c.shard.pod
+	snapshot := pod.proxy.store.Snapshot()
+	w := pod.workload(snapshot)
+	if !c.Inbound || !c.Actual.IsValid() || c.over || w == nil {
+		return
+	}
+	if verdict := c.authorize(snapshot, w); !verdict.Allowed && (strict || verdict.Reason != mesh.PolicyMissing) {
+		c.carrier.Abort(fmt.Errorf("connection closed due to policy change: %w", verdict.Err()))
+	}
+}
+
+func (sh *shard) recheckLinks(removed map[string]bool) {
+	for l := range sh.links {
+		l.recheck(removed[l.Key.Workload])
+	}
+}
+
+func (l *link) recheck(workloadGone bool) {
+	if l.shard.pod.proxy.certs.Revoked(l.Peer) {
+		l.tunnel.Close(identity.ErrRevoked)
+	} else if workloadGone {
+		l.tunnel.Drain()
+	}
+}

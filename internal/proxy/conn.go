@@ -1,0 +1,141 @@
+package proxy
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/identity"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/telemetry"
+	"github.com/ambientd/ambientd/internal/tunnel"
+)
+
+// path is what policy and the config dump need to know about a connection. It
+// is part of the handover format.
+type path struct {
+	Source netip.AddrPort
+	// Destination is what an outbound client dialled, or what an inbound
+	// connection was authorized for.
+	Destination netip.AddrPort
+	// Actual is the next hop, or the application's address.
+	Actual netip.AddrPort
+	// Identity is an inbound peer's, and Host the service that it addressed.
+	Identity, Host string
+	Inbound        bool
+	Protocol       mesh.Protocol
+}
+
+// carrier is whatever holds a connection's sockets: first the attempt to set it
+// up, then a tunnel.Stream or a tunnel.Relay.
+type carrier interface{ Abort(error) }
+
+// conn is one connection of a pod, for as long as it is open.
+type conn struct {
+	path
+	shard      *shard
+	prev, next *conn
+	carrier    carrier
+	// record is nil during set-up, and for the outer stream of double HBONE.
+	record *telemetry.Record
+	ticket ticket
+	over   bool
+}
+
+// newConn takes over a ticket that the pod has counted.
+func (sh *shard) newConn(p path, t ticket) *conn {
+	c := &conn{path: p, shard: sh, ticket: t, next: sh.first}
+	if c.next != nil {
+		c.next.prev = c
+	}
+	sh.first = c
+	return c
+}
+
+// forget leaves c.next alone, for a walk that is standing on c.
+func (c *conn) forget() {
+	c.over = true
+	if c.next != nil {
+		c.next.prev = c.prev
+	}
+	if c.prev != nil {
+		c.prev.next = c.next
+	} else {
+		c.shard.first = c.next
+	}
+	c.shard.pod.release(c.ticket)
+}
+
+// relay carries c between its application's socket and the remote one.
+func (c *conn) relay(local, remote int) {
+	pod := c.shard.pod
+	held := c.ticket
+	c.ticket.descriptors = 2
+	pod.keep(c.ticket)
+	pod.release(held)
+	if r := c.shard.NewRelay(local, remote, &pod.account, c); r != nil {
+		c.carrier = r
+	}
+}
+
+// Carried implements tunnel.Observer.
+func (c *conn) Carried(fromApplication, toApplication int) {
+	request, response := fromApplication, toApplication
+	if c.Inbound {
+		request, response = response, request
+	}
+	if c.record != nil && request > 0 {
+		c.record.AddRequest(request)
+	}
+	if c.record != nil && response > 0 {
+		c.record.AddResponse(response)
+	}
+}
+
+// Closed implements tunnel.Observer.
+func (c *conn) Closed(err error) {
+	// A reset is the applications' own business, and no failure of the mesh.
+	if _, cut := errors.AsType[*tunnel.ClosedError](err); !cut && (errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)) {
+		err = nil
+	}
+	c.end(err)
+}
+
+func (c *conn) end(err error) {
+	c.forget()
+	if c.record != nil {
+		c.record.Close(c.flag(err), err)
+	}
+}
+
+// fail ends a connection that was never set up. facts is nil if it had no route.
+func (c *conn) fail(facts *telemetry.Facts, err error) {
+	traffic := c.shard.pod.proxy.traffic
+	if facts != nil {
+		c.record = traffic.Open(facts)
+	} else {
+		traffic.Failed(c.Inbound, c.Source, c.Destination, err)
+	}
+	c.end(err)
+}
+
+func (c *conn) flag(err error) telemetry.Flag {
+	if err == nil {
+		return telemetry.NoFlag
+	}
+	_, dialling := errors.AsType[*dialError](err)
+	_, handshaking := errors.AsType[*handshakeError](err)
+	switch {
+	case errors.Is(err, identity.ErrRevoked):
+		return telemetry.CertRevoked
+	case errors.Is(err, identity.ErrWrongIdentity), errors.Is(err, identity.ErrUnavailable):
+		return telemetry.IdentityError
+	case handshaking:
+		return telemetry.TLSFailure
+	case dialling && errors.Is(err, os.ErrDeadlineExceeded) && !c.Inbound && c.Protocol != mesh.TCP:
+		return telemetry.NetworkPolicy
+	}
+	return telemetry.NoFlag
+}

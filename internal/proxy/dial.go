@@ -1,0 +1,122 @@
+package proxy
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/loop"
+)
+
+// dial is one TCP connect from inside a pod, on a shard's loop.
+type dial struct {
+	shard *shard
+	fd    int
+	to    netip.AddrPort
+	done  func(fd int, err error) // nil unless a connect is under way
+	timer loop.Timer
+}
+
+// start connects to an address, and calls done now or later. If from has an
+// address, that is the source, and its port is the one to try first.
+func (d *dial) start(sh *shard, from, to netip.AddrPort, done func(fd int, err error)) {
+	d.shard, d.to, d.done = sh, to, done
+	err := d.connect(from)
+	if from.Port() != 0 && (errors.Is(err, unix.EADDRINUSE) || errors.Is(err, unix.EADDRNOTAVAIL)) {
+		unix.Close(d.fd)
+		err = d.connect(netip.AddrPortFrom(from.Addr(), 0))
+	}
+	pending := false
+	if err == nil { // over loopback the whole handshake has already happened
+		pending, err = d.outcome()
+	}
+	if pending {
+		err = sh.Watch(d.fd, d)
+	}
+	if err != nil || !pending {
+		d.finish(err)
+		return
+	}
+	d.timer.Fire = func() {
+		sh.pod.proxy.metrics.reached(sh.pod, limitConnectTime)
+		d.finish(os.ErrDeadlineExceeded)
+	}
+	sh.Start(&d.timer, sh.pod.proxy.config.Limits.ConnectTimeout)
+}
+
+func (d *dial) connect(from netip.AddrPort) (err error) {
+	domain := family(d.to.Addr())
+	if d.fd, err = d.shard.pod.tcpSocket(domain); err != nil {
+		return err
+	}
+	if from.Addr().IsValid() {
+		// Without a port, connect picks one that is free for this destination,
+		// instead of bind picking one that is free for all.
+		option := [2]int{unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT}
+		if from.Port() != 0 {
+			option = [2]int{unix.SOL_SOCKET, unix.SO_REUSEADDR}
+		}
+		if err := errors.Join(setTransparent(d.fd, domain), setOption(d.fd, option[0], option[1], 1), bind(d.fd, from)); err != nil {
+			return err
+		}
+	}
+	if errno := connect(d.fd, d.to); errno != unix.EINPROGRESS {
+		return syscallError("connect", errno)
+	}
+	return nil
+}
+
+// outcome connects again, which reports how the first call has fared.
+func (d *dial) outcome() (pending bool, err error) {
+	errno := connect(d.fd, d.to)
+	if errno == unix.EALREADY || errno == unix.EISCONN {
+		return errno == unix.EALREADY, nil
+	}
+	return false, syscallError("connect", errno)
+}
+
+// Ready implements loop.Handler.
+func (d *dial) Ready(uint32) {
+	if pending, err := d.outcome(); !pending {
+		d.finish(err)
+	}
+}
+
+func (d *dial) finish(err error) {
+	done, fd := d.done, d.fd
+	if err != nil {
+		d.cancel()
+		done(noSocket, &dialError{d.to, err})
+		return
+	}
+	d.release()
+	done(fd, nil)
+}
+
+// cancel gives up a connect that is under way, without calling done.
+func (d *dial) cancel() {
+	if fd := d.fd; d.done != nil {
+		if d.release(); fd != noSocket {
+			unix.Close(fd)
+		}
+	}
+}
+
+func (d *dial) release() {
+	if d.timer.Fire != nil {
+		d.shard.Stop(&d.timer)
+		d.shard.Unwatch(d.fd)
+	}
+	d.fd, d.done, d.timer.Fire = noSocket, nil, nil
+}
+
+type dialError struct {
+	to  netip.AddrPort
+	err error
+}
+
+func (e *dialError) Error() string { return fmt.Sprintf("connecting to %s: %v", e.to, e.err) }
+func (e *dialError) Unwrap() error { return e.err }

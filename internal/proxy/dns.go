@@ -1,0 +1,98 @@
+package proxy
+
+import (
+	"context"
+	"time"
+
+	"github.com/ambientd/ambientd/internal/dns"
+	"github.com/ambientd/ambientd/internal/mesh"
+)
+
+// queryDrain is how long queries in progress may go on after their sockets
+// have been given up.
+const queryDrain = 5 * time.Second
+
+// podDNS is a pod's part in the DNS proxy. The pod's mutex guards it.
+type podDNS struct {
+	sockets  []int // the attachment's, which closes them
+	attached *dns.Attachment
+	draining []*dns.Attachment
+}
+
+func (p *Proxy) setUpDNS() error {
+	c := p.config
+	resolver := dns.ResolverOptions{IPv6: c.Sockets.IPv6}
+	if c.Dedicated {
+		resolver.Mark = c.Sockets.Mark
+	}
+	if p.resolver = dns.NewResolver(resolver); !c.DNS.Enabled {
+		return nil
+	}
+	options := dns.Options{
+		Store: p.store, ClusterDomain: c.ClusterDomain, Network: c.Network, PreferredNamespace: c.DNS.PreferredNamespace,
+		IPv6: c.Sockets.IPv6, Registerer: p.registry, Log: p.logs.Logger("dns"),
+	}
+	if p.xds != nil {
+		options.Synced = p.xds.Ready()
+	}
+	conf, err := dns.ReadResolvConf("/etc/resolv.conf")
+	if err != nil {
+		options.Log.Warn("queries sent straight to the proxy's DNS port cannot be forwarded", "error", err)
+	}
+	if options.Fallback = conf.Servers; c.Dedicated {
+		options.Search = conf.Search
+	}
+	p.dns, err = dns.NewServer(options)
+	return err
+}
+
+func (pod *pod) lacksDNS() bool {
+	p := pod.proxy
+	return p.dns != nil && pod.dns.attached == nil && (pod.UID != ownUID || p.config.Dedicated) && pod.ctx.Err() == nil
+}
+
+func (pod *pod) listenDNS() error {
+	if !pod.lacksDNS() {
+		return nil
+	}
+	c := pod.proxy.config
+	sockets, err := dns.Listen(pod.ns, dns.ListenOptions{
+		Address: c.DNS.Address, Port: c.DNS.Port, IPv6: c.Sockets.IPv6, Mark: c.Sockets.Mark, ReusePort: c.Sockets.ReusePort,
+	})
+	if err != nil {
+		return err
+	}
+	return pod.attachDNS(sockets)
+}
+
+// attachDNS takes over the sockets.
+func (pod *pod) attachDNS(sockets []int) (err error) {
+	p := pod.proxy
+	if pod.dns.attached, err = p.dns.Attach(dns.Pod{
+		Namespace: pod.Namespace, Name: pod.Name, NS: pod.ns, Mark: p.config.Sockets.Mark, Sockets: sockets,
+		Workload: func() *mesh.Workload { return pod.workload(p.store.Snapshot()) },
+	}); err == nil {
+		pod.dns.sockets = sockets
+	}
+	return err
+}
+
+// closeDNS lets queries in progress finish, unless the pod has stopped.
+func (pod *pod) closeDNS() {
+	if a := pod.dns.attached; a != nil {
+		pod.dns = podDNS{draining: append(pod.dns.draining, a)}
+		pod.keep(ticket{})
+		pod.proxy.offloaded.Go(func() {
+			defer pod.release(ticket{})
+			ctx, cancel := context.WithTimeout(pod.ctx, queryDrain)
+			defer cancel()
+			a.Drain(ctx)
+		})
+	}
+	if pod.ctx.Err() != nil {
+		for _, a := range pod.dns.draining {
+			a.Close()
+		}
+		pod.dns.draining = nil
+	}
+}

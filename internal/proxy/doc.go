@@ -1,0 +1,16 @@
+// Package proxy is the node proxy: it listens inside each enrolled pod, asks
+// package mesh what to do with each connection, and has package tunnel carry it.
+//
+// Follow a connection through these files:
+//
+//  1. listener.go accepts it, and admission.go checks the pod's limits.
+//  2. outbound.go routes it, and takes a tunnel from the pool.
+//  3. link.go makes that tunnel, and accepts it at the far end.
+//  4. inbound.go authorizes the request and dials the application.
+//  5. conn.go counts its bytes and logs its end.
+//
+// A pod has one shard on each worker's event loop, and everything in a shard is
+// touched only by that loop. With a pooled tunnel, no step leaves the loop.
+// What must block (a handshake, a lookup, a wait for configuration) runs in a
+// goroutine that posts its result back.
+package proxy

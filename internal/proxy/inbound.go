@@ -1,0 +1,191 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/telemetry"
+	"github.com/ambientd/ambientd/internal/tunnel"
+)
+
+// inbound sets up one connection to the pod, from a tunnel or in plaintext.
+type inbound struct {
+	*conn
+	// The client is either a stream or a socket.
+	stream *tunnel.Stream
+	fd     int
+
+	arrival     telemetry.Arrival
+	foreign     bool // the client is on another network, so its IP means nothing here
+	transparent bool
+	target      mesh.Target
+	dial        dial
+}
+
+func (sh *shard) startPlaintext(fd int, client netip.AddrPort, transparent bool, t ticket) {
+	to := originalDestination(fd, client.Addr())
+	in := &inbound{
+		conn: sh.newConn(path{Inbound: true, Source: client, Destination: to}, t), fd: fd,
+		arrival: telemetry.Arrival{From: client, To: to}, transparent: transparent,
+	}
+	in.carrier = in
+	in.decide(nil)
+}
+
+// Connect implements tunnel.Owner.
+func (l *link) Connect(s *tunnel.Stream, r tunnel.Request) {
+	sh, t := l.shard, ticket{peer: l.Remote.Addr(), descriptors: 1}
+	l.retireIfDue()
+	if !sh.pod.admit(t) {
+		s.Refuse(http.StatusServiceUnavailable)
+		return
+	}
+	config, network := sh.pod.proxy.config, r.Fields.Get(telemetry.NetworkHeader)
+	in := &inbound{
+		conn: sh.newConn(path{
+			Inbound: true, Protocol: mesh.HBONE, Source: l.Remote, Destination: l.Local, Identity: l.Peer.ID,
+			Host: telemetry.ForwardedHost(r.Fields.Get(telemetry.ForwardedHeader)),
+		}, t),
+		stream: s, fd: noSocket, transparent: l.Transparent, foreign: network != "" && network != config.Network,
+		arrival: telemetry.Arrival{From: l.Remote, To: l.Local, Identity: l.Peer.ID, Authority: r.Authority},
+	}
+	if config.Tunnels.Baggage {
+		in.arrival.Baggage = r.Fields.Get(telemetry.BaggageHeader)
+	}
+	in.carrier = in
+	s.OnCancel(in.Abort)
+	in.decide(nil)
+}
+
+// decide authorizes and dials, unless the wait before it has failed.
+func (in *inbound) decide(err error) {
+	if err != nil || in.over {
+		in.Abort(err)
+		return
+	}
+	sh, p, a := in.shard, in.shard.pod.proxy, &in.arrival
+	snapshot := p.store.Snapshot()
+	w := sh.pod.workload(snapshot)
+	if w == nil {
+		sh.await("the record", sh.pod.known, in.decide)
+		return
+	}
+	if in.stream != nil {
+		in.target, err = snapshot.Accept(p.config.Decisions, mesh.Inbound{Workload: w, Local: a.To, Authority: a.Authority, ForwardedHost: in.Host})
+	} else {
+		in.target, err = snapshot.AcceptPlaintext(p.config.Decisions, w, a.To)
+	}
+	if err != nil {
+		in.refuse(mesh.Status(err), err)
+		return
+	}
+	a.Destination, a.Service, in.Destination = w, in.target.Service, in.target.Address
+	if !in.foreign {
+		a.Source = snapshot.WorkloadAt(w.Network, a.From.Addr())
+	}
+	switch verdict := in.authorize(snapshot, w); {
+	case verdict.Reason == mesh.PolicyMissing:
+		sh.await("policy "+verdict.Policy, sh.pod.complete, in.decide)
+	case !verdict.Allowed:
+		in.refuse(http.StatusUnauthorized, verdict.Err())
+	default:
+		in.Actual = in.target.Dial
+		in.dial.start(sh, in.dialFrom(), in.Actual, in.dialled)
+	}
+}
+
+func (c *conn) authorize(snapshot *mesh.Snapshot, w *mesh.Workload) mesh.Verdict {
+	verdict := snapshot.Authorize(w, mesh.Connection{Source: c.Source.Addr(), Identity: c.Identity, Destination: c.Destination})
+	p, level := c.shard.pod.proxy, slog.LevelDebug
+	if p.config.LogPolicyDecisions || verdict.HasDryRun && verdict.DryRun.Allowed != verdict.Allowed {
+		level = slog.LevelInfo
+	}
+	if ctx := context.Background(); p.log.Enabled(ctx, level) {
+		log := p.log.With("src.addr", c.Source, "src.identity", c.Identity, "dst.addr", c.Destination)
+		if verdict.HasDryRun {
+			log = log.With("dry_run.allowed", verdict.DryRun.Allowed, "dry_run.reason", verdict.DryRun.String())
+		}
+		log.Log(ctx, level, "authorization", "allowed", verdict.Allowed, "reason", verdict.String())
+	}
+	return verdict
+}
+
+// dialFrom returns the source that shows the application its client's address,
+// or nothing if that cannot be done.
+func (in *inbound) dialFrom() netip.AddrPort {
+	client, app := in.Source.Addr(), in.Actual.Addr()
+	if !in.transparent || client == app || app.IsLoopback() || client.Is4() != app.Is4() {
+		return netip.AddrPort{}
+	}
+	// A plaintext client's own connection has the same two addresses and the same
+	// destination port as ours. If the source ports met too, the kernel would take
+	// them for one connection, so ours stays below the range that clients use.
+	const firstEphemeral, firstUnprivileged = 32768, 1024
+	if port := in.Source.Port(); in.stream == nil && port >= firstEphemeral {
+		return netip.AddrPortFrom(client, firstUnprivileged+(port-firstEphemeral)%(firstEphemeral-firstUnprivileged))
+	}
+	return netip.AddrPortFrom(client, 0)
+}
+
+func (in *inbound) dialled(fd int, err error) {
+	if err == nil && in.target.Proxy {
+		err = in.sendProxyHeader(fd)
+	}
+	if err != nil {
+		in.Abort(err)
+		return
+	}
+	p, facts := in.shard.pod.proxy, in.arrival.Facts()
+	in.record = p.traffic.Open(&facts)
+	if in.stream == nil {
+		in.relay(fd, in.fd)
+		return
+	}
+	var fields tunnel.Fields
+	if p.config.Tunnels.Baggage {
+		fields = tunnel.Fields{{Name: telemetry.BaggageHeader, Value: in.shard.describe(in.arrival.Destination)}}
+	}
+	in.carrier = in.stream
+	in.stream.Accept(fd, fields, in.conn)
+}
+
+// sendProxyHeader closes fd if it fails. A new socket always has room for the header.
+func (in *inbound) sendProxyHeader(fd int) error {
+	header := telemetry.AppendProxyHeader(nil, in.Source, in.target.ProxyDestination, in.Identity)
+	n, err := unix.SendmsgN(fd, header, nil, nil, unix.MSG_NOSIGNAL)
+	if err == nil && n < len(header) {
+		err = unix.ENOBUFS
+	}
+	if err != nil {
+		unix.Close(fd)
+		return fmt.Errorf("sending the PROXY header to %s: %w", in.Actual, err)
+	}
+	return nil
+}
+
+// Abort refuses the client.
+func (in *inbound) Abort(err error) { in.refuse(http.StatusServiceUnavailable, err) }
+
+func (in *inbound) refuse(status int, err error) {
+	if in.over {
+		return
+	}
+	in.dial.cancel()
+	if in.stream != nil {
+		in.stream.Refuse(status)
+	} else {
+		unix.Close(in.fd)
+	}
+	if in.arrival.Destination != nil {
+		facts := in.arrival.Facts()
+		in.fail(&facts, err)
+	} else {
+		in.fail(nil, err)
+	}
+}

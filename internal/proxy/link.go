@@ -1,0 +1,162 @@
+package proxy
+
+import (
+	"context"
+	"net/netip"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/identity"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/tunnel"
+)
+
+// poolKey says which connections may share a tunnel. It names the workload as
+// well as its address, so a tunnel is never used for a pod that has merely
+// inherited the IP of the one that it was verified for.
+type poolKey struct {
+	Source     string // our identity
+	Workload   string // the next hop's UID
+	Address    netip.AddrPort
+	Identities string // of which the next hop must have one
+}
+
+func newPoolKey(source *mesh.Workload, route *mesh.Route) poolKey {
+	key := poolKey{Source: source.Identity, Address: route.NextHop, Identities: joinIdentities(route.Identities)}
+	if route.Workload != nil {
+		key.Workload = route.Workload.UID()
+	}
+	return key
+}
+
+// No URI in a certificate can hold the separator.
+func joinIdentities(ids []string) string { return strings.Join(ids, "\n") }
+func (k poolKey) identities() []string   { return strings.Split(k.Identities, "\n") }
+
+// linkState is what the proxy knows about a tunnel. It is part of the handover format.
+type linkState struct {
+	Peer identity.Peer
+	// Expires is when the first of the two certificates does.
+	Expires time.Time
+
+	// Of a client:
+	Key   poolKey
+	Inner bool // it runs inside another tunnel, for one connection
+
+	// Of a server:
+	Server        bool
+	Local, Remote netip.AddrPort
+	Transparent   bool
+}
+
+// link is one tunnel of a pod.
+type link struct {
+	linkState
+	shard  *shard
+	tunnel *tunnel.Tunnel
+	// proven says that it has carried a connection, so that if it is found
+	// dead, a new tunnel to the same peer is worth a try.
+	proven bool
+}
+
+func (s *linkState) ticket() ticket { return ticket{peer: s.Remote.Addr(), descriptors: 1} }
+
+func (sh *shard) tunnelConfig(s *linkState) *tunnel.Config {
+	if s.Server {
+		return &sh.pod.server
+	}
+	return &sh.pod.client
+}
+
+func (sh *shard) addLink(l *link) {
+	if sh.links == nil {
+		sh.links = map[*link]struct{}{}
+	}
+	sh.links[l] = struct{}{}
+	sh.pod.keep(l.ticket())
+}
+
+func (l *link) forget() {
+	delete(l.shard.links, l)
+	l.shard.pool.Prune(l.Key)
+	l.shard.pod.release(l.ticket())
+}
+
+// TunnelClosed implements tunnel.Owner.
+func (l *link) TunnelClosed(_ *tunnel.Tunnel, err error) {
+	l.forget()
+	if pod := l.shard.pod; err != nil {
+		pod.proxy.log.Debug("tunnel closed", "pod", pod.String(), "peer", l.Peer.ID, "error", err)
+	}
+}
+
+// retireIfDue keeps a tunnel from taking new connections for ever on the
+// strength of a certificate that has expired. Open ones go on.
+func (l *link) retireIfDue() {
+	if time.Now().After(l.Expires) {
+		l.tunnel.Drain()
+	}
+}
+
+// dialLink makes a tunnel for the pool.
+func (sh *shard) dialLink(key poolKey, done func(*tunnel.Tunnel, error)) {
+	if sh.stopped {
+		done(nil, errPodStopped)
+		return
+	}
+	new(dial).start(sh, netip.AddrPort{}, key.Address, func(fd int, err error) {
+		if err != nil {
+			done(nil, err)
+			return
+		}
+		sh.secureLink(fd, linkState{Key: key}, done)
+	})
+}
+
+func (sh *shard) acceptLink(fd int, client netip.AddrPort, transparent bool, t ticket) {
+	pod, p := sh.pod, sh.pod.proxy
+	if pod.handshakes.take(t, p.config.Limits.Handshakes, int(p.descriptors.limit)) != "" {
+		p.metrics.reached(pod, limitHandshakes)
+		unix.Close(fd)
+		pod.release(t)
+		return
+	}
+	state := linkState{Server: true, Local: localAddress(fd), Remote: client, Transparent: transparent}
+	sh.secureLink(fd, state, func(_ *tunnel.Tunnel, err error) {
+		pod.handshakes.add(t, -1)
+		pod.release(t)
+		if err != nil {
+			p.traffic.Failed(true, client, state.Local, err)
+		}
+	})
+}
+
+// secureLink takes over fd, and makes it a tunnel.
+func (sh *shard) secureLink(fd int, state linkState, done func(*tunnel.Tunnel, error)) {
+	if sh.stopped {
+		unix.Close(fd)
+		done(nil, errPodStopped)
+		return
+	}
+	sh.offload(func(ctx context.Context) func() {
+		l := &link{linkState: state, shard: sh}
+		fd, records, err := sh.pod.handshake(ctx, fd, &l.linkState)
+		return func() {
+			if err == nil && (sh.stopped || sh.pod.proxy.certs.Revoked(l.Peer)) {
+				unix.Close(fd)
+				if err = identity.ErrRevoked; sh.stopped {
+					err = errPodStopped
+				}
+			}
+			if err == nil {
+				l.tunnel, err = sh.NewTunnel(fd, records, sh.tunnelConfig(&state), l)
+			}
+			if err == nil {
+				sh.addLink(l)
+			}
+			done(l.tunnel, err)
+		}
+	})
+}

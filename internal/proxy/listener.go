@@ -1,0 +1,255 @@
+package proxy
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/loop"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/proxyenv"
+)
+
+const (
+	noSocket = -1
+	// backlog is cut down to net.core.somaxconn by the kernel.
+	backlog = 4096
+	// acceptBatch is how many connections a listener accepts before it gives way.
+	acceptBatch = 16
+	// acceptRetry is the pause after the kernel has run out of something.
+	acceptRetry = 100 * time.Millisecond
+)
+
+// role says what a listener is for. Its values are part of the handover format.
+type role uint8
+
+const (
+	roleOutbound role = iota + 1
+	rolePlaintext
+	roleHBONE
+	roleSOCKS5
+)
+
+// listenerState is a listening socket, as it moves between proxies.
+type listenerState struct {
+	Role role
+	FD   int
+	// Transparent says that applications are dialled from the client's address.
+	Transparent bool
+}
+
+// listener accepts connections on its pod's home loop.
+type listener struct {
+	listenerState
+	home      *shard
+	retry     loop.Timer
+	scheduled bool
+	closed    bool
+}
+
+// roles are the listeners that the pod should have.
+func (pod *pod) roles() []role {
+	config := pod.proxy.config
+	switch {
+	case pod.UID == ownUID && !config.Dedicated:
+		return []role{roleHBONE}
+	case !config.Proxy:
+		return nil
+	case config.Decisions.SOCKS5:
+		return []role{roleOutbound, rolePlaintext, roleHBONE, roleSOCKS5}
+	}
+	return []role{roleOutbound, rolePlaintext, roleHBONE}
+}
+
+// listen opens the listeners that the pod lacks.
+func (pod *pod) listen() error {
+	pod.mu.Lock()
+	defer pod.mu.Unlock()
+	for _, role := range pod.roles() {
+		if slices.ContainsFunc(pod.listeners, func(l *listener) bool { return l.Role == role }) {
+			continue
+		}
+		state, err := pod.openListener(role)
+		if err == nil {
+			err = pod.startListener(state)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return pod.listenDNS()
+}
+
+func (pod *pod) openListener(role role) (listenerState, error) {
+	if role == roleSOCKS5 {
+		return pod.bindListener(role, netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), mesh.SOCKS5Port))
+	}
+	port := [...]uint16{roleOutbound: mesh.OutboundPort, rolePlaintext: mesh.InboundPort, roleHBONE: mesh.HBONEPort}[role]
+	if pod.proxy.config.Sockets.IPv6 {
+		state, err := pod.bindListener(role, netip.AddrPortFrom(netip.IPv6Unspecified(), port))
+		if !errors.Is(err, unix.EAFNOSUPPORT) {
+			return state, err
+		}
+		pod.proxy.metrics.sayNoIPv6()
+	}
+	return pod.bindListener(role, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
+}
+
+func (pod *pod) bindListener(role role, address netip.AddrPort) (listenerState, error) {
+	sockets, domain := &pod.proxy.config.Sockets, family(address.Addr())
+	fd, err := pod.tcpSocket(domain)
+	if err != nil {
+		return listenerState{}, fmt.Errorf("port %d: %w", address.Port(), err)
+	}
+	state := listenerState{Role: role, FD: fd}
+	err = setOption(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+	if sockets.ReusePort {
+		err = errors.Join(err, setOption(fd, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1))
+	}
+	if domain == unix.AF_INET6 {
+		err = errors.Join(err, setOption(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY, 0))
+	}
+	// Capture with eBPF needs the option even where the client's address is not kept.
+	refused := setTransparent(fd, domain)
+	state.Transparent = refused == nil && sockets.OriginalSource != proxyenv.Disabled
+	if refused != nil && sockets.OriginalSource == proxyenv.Required {
+		err = errors.Join(err, fmt.Errorf("ENABLE_ORIG_SRC needs CAP_NET_RAW or CAP_NET_ADMIN: %w", refused))
+	}
+	if err == nil {
+		err = bind(fd, address)
+	}
+	if err == nil {
+		err = unix.Listen(fd, backlog)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return listenerState{}, fmt.Errorf("port %d: %w", address.Port(), err)
+	}
+	return state, nil
+}
+
+// startListener takes over the socket. The caller holds pod.mu.
+func (pod *pod) startListener(state listenerState) error {
+	l := &listener{listenerState: state, home: pod.shards[0]}
+	l.retry.Fire = l.Turn
+	err := errPodStopped
+	if pod.ctx.Err() == nil {
+		l.home.Call(func() { err = l.home.Watch(l.FD, l) })
+	}
+	if err != nil {
+		unix.Close(l.FD)
+		return err
+	}
+	pod.listeners = append(pod.listeners, l)
+	return nil
+}
+
+func (pod *pod) closeListeners() {
+	pod.mu.Lock()
+	defer pod.mu.Unlock()
+	pod.closeListenersLocked()
+}
+
+func (pod *pod) closeListenersLocked() {
+	for _, l := range pod.listeners {
+		l.home.Call(l.close)
+	}
+	pod.listeners = nil
+	pod.closeDNS()
+}
+
+func (l *listener) close() {
+	// The last close resets the connections that are waiting to be accepted.
+	for n := 0; n < backlog && l.home.pod.ctx.Err() == nil && l.acceptOne(); n++ {
+	}
+	l.closed = true
+	l.home.Stop(&l.retry)
+	l.home.Unwatch(l.FD)
+	unix.Close(l.FD)
+}
+
+// Ready implements loop.Handler.
+func (l *listener) Ready(uint32) {
+	if !l.scheduled {
+		l.Turn()
+	}
+}
+
+// Turn implements loop.Task.
+func (l *listener) Turn() {
+	l.scheduled = false
+	for range acceptBatch {
+		if l.closed || !l.acceptOne() {
+			return
+		}
+	}
+	l.scheduled = true
+	l.home.Later(l)
+}
+
+// acceptOne reports whether more connections may be waiting.
+func (l *listener) acceptOne() bool {
+	pod := l.home.pod
+	fd, client, errno := accept(l.FD)
+	switch errno {
+	case 0:
+	case unix.EAGAIN:
+		return false
+	case unix.ECONNABORTED, unix.EINTR:
+		return true
+	default: // no new edge comes for a connection that stays in the queue
+		pod.proxy.metrics.reached(pod, limitDescriptors)
+		l.home.Start(&l.retry, acceptRetry)
+		return false
+	}
+
+	t := ticket{descriptors: 1}
+	if l.Role == rolePlaintext || l.Role == roleHBONE {
+		t.peer = client.Addr()
+	}
+	if !pod.admit(t) {
+		unix.Close(fd)
+	} else if sh := l.chooseShard(); sh == l.home {
+		l.dispatch(sh, fd, client, t)
+	} else {
+		sh.Post(func() { l.dispatch(sh, fd, client, t) })
+	}
+	return true
+}
+
+// chooseShard spreads tunnels evenly, since each may carry many connections.
+// Other connections stay at home, which wakes no second thread, unless home has
+// no time to spare.
+func (l *listener) chooseShard() *shard {
+	pod := l.home.pod
+	if l.Role != roleHBONE && !l.home.Busy() {
+		return l.home
+	}
+	next := int(pod.proxy.nextWorker.Add(1) % uint32(len(pod.shards)))
+	for i := range pod.shards {
+		if sh := pod.shards[(next+i)%len(pod.shards)]; !sh.Busy() {
+			return sh
+		}
+	}
+	return pod.shards[next]
+}
+
+func (l *listener) dispatch(sh *shard, fd int, client netip.AddrPort, t ticket) {
+	switch {
+	case sh.stopped:
+		unix.Close(fd)
+		sh.pod.release(t)
+	case l.Role == roleOutbound:
+		sh.startOutbound(fd, client, originalDestination(fd, client.Addr()), t)
+	case l.Role == rolePlaintext:
+		sh.startPlaintext(fd, client, l.Transparent, t)
+	case l.Role == roleHBONE:
+		sh.acceptLink(fd, client, l.Transparent, t)
+	case l.Role == roleSOCKS5:
+		sh.startSOCKS5(fd, client, t)
+	}
+}

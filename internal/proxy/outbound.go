@@ -1,0 +1,246 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/loop"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/telemetry"
+	"github.com/ambientd/ambientd/internal/tunnel"
+)
+
+const (
+	// answerGrace is how much longer than its own dial a peer may take to answer.
+	answerGrace = 5 * time.Second
+	// maxStale is how many pooled tunnels may turn out to be dead or draining
+	// before the next hop counts as having failed.
+	maxStale = 3
+)
+
+var errNoAnswer = errors.New("the peer did not answer the CONNECT request")
+
+// statusError is a peer's refusal. Its text is ztunnel's.
+type statusError int
+
+func (e statusError) Error() string {
+	return fmt.Sprintf("http status: %d %s", int(e), http.StatusText(int(e)))
+}
+
+// outbound sets up one connection that the pod makes. No payload is read until
+// the next hop has accepted it, so a failed hop can be replaced by another.
+type outbound struct {
+	*conn
+	fd      int
+	source  *mesh.Workload
+	route   mesh.Route
+	routed  bool
+	tried   []*mesh.Workload
+	failure error // of the last hop that was tried
+	stale   int
+
+	dial   dial
+	link   *link
+	stream *tunnel.Stream // waits for its answer
+	timer  loop.Timer
+}
+
+func (sh *shard) startOutbound(fd int, client, destination netip.AddrPort, t ticket) {
+	o := &outbound{conn: sh.newConn(path{Source: client, Destination: destination}, t), fd: fd}
+	o.carrier = o
+	if destination.Port() == mesh.OutboundPort && destination.Addr() == client.Addr() {
+		o.Abort(mesh.ErrProxyPort) // the proxy would dial itself for ever
+		return
+	}
+	o.decide(nil)
+}
+
+// decide chooses a next hop, unless the wait before it has failed.
+func (o *outbound) decide(err error) {
+	if err != nil || o.over {
+		o.Abort(err)
+		return
+	}
+	sh, p := o.shard, o.shard.pod.proxy
+	snapshot := p.store.Snapshot()
+	source := sh.pod.workload(snapshot)
+	if source == nil {
+		sh.await("the record", sh.pod.known, o.decide)
+		return
+	}
+	route, err := snapshot.Route(p.config.Decisions, mesh.Outbound{
+		Source: source, SourceIP: o.Source.Addr(), Destination: o.Destination, Tried: o.tried,
+	})
+	if err != nil {
+		if o.failure != nil {
+			err = o.failure
+		}
+		o.Abort(err)
+		return
+	}
+	o.source, o.route, o.routed, o.stale = source, route, true, 0
+	if route.Resolve == "" {
+		o.connect()
+		return
+	}
+	p.traffic.CountLookup(source, route.Resolve)
+	like := o.Destination.Addr()
+	if ip, ok := p.resolver.Cached(route.Resolve, like); ok {
+		o.route = route.Resolved(ip)
+		o.connect()
+		return
+	}
+	sh.offload(func(ctx context.Context) func() {
+		ip, err := p.resolver.Resolve(ctx, route.Resolve, like)
+		return func() {
+			if err != nil || o.over {
+				o.hopFailed(err)
+				return
+			}
+			o.route = route.Resolved(ip)
+			o.connect()
+		}
+	})
+}
+
+func (o *outbound) connect() {
+	o.Protocol, o.Actual = o.route.Protocol, o.route.NextHop
+	if o.Protocol == mesh.TCP {
+		o.dial.start(o.shard, netip.AddrPort{}, o.route.NextHop, o.dialled)
+		return
+	}
+	o.shard.pool.Get(newPoolKey(o.source, &o.route), o.request)
+}
+
+func (o *outbound) dialled(fd int, err error) {
+	if err != nil {
+		o.hopFailed(err)
+		return
+	}
+	facts := o.facts()
+	o.record = o.shard.pod.proxy.traffic.Open(&facts)
+	o.relay(o.fd, fd)
+}
+
+func (o *outbound) facts() telemetry.Facts {
+	return telemetry.OutboundFacts(o.source, o.Source, &o.route)
+}
+
+// request sends the CONNECT.
+func (o *outbound) request(t *tunnel.Tunnel, err error) {
+	if err != nil || o.over {
+		o.hopFailed(err)
+		return
+	}
+	sh := o.shard
+	o.link = t.Owner().(*link)
+	fields := append(make(tunnel.Fields, 0, 4),
+		tunnel.Field{Name: telemetry.BaggageHeader, Value: sh.describe(o.source)},
+		tunnel.Field{Name: telemetry.ForwardedHeader, Value: telemetry.Forwarded(o.Source, o.route.Service)},
+		tunnel.Field{Name: telemetry.TraceparentHeader, Value: telemetry.Traceparent()})
+	if o.link.Inner {
+		fields = append(fields, tunnel.Field{Name: telemetry.NetworkHeader, Value: o.source.Network})
+	}
+	o.stream = t.Open(tunnel.Request{Authority: o.route.Authority, Fields: fields}, o.answered)
+	o.link.retireIfDue()
+	o.timer.Fire = o.timedOut
+	sh.Start(&o.timer, sh.pod.proxy.config.Limits.ConnectTimeout+answerGrace)
+}
+
+func (o *outbound) timedOut() {
+	pod := o.shard.pod
+	pod.proxy.metrics.reached(pod, limitConnectTime)
+	o.stream.Abort(errNoAnswer)
+	o.stream = nil
+	o.hopFailed(errNoAnswer)
+}
+
+func (o *outbound) answered(s *tunnel.Stream, r tunnel.Response, err error) {
+	o.stream = nil
+	o.shard.Stop(&o.timer)
+	_, closed := errors.AsType[*tunnel.ClosedError](err)
+	switch {
+	case o.stale < maxStale && !o.shard.stopped && (errors.Is(err, tunnel.ErrRefused) || closed && o.link.proven):
+		o.stale++
+		o.connect()
+	case err != nil:
+		o.hopFailed(err)
+	case r.Status == http.StatusUnauthorized: // every endpoint has the same policy
+		o.Abort(statusError(r.Status))
+	case r.Status != http.StatusOK:
+		o.hopFailed(statusError(r.Status))
+	case o.Protocol == mesh.DoubleHBONE && !o.link.Inner:
+		o.link.proven = true
+		o.tunnelThrough(s)
+	default:
+		o.link.proven = true
+		facts := o.facts()
+		if o.link.Inner {
+			facts.ReachedThroughGateway(o.link.Peer.ID, r.Fields.Get(telemetry.BaggageHeader))
+		}
+		o.record, o.carrier = o.shard.pod.proxy.traffic.Open(&facts), s
+		s.Attach(o.fd, o.conn)
+	}
+}
+
+// tunnelThrough runs a second tunnel, to the destination, inside a stream to
+// its network's gateway.
+func (o *outbound) tunnelThrough(outer *tunnel.Stream) {
+	sh := o.shard
+	pair, err := tunnel.SocketPair()
+	if err != nil {
+		outer.Abort(err)
+		o.Abort(err)
+		return
+	}
+	t := ticket{descriptors: 1}
+	sh.pod.keep(t)
+	under := sh.newConn(path{Protocol: mesh.DoubleHBONE}, t)
+	under.carrier = outer
+	outer.Attach(pair[0], under)
+	state := linkState{Key: poolKey{Source: o.source.Identity, Identities: joinIdentities(o.route.InnerIdentities)}, Inner: true}
+	sh.secureLink(pair[1], state, func(inner *tunnel.Tunnel, err error) {
+		o.request(inner, err)
+		if inner != nil {
+			inner.Drain()
+		}
+	})
+}
+
+// hopFailed tries another next hop, if there may be one.
+func (o *outbound) hopFailed(err error) {
+	p := o.shard.pod.proxy
+	if o.over || !o.route.Retry || len(o.tried)+1 >= p.config.Limits.ConnectAttempts || o.shard.stopped {
+		o.Abort(err)
+		return
+	}
+	p.metrics.retries.Inc()
+	p.log.Debug("trying another endpoint", "pod", o.shard.pod.String(), "failed", o.route.NextHop, "error", err)
+	o.tried, o.failure = append(o.tried, o.route.Workload), err
+	o.decide(nil)
+}
+
+// Abort resets the client.
+func (o *outbound) Abort(err error) {
+	if o.over {
+		return
+	}
+	o.dial.cancel()
+	o.shard.Stop(&o.timer)
+	if o.stream != nil {
+		o.stream.Abort(err)
+	}
+	unix.Close(o.fd)
+	if o.routed {
+		facts := o.facts()
+		o.fail(&facts, err)
+	} else {
+		o.fail(nil, err)
+	}
+}

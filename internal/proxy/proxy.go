@@ -1,0 +1,182 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/ambientd/ambientd/internal/dns"
+	"github.com/ambientd/ambientd/internal/identity"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/proxyenv"
+	"github.com/ambientd/ambientd/internal/telemetry"
+	"github.com/ambientd/ambientd/internal/tunnel"
+	xdsclient "github.com/ambientd/ambientd/internal/xds/client"
+	"github.com/ambientd/ambientd/ztunnelapi"
+)
+
+// Proxy serves the pods of one node, or in dedicated mode one workload.
+type Proxy struct {
+	config   *proxyenv.Config
+	logs     *telemetry.Logs
+	log      *slog.Logger
+	registry *prometheus.Registry
+	metrics  *metrics
+	store    *mesh.Store
+	xds      *xdsclient.Client // nil if discovery is off
+	certs    *identity.Store
+	traffic  *telemetry.Traffic
+	changes  *changes
+	dns      *dns.Server // nil if DNS capture is off
+	resolver *dns.Resolver
+
+	workers     []*tunnel.Worker
+	nextWorker  atomic.Uint32
+	descriptors descriptors
+	// offloaded counts the goroutines that will post to a worker.
+	offloaded sync.WaitGroup
+
+	mu   sync.Mutex
+	pods map[string]*pod
+	// inherited are the pods whose listeners will come from the previous proxy.
+	inherited map[string]bool
+
+	agent atomic.Pointer[ztunnelapi.Client] // nil unless we are asking for pods
+	// waitingFor is what start-up is waiting for, or nil once it is over.
+	waitingFor atomic.Pointer[string]
+}
+
+// New wires a proxy and starts nothing.
+func New(config *proxyenv.Config, logs *telemetry.Logs) (*Proxy, error) {
+	p := &Proxy{
+		config: config, logs: logs, log: logs.Logger("proxy"), registry: prometheus.NewRegistry(),
+		store: mesh.NewStore(), changes: newChanges(), pods: map[string]*pod{},
+	}
+	p.waitFor("xds")
+	if err := p.serverLimits().Check(); err != nil {
+		return nil, err
+	}
+	if err := p.descriptors.init(config.Limits.Descriptors); err != nil {
+		return nil, err
+	}
+	p.metrics = newMetrics(p)
+	p.traffic = telemetry.NewTraffic(config.Traffic, p.store, logs)
+
+	var err error
+	certs := config.Certificates
+	if p.certs, err = identity.New(identity.Options{
+		CA: config.CA, Shared: !config.Dedicated, TTL: certs.TTL,
+		CRLPath: certs.CRLPath, CertDir: certs.Dir, SDSSocket: certs.SDSSocket, OutputDir: certs.OutputDir,
+		Registerer: p.registry, Log: logs.Logger("identity"),
+	}); err != nil {
+		return nil, fmt.Errorf("setting up certificates: %w", err)
+	}
+	if conn := config.XDS; conn.Address != "" {
+		conn.Enrolled = p.certs.Enrolled
+		if p.xds, err = xdsclient.New(xdsclient.Options{
+			Conn: conn, PodName: config.Self.Name, PodNamespace: config.Self.Namespace,
+			InstanceIP: config.InstanceIP, NodeName: config.Node, Metadata: config.Metadata,
+			Trust: p.certs, Registerer: p.registry, Log: logs.Logger("xds"),
+		}, p.store); err != nil {
+			return nil, fmt.Errorf("setting up discovery: %w", err)
+		}
+	}
+	if err := p.setUpDNS(); err != nil {
+		return nil, fmt.Errorf("setting up DNS: %w", err)
+	}
+	return p, nil
+}
+
+// Run serves until ctx ends or the admin interface is told to quit, and then
+// lets open connections finish within the drain time.
+func (p *Proxy) Run(ctx context.Context) error {
+	ctx, quit := context.WithCancel(ctx)
+	defer quit()
+	// The parts below outlive ctx, because draining connections need them.
+	lasting, stop := context.WithCancel(context.WithoutCancel(ctx))
+	defer stop()
+	var parts errgroup.Group
+	start := func(run func(context.Context) error) {
+		parts.Go(func() error { defer quit(); return run(lasting) })
+	}
+
+	for range p.config.Workers {
+		w, err := tunnel.NewWorker()
+		if err != nil {
+			stop()
+			_ = parts.Wait()
+			return err
+		}
+		w.HoldProcessor = true
+		p.workers = append(p.workers, w)
+		start(w.Run)
+	}
+	defer p.store.Subscribe(p.changes.publish)()
+	start(p.certs.Run)
+	start(p.traffic.Run)
+	start(p.followChanges)
+	start(func(ctx context.Context) error { return p.serveAdmin(ctx, quit) })
+	if p.xds != nil {
+		start(p.xds.Run)
+	}
+	if p.dns != nil {
+		start(p.dns.Run)
+	}
+
+	err := p.serve(ctx)
+	p.drain()
+	p.retain(func(*pod) bool { return false })
+	p.offloaded.Wait()
+	stop()
+	if partErr := parts.Wait(); err == nil {
+		err = partErr
+	}
+	return err
+}
+
+func (p *Proxy) waitFor(what string) { p.waitingFor.Store(&what) }
+
+// drain takes no new work, and waits for the connections that are open.
+func (p *Proxy) drain() {
+	p.waitFor("shutting down")
+	for _, pod := range p.allPods() {
+		pod.drain()
+	}
+	deadline := time.Now().Add(p.config.DrainTime)
+	for p.connections() > 0 && time.Now().Before(deadline) {
+		time.Sleep(10 * time.Millisecond)
+	}
+	if left := p.connections(); left > 0 {
+		p.log.Warn("the drain time is over, so connections are reset", "connections", left)
+	}
+}
+
+// connections counts what is open in all pods, tunnels included.
+func (p *Proxy) connections() (n int) {
+	for _, pod := range p.allPods() {
+		n += pod.open.count()
+	}
+	return n
+}
+
+func (p *Proxy) serverLimits() tunnel.Limits {
+	c := p.config
+	return tunnel.Limits{
+		MaxStreams: c.Limits.Streams, MaxHeaderBytes: c.Limits.HeaderBytes, ControlBurst: c.Limits.ControlBurst,
+		MaxStreamWindow: min(c.Tunnels.StreamWindow, 1<<30), ConnWindow: min(c.Tunnels.ConnectionWindow, 1<<30),
+		MaxFrameSize: c.Tunnels.FrameSize, SettingsTimeout: c.Limits.HandshakeTimeout,
+		PingInterval: c.Limits.PingInterval, PingTimeout: c.Limits.PingTimeout, IdleTimeout: c.Limits.IdleTimeout,
+	}
+}
+
+func (p *Proxy) clientLimits() tunnel.Limits {
+	limits := p.serverLimits()
+	limits.MaxStreams, limits.IdleTimeout = p.config.Tunnels.MaxStreams, p.config.Tunnels.IdleTimeout
+	return limits
+}

@@ -1,0 +1,111 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"iter"
+
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/telemetry"
+	"github.com/ambientd/ambientd/internal/tunnel"
+)
+
+// shard is what one pod has on one worker.
+type shard struct {
+	*tunnel.Worker
+	pod   *pod
+	index int // in pod.shards
+
+	first   *conn
+	links   map[*link]struct{}
+	pool    tunnel.Pool[poolKey]
+	stopped bool
+
+	described *mesh.Workload // whom baggage describes
+	baggage   string
+}
+
+// conns yields the connections. The loop's body may close the one that it is given.
+func (sh *shard) conns() iter.Seq[*conn] {
+	return func(yield func(*conn) bool) {
+		for c := sh.first; c != nil; c = c.next {
+			if !c.over && !yield(c) {
+				return
+			}
+		}
+	}
+}
+
+func (sh *shard) stop() {
+	sh.stopped = true
+	for c := range sh.conns() {
+		c.carrier.Abort(errPodStopped)
+	}
+	for l := range sh.links {
+		l.tunnel.Close(errPodStopped)
+	}
+}
+
+func (sh *shard) drain() {
+	for l := range sh.links {
+		l.tunnel.Drain()
+	}
+}
+
+func (sh *shard) describe(w *mesh.Workload) string {
+	if w != sh.described {
+		sh.described, sh.baggage = w, telemetry.Baggage(w)
+	}
+	return sh.baggage
+}
+
+// offload runs work in a goroutine, and then the function that it returns on the loop.
+func (sh *shard) offload(work func(context.Context) func()) {
+	sh.pod.proxy.offloaded.Go(func() { sh.Call(work(sh.pod.ctx)) })
+}
+
+// await calls then once the mesh has what the pod lacks, or with an error that
+// names it after too long.
+func (sh *shard) await(what string, has func(*mesh.Snapshot) bool, then func(error)) {
+	sh.offload(func(ctx context.Context) func() {
+		err := sh.pod.await(ctx, what, has)
+		return func() { then(err) }
+	})
+}
+
+func (pod *pod) await(ctx context.Context, what string, has func(*mesh.Snapshot) bool) error {
+	p := pod.proxy
+	ctx, cancel := context.WithTimeout(ctx, p.config.WorkloadWait)
+	defer cancel()
+	for {
+		changed := p.changes.next()
+		if has(p.store.Snapshot()) {
+			return nil
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			if pod.ctx.Err() != nil {
+				return errPodStopped
+			}
+			p.metrics.reached(pod, limitWorkloadWait)
+			return fmt.Errorf("the control plane has not sent %s of pod %s within %s", what, pod, p.config.WorkloadWait)
+		}
+	}
+}
+
+func (pod *pod) known(s *mesh.Snapshot) bool { return pod.workload(s) != nil }
+
+// complete reports whether the pod's record and all the policies that it lists have arrived.
+func (pod *pod) complete(s *mesh.Snapshot) bool {
+	w := pod.workload(s)
+	if w == nil {
+		return false
+	}
+	for _, key := range w.Policies {
+		if s.Policy(key) == nil {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,152 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/handover"
+	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/ztunnelapi"
+)
+
+// expect keeps the proxy from opening listeners of its own in these pods.
+func (p *Proxy) expect(pods map[string]handover.Pod) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.inherited = map[string]bool{}
+	for uid := range pods {
+		p.inherited[uid] = true
+	}
+}
+
+// takeOver waits until the proxy can do all that its predecessor does, and then
+// adopts its listeners and connections. However that goes, every pod has
+// listeners afterwards.
+func (p *Proxy) takeOver(ctx context.Context, predecessor *handover.Predecessor, agent *ztunnelapi.Client) {
+	if !poll(ctx, 5*time.Millisecond, func() bool { return !predecessor.Alive() || p.caughtUp(predecessor, agent) }) {
+		return
+	}
+	p.waitFor("handover")
+	start, adopted := time.Now(), 0
+	err := predecessor.Take(ctx, func(data []byte, fds []int) (func(), error) {
+		parcel, err := decodeParcel(data, fds)
+		if err != nil {
+			return nil, err
+		}
+		pod := p.pod(parcel.Pod)
+		if pod == nil || pod.ns.ID() != parcel.Netns {
+			return nil, fmt.Errorf("the node agent has not sent pod %s with that network namespace", parcel.Pod)
+		}
+		return func() {
+			pod.adopt(parcel)
+			adopted += parcel.connections()
+			p.metrics.adopted.Add(float64(parcel.connections()))
+		}, nil
+	})
+	if err != nil {
+		p.log.Warn("the handover did not finish", "connections", adopted, "error", err)
+	} else {
+		p.log.Info("took over from the previous proxy", "connections", adopted, "duration", time.Since(start).String())
+	}
+	p.expect(nil)
+	p.listenEverywhere()
+}
+
+func (p *Proxy) caughtUp(predecessor *handover.Predecessor, agent *ztunnelapi.Client) bool {
+	select {
+	case <-agent.Synced():
+	default:
+		return false
+	}
+	snapshot := p.store.Snapshot()
+	for _, pod := range p.agentPods() {
+		if w := pod.workload(snapshot); w != nil && predecessor.Pods[pod.UID].Certified && p.certs.Lookup(w.Identity) == nil {
+			p.waitFor("certificate for " + w.Identity)
+			return false
+		}
+	}
+	return true
+}
+
+func (p *Proxy) listenEverywhere() {
+	for _, pod := range p.agentPods() {
+		if err := pod.listen(); err != nil && pod.ctx.Err() == nil {
+			p.log.Error("cannot listen in a pod", "pod", pod.String(), "error", err)
+		}
+	}
+}
+
+func (pod *pod) adopt(p *parcel) {
+	pod.mu.Lock()
+	for _, state := range p.Listeners {
+		if !slices.Contains(pod.roles(), state.Role) {
+			unix.Close(state.FD)
+		} else if err := pod.startListener(state); err != nil {
+			pod.proxy.log.Warn("cannot adopt a listener", "pod", pod.String(), "error", err)
+		}
+	}
+	if len(p.DNS) == 0 || !pod.lacksDNS() {
+		closeAll(p.DNS)
+	} else if err := pod.attachDNS(p.DNS); err != nil {
+		pod.proxy.log.Warn("cannot adopt the DNS sockets", "pod", pod.String(), "error", err)
+	}
+	pod.mu.Unlock()
+	sh := pod.shards[p.Shard%len(pod.shards)]
+	sh.Call(func() { sh.adopt(p) })
+}
+
+// adopt resumes a parcel's connections. Policy may have changed while they had no owner.
+func (sh *shard) adopt(p *parcel) {
+	pod := sh.pod
+	var conns []*conn
+	resume := func(state *connState, descriptors int, carrier carrier) *conn {
+		t := ticket{descriptors: descriptors}
+		if state.Path.Inbound {
+			t.peer = state.Path.Source.Addr()
+		}
+		pod.keep(t)
+		c := sh.newConn(state.Path, t)
+		if c.carrier = carrier; state.Record != nil {
+			c.record = pod.proxy.traffic.Resume(state.Record)
+		}
+		conns = append(conns, c)
+		return c
+	}
+	if p.Link != nil {
+		sh.adoptLink(p.Link, func(i int, s *tunnel.Stream) tunnel.Observer { return resume(&p.Link.Conns[i], 1, s) })
+	}
+	for _, s := range p.Streams {
+		sh.ImportStream(s.Stream, &pod.account, func(stream *tunnel.Stream) tunnel.Observer { return resume(&s.Conn, 1, stream) })
+	}
+	for _, r := range p.Relays {
+		c := resume(&r.Conn, 2, nil)
+		c.carrier = sh.ImportRelay(r.Relay, &pod.account, c)
+	}
+	for _, c := range conns {
+		c.recheck(false)
+	}
+	if sh.stopped {
+		sh.stop()
+	}
+}
+
+func (sh *shard) adoptLink(p *linkParcel, resume func(int, *tunnel.Stream) tunnel.Observer) {
+	l, proxy := &link{linkState: p.State, shard: sh, proven: true}, sh.pod.proxy
+	var err error
+	if l.tunnel, err = sh.Import(p.Tunnel, sh.tunnelConfig(&p.State), l, resume); err != nil {
+		proxy.log.Error("cannot resume a tunnel, so its connections are reset", "pod", sh.pod.String(), "error", err)
+		return
+	}
+	sh.addLink(l)
+	if l.tunnel.Usable() {
+		sh.pool.Add(l.Key, l.tunnel)
+	}
+	l.recheck(!l.Server && !l.Inner && proxy.store.Snapshot().Workload(l.Key.Workload) == nil)
+	if !sh.stopped {
+		l.tunnel.Unpark()
+	}
+}
