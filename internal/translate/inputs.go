@@ -73,7 +73,7 @@ func (t *Translator) podChanged(r ref, before, after *corev1.Pod) {
 		if pod.Spec.NodeName != "" {
 			t.podsOnNode.update(pod.Spec.NodeName, r, i == 1)
 		}
-		if gateway := pod.Labels[labelGatewayName]; gateway != "" && t.options.AutoAllowWaypoints {
+		if gateway := pod.Labels[labelGatewayName]; gateway != "" && t.options.AutoAllowWaypoints && pod.Status.Phase != corev1.PodFailed {
 			t.podsOfGateway.update(ref{r.namespace, gateway}, r, i == 1)
 			t.staleGateways = true
 		}

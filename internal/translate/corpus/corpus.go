@@ -123,17 +123,26 @@ func (c Case) Manifests() (out []Fields) {
 // Decode returns the case's objects as an informer would hold them.
 func (c Case) Decode() (out []metav1.Object, err error) {
 	for _, manifest := range c.Manifests() {
-		o := kinds[manifest["kind"].(string)].new()
-		data, err := json.Marshal(manifest)
-		if err == nil {
-			err = json.Unmarshal(data, o)
-		}
+		o, err := Decode(manifest)
 		if err != nil {
-			return nil, fmt.Errorf("%s: %w", data, err)
+			return nil, err
 		}
 		out = append(out, o)
 	}
 	return out, nil
+}
+
+// Decode returns a manifest as an informer would hold it.
+func Decode(manifest Fields) (metav1.Object, error) {
+	o := kinds[manifest["kind"].(string)].new()
+	data, err := json.Marshal(manifest)
+	if err == nil {
+		err = json.Unmarshal(data, o)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", data, err)
+	}
+	return o, nil
 }
 
 // Render returns a message as the cases write it: as JSON, with readable addresses.

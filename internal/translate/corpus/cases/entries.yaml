@@ -32,7 +32,7 @@
       ports: [{name: web, number: 80, protocol: HTTP}, {name: tls, number: 443, targetPort: 8443, protocol: TLS}]
       endpoints: [{address: 10.4.0.1, ports: {web: 8080}, labels: {app: ignored}}]
   - {ServiceEntry: a/range, spec: {hosts: [range.example.com], addresses: [198.51.100.0/24, 0.0.0.0/0], resolution: NONE}}
-  - {ServiceEntry: a/dns, spec: {hosts: [two.example.com, three.example.com], resolution: DNS, ports: [{name: p, number: 1}]}}
+  - {ServiceEntry: a/dns, labels: {app: z}, spec: {hosts: [two.example.com, three.example.com], resolution: DNS, ports: [{name: p, number: 1}]}}
   - {ServiceEntry: a/selecting, spec: {hosts: [four.example.com], resolution: DNS, workloadSelector: {labels: {app: none}}}}
   - {AuthorizationPolicy: a/p, spec: {selector: {matchLabels: {app: x}}}}
   want:

@@ -190,3 +190,8 @@
     b/converted_peer_authentication_p: {groups: [*strict80]}
     c/converted_peer_authentication_p: {groups: [{rules: [*plaintext, *not80]}]}
   differs: [Kubernetes//Pod/a/p, b/converted_peer_authentication_p, c/converted_peer_authentication_p]
+
+- name: no selector matches a pod without labels
+  objects: [{Pod: a/p, ip: 10.1.0.1}, {AuthorizationPolicy: a/p, spec: {selector: *x, rules: [{}]}}]
+  want: {Kubernetes//Pod/a/p: *open}
+  differs: [Kubernetes//Pod/a/p]

@@ -1,0 +1,170 @@
+//go:build e2e
+
+// Package control tests the control plane's program against a real API server.
+package control
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"sync"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/ambientd/ambientd/e2e/lab"
+	"github.com/ambientd/ambientd/internal/control/mirror"
+)
+
+const system = "istio-system"
+
+// cluster is an API server with no nodes and no controllers.
+type cluster struct {
+	*lab.Cluster
+	program string
+	token   string // of a node proxy
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func await(t *testing.T, what string, check func() error) {
+	t.Helper()
+	awaitWithin(t, 2*time.Minute, what, check)
+}
+
+func awaitWithin(t *testing.T, limit time.Duration, what string, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(limit)
+	for err := check(); err != nil; err = check() {
+		if time.Now().After(deadline) {
+			t.Fatalf("waiting until %s: %v", what, err)
+		}
+		time.Sleep(100 * time.Millisecond)
+	}
+}
+
+func newCluster(t *testing.T) *cluster {
+	ctx, bin := t.Context(), t.TempDir()
+	must(t, lab.Build(ctx, bin, "cmd/ambientd"))
+	c := &cluster{Cluster: lab.New(t, lab.Options{APIOnly: true}), program: filepath.Join(bin, "ambientd")}
+	must(t, c.EnsureNamespace(ctx, system, "ztunnel"))
+	proxy, err := c.Client.CoreV1().Pods(system).Create(ctx, &corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Name: "proxy"},
+		Spec:       corev1.PodSpec{NodeName: "elsewhere", ServiceAccountName: "ztunnel", Containers: []corev1.Container{{Name: "c", Image: "none"}}},
+	}, metav1.CreateOptions{})
+	must(t, err)
+	c.token, err = c.PodToken(ctx, proxy, "istio-ca")
+	must(t, err)
+	return c
+}
+
+// replica is one control process.
+type replica struct {
+	*lab.Process
+	name, xds, http string
+}
+
+// startControl returns when the replica is ready. Replicas that run together need different numbers.
+func (c *cluster) startControl(t *testing.T, number int, args ...string) *replica {
+	t.Helper()
+	r := &replica{name: fmt.Sprint("replica-", number), xds: fmt.Sprint("127.0.0.1:", 16000+number), http: fmt.Sprint("127.0.0.1:", 16100+number)}
+	var err error
+	r.Process, err = c.StartProcess(nil, c.program, append([]string{
+		"control", "--kubeconfig", c.Kubeconfig, "--name", r.name, "--listen", r.xds, "--http-listen", r.http, "--cacerts", t.TempDir(),
+	}, args...)...)
+	must(t, err)
+	t.Cleanup(func() {
+		if r.Stop(); t.Failed() {
+			log, _ := os.ReadFile(r.Log)
+			t.Logf("%s:\n%s", r.name, log[max(0, len(log)-4000):])
+		}
+	})
+	await(t, r.name+" is ready", func() error { _, err := c.page(r, "/readyz"); return err })
+	return r
+}
+
+func (c *cluster) page(r *replica, path string) (string, error) {
+	response, err := c.HTTPClient().Get("http://" + r.http + path)
+	if err != nil {
+		return "", err
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	if response.StatusCode != http.StatusOK {
+		return "", fmt.Errorf("%s: %s", response.Status, body)
+	}
+	return string(body), err
+}
+
+// root waits for a namespace's copy of the root.
+func (c *cluster) root(t *testing.T, namespace string) (pem string) {
+	t.Helper()
+	await(t, namespace+" has the root", func() error {
+		configMap, err := c.Client.CoreV1().ConfigMaps(namespace).Get(t.Context(), "istio-ca-root-cert", metav1.GetOptions{})
+		if err == nil {
+			pem = configMap.Data["root-cert.pem"]
+		}
+		return err
+	})
+	return pem
+}
+
+// follow subscribes to a replica with the published root and a real token.
+func (c *cluster) follow(t *testing.T, r *replica) *mirror.Mirror {
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM([]byte(c.root(t, system)))
+	return c.subscribe(t, r.xds, credentials.NewTLS(&tls.Config{RootCAs: roots, ServerName: "istiod.istio-system.svc"}),
+		"authorization", "Bearer "+c.token, "clusterid", "Kubernetes")
+}
+
+func (c *cluster) followIstiod(t *testing.T) *mirror.Mirror {
+	return c.subscribe(t, lab.IstiodPlaintext, insecure.NewCredentials())
+}
+
+func (c *cluster) subscribe(t *testing.T, address string, transport credentials.TransportCredentials, headers ...string) *mirror.Mirror {
+	conn, err := grpc.NewClient("passthrough:///"+address, grpc.WithTransportCredentials(transport),
+		grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) { return c.DialContext(ctx, "tcp", address) }))
+	must(t, err)
+	m := new(mirror.Mirror)
+	var wg sync.WaitGroup
+	wg.Go(func() { m.Run(metadata.AppendToOutgoingContext(t.Context(), headers...), conn, system, "proxy") })
+	t.Cleanup(func() { wg.Wait(); conn.Close() })
+	return m
+}
+
+// define installs a definition that takes any content.
+func (c *cluster) define(t *testing.T, group, kind, plural, scope string) {
+	t.Helper()
+	must(t, c.Apply(t.Context(), fmt.Sprintf(`
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: %[3]s.%[1]s
+  annotations: {api-approved.kubernetes.io: "unapproved, for tests", gateway.networking.k8s.io/bundle-version: v1.6.0}
+spec:
+  group: %[1]s
+  scope: %[4]s
+  names: {kind: %[2]s, plural: %[3]s}
+  versions:
+  - {name: v1, served: true, storage: true, subresources: {status: {}}, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
+`, group, kind, plural, scope)))
+	_, err := c.Kubectl(t.Context(), "wait", "--for=condition=Established", "--timeout=2m", "crd/"+plural+"."+group)
+	must(t, err)
+}

@@ -1,0 +1,158 @@
+//go:build e2e
+
+package control
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"google.golang.org/protobuf/proto"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/ambientd/ambientd/e2e/lab"
+	"github.com/ambientd/ambientd/internal/translate"
+	"github.com/ambientd/ambientd/internal/translate/corpus"
+)
+
+var (
+	seeds    = flag.Int("seeds", 12, "how many random clusters to compare with istiod")
+	patience = flag.Duration("patience", time.Minute, "how long control and istiod get to agree on one cluster")
+)
+
+// Control and istiod watch one API server while each cluster is created and
+// deleted. Both must arrive at a fresh translation of what the server holds, so
+// neither can pass by being behind.
+func TestResourcesEqualIstiods(t *testing.T) {
+	istiod, charts := lab.Peer(t, "ISTIOD_BIN"), lab.Peer(t, "ISTIO_CHARTS_DIR")
+	c := newCluster(t)
+	must(t, c.InstallIstioCRDs(t.Context(), charts))
+	c.define(t, "gateway.networking.k8s.io", "Gateway", "gateways", "Namespaced")
+	c.define(t, "gateway.networking.k8s.io", "GatewayClass", "gatewayclasses", "Cluster")
+	api := newObjects(t, c)
+
+	cases, err := corpus.Cases()
+	must(t, err)
+	cases = slices.DeleteFunc(cases, func(c corpus.Case) bool { return c.Invalid })
+	var settings []corpus.Settings
+	for _, c := range cases {
+		if !slices.Contains(settings, c.Settings) {
+			settings = append(settings, c.Settings)
+		}
+	}
+	for seed := range *seeds {
+		random := corpus.Random(uint64(seed))
+		random.Settings = settings[seed%len(settings)]
+		cases = append(cases, random)
+	}
+
+	for i, s := range settings {
+		t.Run(fmt.Sprint("settings ", i), func(t *testing.T) {
+			options := translate.Options{DryRunPolicies: s.DryRunPolicies, AutoAllowWaypoints: s.AutoAllowWaypoints}
+			must(t, options.ReadMeshConfig([]byte(s.MeshConfig)))
+			control := c.startBoth(t, istiod, s)
+			ours, theirs := c.follow(t, control), c.followIstiod(t)
+			for _, one := range cases {
+				if one.Settings != s {
+					continue
+				}
+				t.Run(one.Name, func(t *testing.T) {
+					api.create(t, one)
+					awaitWithin(t, *patience, "control and istiod agree", func() error {
+						all, listErr := api.list(t.Context())
+						fromControl, controlErr := ours.Resources()
+						fromIstiod, istiodErr := theirs.Resources()
+						if err := errors.Join(listErr, controlErr, istiodErr); err != nil {
+							return err
+						}
+						want, _ := translate.All(options, all)
+						return errors.Join(compare("control", want, fromControl, nil), compare("istiod", want, fromIstiod, one.Differs))
+					})
+				})
+			}
+		})
+	}
+}
+
+// startBoth starts istiod first, so control also has to take over its root.
+func (c *cluster) startBoth(t *testing.T, istiod string, s corpus.Settings) *replica {
+	configMaps := c.Client.CoreV1().ConfigMaps(system)
+	_ = configMaps.Delete(t.Context(), "istio", metav1.DeleteOptions{}) // It is missing the first time.
+	_, err := configMaps.Create(t.Context(), &corev1.ConfigMap{
+		ObjectMeta: metav1.ObjectMeta{Name: "istio"}, Data: map[string]string{"mesh": s.MeshConfig},
+	}, metav1.CreateOptions{})
+	must(t, err)
+	peer, err := c.StartIstiod(t.Context(), istiod,
+		"REVISION=default",
+		"AMBIENT_ENABLE_STATUS=false",
+		fmt.Sprint("PILOT_AUTO_ALLOW_WAYPOINT_POLICY=", s.AutoAllowWaypoints),
+		fmt.Sprint("AMBIENT_ENABLE_DRY_RUN_AUTHORIZATION_POLICY=", s.DryRunPolicies))
+	must(t, err)
+	t.Cleanup(peer.Stop)
+
+	file := filepath.Join(t.TempDir(), "mesh.yaml")
+	must(t, os.WriteFile(file, []byte(s.MeshConfig), 0o600))
+	return c.startControl(t, 0, "--mesh-config", file,
+		fmt.Sprint("--auto-allow-waypoints=", s.AutoAllowWaypoints), fmt.Sprint("--dry-run-policies=", s.DryRunPolicies))
+}
+
+// compare demands that the named resources differ and that all others are equal.
+func compare(who string, want, got translate.Resources, differs []string) error {
+	var faults []error
+	wanted, held := normalize(want), normalize(got)
+	for _, name := range sets.List(sets.KeySet(wanted).Union(sets.KeySet(held))) {
+		diff := cmp.Diff(wanted[name], held[name])
+		if listed := slices.Contains(differs, name); listed && diff == "" {
+			faults = append(faults, fmt.Errorf("%s does not differ on %s, which is listed as a difference", who, name))
+		} else if !listed && diff != "" {
+			faults = append(faults, fmt.Errorf("%s (-translated +%s):\n%s", name, who, diff))
+		}
+	}
+	return errors.Join(faults...)
+}
+
+// normalize removes order and repetition from the three lists in which istiod
+// has them by accident. None of them can change a verdict.
+func normalize(r translate.Resources) map[string]corpus.Fields {
+	out := map[string]corpus.Fields{}
+	for name, address := range r.Addresses {
+		address = proto.CloneOf(address)
+		if w := address.GetWorkload(); w != nil {
+			first := slices.IndexFunc(w.AuthorizationPolicies, isWaypointPolicy)
+			if first >= 0 {
+				w.AuthorizationPolicies = append(w.AuthorizationPolicies[:first], sets.List(sets.New(w.AuthorizationPolicies[first:]...))...)
+			}
+		}
+		out[name] = corpus.Render(address)
+	}
+	for name, policy := range r.Policies {
+		policy = proto.CloneOf(policy)
+		for _, group := range policy.Groups {
+			if isWaypointPolicy(name) {
+				match := group.Rules[0].Matches[0]
+				match.Principals = sortedSet(match.Principals)
+			} else if strings.Contains(name, "/converted_peer_authentication_") {
+				group.Rules = sortedSet(group.Rules)
+			}
+		}
+		out[name] = corpus.Render(policy)
+	}
+	return out
+}
+
+func isWaypointPolicy(name string) bool { return strings.Contains(name, "/istio_allow_waypoint_") }
+
+func sortedSet[M proto.Message](list []M) []M {
+	text := func(m M) string { return fmt.Sprint(corpus.Render(m)) }
+	slices.SortFunc(list, func(a, b M) int { return strings.Compare(text(a), text(b)) })
+	return slices.CompactFunc(list, func(a, b M) bool { return text(a) == text(b) })
+}
