@@ -107,6 +107,20 @@ func (p *manifestParser) yamlError(line int, err error) error {
 	return p.errorf(line, "%s", strings.TrimPrefix(err.Error(), "yaml: "))
 }
 
+// pointAtTab corrects the line of an error about a tab, for which the YAML
+// library names the line where the value before it began.
+func pointAtTab(err error, data []byte) error {
+	if e, ok := errors.AsType[*ManifestError](err); ok && strings.Contains(e.Err.Error(), "tab character") {
+		for i, line := range bytes.Split(data, []byte("\n")) {
+			if i+1 >= e.Line && bytes.HasPrefix(bytes.TrimLeft(line, " "), []byte("\t")) {
+				e.Line = i + 1
+				break
+			}
+		}
+	}
+	return err
+}
+
 func (p *manifestParser) parseYAML(data []byte) error {
 	decoder := yaml.NewDecoder(bytes.NewReader(data))
 	for {
@@ -115,7 +129,7 @@ func (p *manifestParser) parseYAML(data []byte) error {
 			return nil
 		} else if err != nil {
 			p.badSyntax = true
-			return p.yamlError(1, err)
+			return pointAtTab(p.yamlError(1, err), data)
 		}
 		keepText(&root)
 		var value any

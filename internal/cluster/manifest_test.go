@@ -62,7 +62,7 @@ func TestManifestsAreReadAsPeopleWriteThem(t *testing.T) {
 
 func TestBrokenManifestIsReportedWithItsLine(t *testing.T) {
 	for name, c := range map[string]struct{ text, want string }{
-		"tab":                  {podYAML + "\thostNetwork: true\n", "f.yaml:7: found a tab character"},
+		"tab":                  {podYAML + "\thostNetwork: true\n", "f.yaml:8: found a tab character"},
 		"repeated key":         {podYAML + "  nodeName: n2\n", `f.yaml:8: mapping key "nodeName" already defined`},
 		"misspelt field":       {podYAML + "  hostNetwrk: true\n", `f.yaml:8: Pod web: unknown field "spec.hostNetwrk"`},
 		"number for text":      {strings.Replace(podYAML, "n1", "1", 1), "f.yaml:7: Pod web: spec.nodeName needs a value of type string, not number; put the value in quotes"},
