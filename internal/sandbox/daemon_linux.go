@@ -44,7 +44,8 @@ type daemon struct {
 type instance struct {
 	*process
 	host *host
-	// wanted is true from when it first runs until it is asked to end.
+	own  bool // whether the program is ambientd's
+	// wanted is true from when it is adopted until it is asked to end.
 	wanted atomic.Bool
 }
 
@@ -138,7 +139,7 @@ func (d *daemon) start(program Program) (*instance, error) {
 		return nil, err
 	}
 	d.s.log.Info("started", "part", d.name, "pid", p.outerPID)
-	return &instance{process: p, host: h}, nil
+	return &instance{process: p, host: h, own: program.Path == d.ownPath}, nil
 }
 
 // adopt makes i the current instance, and replaces it after delay if it crashes.

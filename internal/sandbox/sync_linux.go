@@ -126,6 +126,10 @@ func (s *supervisor) proxiesBehind(ctx context.Context) error {
 		}
 		var dump configDump
 		body, err := proxy.host.get(ctx, ProxyAdminURL+"/config_dump")
+		if err != nil && !proxy.own && ctx.Err() == nil {
+			// Speaking ZDS does not oblige a proxy to have this page.
+			continue
+		}
 		if err == nil {
 			err = json.Unmarshal(body, &dump)
 		}
