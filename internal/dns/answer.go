@@ -1,6 +1,7 @@
 package dns
 
 import (
+	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -40,6 +41,8 @@ func parseQuery(wire []byte, tcp bool) (query, bool) {
 	}
 	return q, true
 }
+
+func (q query) id() uint16 { return binary.BigEndian.Uint16(q.wire) }
 
 // asksForAddress reports whether the mesh might answer the query.
 func (q query) asksForAddress() bool {

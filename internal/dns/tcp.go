@@ -88,7 +88,7 @@ func (s *stream) keepOpen() { _ = s.conn.SetDeadline(time.Now().Add(tcpIdleTimeo
 
 // forward returns a reply only if the query could not be sent.
 func (s *stream) forward(q forwardedQuery) []byte {
-	id := binary.BigEndian.Uint16(q.wire)
+	id := q.id()
 	s.mu.Lock()
 	if len(s.pending) < maxWaitingQueries {
 		s.pending[id] = q
@@ -97,7 +97,7 @@ func (s *stream) forward(q forwardedQuery) []byte {
 
 	var err error
 	if s.upstream == nil {
-		err = s.connect(q.wire)
+		err = s.connect(q.query)
 	} else {
 		_ = s.upstream.SetReadDeadline(time.Now().Add(tcpIdleTimeout))
 		err = s.send(s.upstream, q.wire)
@@ -109,14 +109,14 @@ func (s *stream) forward(q forwardedQuery) []byte {
 }
 
 // connect sends the first query, which is also how a refusal shows.
-func (s *stream) connect(wire []byte) error {
+func (s *stream) connect(q query) error {
 	err := errNoServer
-	for _, server := range s.upstreams(unix.IPPROTO_TCP, s.client, s.local) {
+	for _, server := range s.upstreams(q, s.client, s.local) {
 		var conn *os.File
 		if conn, err = s.dial(unix.SOCK_STREAM, server); err != nil {
 			continue
 		}
-		if err = s.send(conn, wire); err == nil {
+		if err = s.send(conn, q.wire); err == nil {
 			s.upstream = conn
 			s.relayed.Go(s.relay)
 			return nil

@@ -54,7 +54,7 @@ func (s *socket) receive() error {
 
 func (s *socket) forward(q query, l labels, client netip.AddrPort) (reply []byte) {
 	start, err := time.Now(), errNoServer
-	servers := s.upstreams(unix.IPPROTO_UDP, client, s.local)
+	servers := s.upstreams(q, client, s.local)
 	for _, server := range servers {
 		if reply, err = s.exchange(server, q.wire, upstreamTimeout/time.Duration(len(servers))); err == nil {
 			break

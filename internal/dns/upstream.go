@@ -9,6 +9,9 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/netns"
+	"github.com/ambientd/ambientd/netns/redirect"
 )
 
 const upstreamTimeout = 5 * time.Second
@@ -16,8 +19,18 @@ const upstreamTimeout = 5 * time.Second
 var errNoServer = errors.New("the query's server is not known, and the proxy has none of its own")
 
 // upstreams returns the servers to try for a query that came from client to local.
-func (a *Attachment) upstreams(protocol uint8, client, local netip.AddrPort) []netip.AddrPort {
-	server, err := originalServer(a.pod.NS, protocol, client, local)
+func (a *Attachment) upstreams(q query, client, local netip.AddrPort) []netip.AddrPort {
+	protocol := netns.UDP
+	if q.tcp {
+		protocol = netns.TCP
+	}
+	server, err := originalServer(a.pod.NS, uint8(protocol), client, local)
+	if !server.IsValid() || server == local {
+		// The eBPF backend uses no NAT, and keeps a record of its own.
+		if recorded, missing := redirect.OriginalDNS(a.pod.NS, protocol, client, q.id()); missing == nil {
+			server, err = recorded, nil
+		}
+	}
 	if err != nil && a.ctx.Err() == nil {
 		a.server.warn("cannot tell which DNS server the pod addressed, so using the proxy's own", a.String(), err)
 	}
