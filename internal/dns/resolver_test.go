@@ -29,7 +29,7 @@ func TestResolverCachesForTheTTLAndOutlastsAnOutage(t *testing.T) {
 			return []netip.Addr{v6, v4}, time.Minute, failure
 		}
 		expect := func(when string, like, want netip.Addr, wantLookups int) {
-			if got, err := r.Resolve(t.Context(), "vm.test", like); got != want || (err == nil) != want.IsValid() || lookups != wantLookups {
+			if got, err := r.Resolve(t.Context(), "outside.test", like); got != want || (err == nil) != want.IsValid() || lookups != wantLookups {
 				t.Errorf("%s: %v, %v after %d lookups", when, got, err, lookups)
 			}
 		}
@@ -39,7 +39,7 @@ func TestResolverCachesForTheTTLAndOutlastsAnOutage(t *testing.T) {
 		}
 		callers.Wait()
 		time.Sleep(59 * time.Second)
-		if got, ok := r.Cached("vm.test", v6); !ok || got != v6 {
+		if got, ok := r.Cached("outside.test", v6); !ok || got != v6 {
 			t.Errorf("Cached = %v, %t", got, ok)
 		}
 
@@ -71,7 +71,7 @@ func TestResolverFollowsResolvConfAndSeesTheTTL(t *testing.T) {
 	t.Cleanup(func() { _ = unix.Unmount("/etc/resolv.conf", unix.MNT_DETACH) })
 	nameServer(t, nstest.Host(t), "127.0.0.1:53")
 
-	addresses, ttl, err := ResolverOptions{IPv6: true, Mark: 1}.lookup(t.Context(), "vm")
+	addresses, ttl, err := ResolverOptions{IPv6: true, Mark: 1}.lookup(t.Context(), "outside")
 	if err != nil || len(addresses) != 1 || addresses[0].Unmap() != v4 || ttl != 77*time.Second {
 		t.Errorf("%v for %s: %v", addresses, ttl, err)
 	}

@@ -50,9 +50,9 @@ func nameServer(t *testing.T, ns *netns.NS, address string) {
 		case "who.test.":
 			client, _, _ := net.SplitHostPort(w.RemoteAddr().String())
 			add(&reply.Answer, fmt.Sprintf(`who.test. 1 TXT "%s asked %s over %s"`, client, address, w.RemoteAddr().Network()))
-		case "vm.test.":
+		case "outside.test.":
 			if q.Question[0].Qtype == dns.TypeA {
-				add(&reply.Answer, "vm.test. 77 A 192.0.2.1")
+				add(&reply.Answer, "outside.test. 77 A 192.0.2.1")
 			}
 		case "_db._tcp.many.shop.svc.cluster.local.":
 			add(&reply.Answer, name+" 5 SRV 0 1 5432 p0.many.shop.svc.cluster.local.")
@@ -155,7 +155,7 @@ func TestCaptureDoesNotChangeAnswersOutsideTheMesh(t *testing.T) {
 				for _, server := range []string{clusterDNS, privateDNS, clusterDNSv6} {
 					for _, network := range []string{"udp", "tcp"} {
 						for _, q := range []*dns.Msg{
-							question("who.test.", dns.TypeTXT), question("vm.test.", dns.TypeA), question("gone.test.", dns.TypeA),
+							question("who.test.", dns.TypeTXT), question("outside.test.", dns.TypeA), question("gone.test.", dns.TypeA),
 							question("_db._tcp.many.shop.svc.cluster.local.", dns.TypeSRV), question("_db._tcp.many.", dns.TypeSRV),
 						} {
 							reply, _ := ask(t, pod, network, server, q)
@@ -211,7 +211,7 @@ func TestLargeAnswersFitTheirTransport(t *testing.T) {
 func TestTCPCarriesPipelinedQueriesTransfersAndAHalfClose(t *testing.T) {
 	pod, _ := capturedPod(t, testOptions(t))
 	conn := connect(t, pod, "tcp", clusterDNS)
-	for _, q := range []*dns.Msg{question("zone.test.", dns.TypeAXFR), question("db.", dns.TypeA), question("vm.test.", dns.TypeA)} {
+	for _, q := range []*dns.Msg{question("zone.test.", dns.TypeAXFR), question("db.", dns.TypeA), question("outside.test.", dns.TypeA)} {
 		if err := conn.WriteMsg(q); err != nil {
 			t.Fatal(err)
 		}
@@ -221,7 +221,7 @@ func TestTCPCarriesPipelinedQueriesTransfersAndAHalfClose(t *testing.T) {
 	for reply, err := conn.ReadMsg(); err == nil; reply, err = conn.ReadMsg() {
 		got[reply.Question[0].Name]++
 	}
-	if fmt.Sprint(got) != "map[db.:1 vm.test.:1 zone.test.:2]" {
+	if fmt.Sprint(got) != "map[db.:1 outside.test.:1 zone.test.:2]" {
 		t.Errorf("replies: %v", got)
 	}
 }
@@ -231,7 +231,7 @@ func TestADeadServerGivesAFailureAndMetricsGoWithThePod(t *testing.T) {
 	opts.Registerer = registry
 	pod, attachment := capturedPod(t, opts)
 	for _, network := range []string{"udp", "tcp"} {
-		if reply, _ := ask(t, pod, network, deadServer, question("vm.test.", dns.TypeA)); reply.Rcode != dns.RcodeServerFailure {
+		if reply, _ := ask(t, pod, network, deadServer, question("outside.test.", dns.TypeA)); reply.Rcode != dns.RcodeServerFailure {
 			t.Errorf("%s: %s", network, reply)
 		}
 	}
@@ -262,7 +262,7 @@ func TestQueriesAreServedWhileControlIsAwayAtStart(t *testing.T) {
 	opts := testOptions(t)
 	opts.Synced = make(chan struct{})
 	pod, _ := capturedPod(t, opts)
-	if reply, _ := ask(t, pod, "udp", clusterDNS, question("vm.test.", dns.TypeA)); len(reply.Answer) != 1 {
+	if reply, _ := ask(t, pod, "udp", clusterDNS, question("outside.test.", dns.TypeA)); len(reply.Answer) != 1 {
 		t.Errorf("%s", reply)
 	}
 }
@@ -270,7 +270,7 @@ func TestQueriesAreServedWhileControlIsAwayAtStart(t *testing.T) {
 func TestMeshNamesAreAnsweredWhileAPodIsAtItsLimit(t *testing.T) {
 	pod, attachment := capturedPod(t, testOptions(t))
 	attachment.waiting.Add(maxWaitingQueries)
-	for name, want := range map[string]int{"db.": dns.RcodeSuccess, "vm.test.": dns.RcodeServerFailure} {
+	for name, want := range map[string]int{"db.": dns.RcodeSuccess, "outside.test.": dns.RcodeServerFailure} {
 		if reply, _ := ask(t, pod, "udp", clusterDNS, question(name, dns.TypeA)); reply.Rcode != want {
 			t.Errorf("%s", reply)
 		}
