@@ -264,6 +264,24 @@ func (l *lab) nest() *netns.NS {
 	return nested
 }
 
+func TestInterfaceThatAppearsLaterIsNeverUncaptured(t *testing.T) {
+	eachBackend(t, func(l *lab) {
+		l.apply(fullConfig())
+		second := newNS(l)
+		nstest.Veth(l,
+			nstest.End{NS: l.pod, Name: "net1", Addrs: []string{"10.2.0.2/24"}},
+			nstest.End{NS: second, Addrs: []string{"10.2.0.1/24"}})
+		l.serve(second, ":80", nil, says("second"))
+		in, out := call{ns: second, to: "10.2.0.2:80"}, l.outbound("10.2.0.1", 80)
+		l.reachesNobody(in)
+		l.reachesNobody(out)
+		l.startProxy()
+		l.apply(fullConfig())
+		l.reaches(in, "inbound to 10.2.0.2:80")
+		l.reaches(out, "outbound to 10.2.0.1:80")
+	})
+}
+
 func TestVirtualInterfaceCarriesOutboundTraffic(t *testing.T) {
 	eachBackend(t, func(l *lab) {
 		nested := l.nest()

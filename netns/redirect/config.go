@@ -152,7 +152,7 @@ func (c Config) probes() []netip.Prefix {
 // Backend is a way to capture.
 type Backend string
 
-// The backends. Auto stands for the best one that the kernel supports.
+// The backends. Auto stands for eBPF where that works, and else for nftables.
 const (
 	Auto     Backend = "auto"
 	NFTables Backend = "nftables"

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/netns"
+	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
 	"github.com/ambientd/ambientd/netns/redirect/internal/tc"
 )
 
@@ -105,8 +106,25 @@ func attachPrograms(loader *tc.Loader, hooks []tc.Hook, c Config) error {
 	return errs
 }
 
-func verifyPrograms(hooks []tc.Hook, c Config) error {
+// covered returns the indexes of the interfaces that have programs once c is applied.
+func covered(hooks []tc.Hook, c Config) (indexes []int) {
 	for _, hook := range hooks {
+		if p, _ := programFor(c, hook); p != nil && p.Entry != tc.ToPod {
+			indexes = append(indexes, hook.Link.Attrs().Index)
+		}
+	}
+	return indexes
+}
+
+func (v *visit) applyEBPF(loader *tc.Loader, c Config) error {
+	if err := attachPrograms(loader, v.hooks, c); err != nil || v.nft == nil {
+		return err
+	}
+	return v.applyTable(guardTable(c, covered(v.hooks, c)))
+}
+
+func (v *visit) verifyEBPF(c Config) error {
+	for _, hook := range v.hooks {
 		p, err := programFor(c, hook)
 		if err != nil {
 			return drift("%v", err)
@@ -120,7 +138,11 @@ func verifyPrograms(hooks []tc.Hook, c Config) error {
 			return drift("%s is off on lo", name)
 		}
 	}
-	return nil
+	if v.nft == nil {
+		return nil
+	}
+	indexes := covered(v.hooks, c)
+	return v.verifyTable(fmt.Sprint(c, indexes), func() nft.Table { return guardTable(c, indexes) })
 }
 
 func detachPrograms(rt *netlink.Handle) error {

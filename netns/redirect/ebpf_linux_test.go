@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"os"
 	"testing"
-	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
@@ -135,6 +134,8 @@ func TestDamagedProgramsAreFoundAndRepaired(t *testing.T) {
 	l.repairs("accept_local")
 	l.nest()
 	l.repairs("virt0")
+	run(t, l.pod, "flush ruleset", "nft", "-f", "-")
+	l.repairs("ambientd_guard is missing")
 }
 
 func TestEBPFGivesWayWhereItCannotWork(t *testing.T) {
@@ -214,59 +215,4 @@ func TestSYNCookiesReachTheProxy(t *testing.T) {
 			l.reaches(call{l.pod, at(a.node, 20001), at(a.pod, 80), asProxy}, "app from "+a.node)
 		}
 	})
-}
-
-// BenchmarkCaptured measures what capture adds to a pod's outbound traffic, as far as the proxy's listener.
-func BenchmarkCaptured(b *testing.B) {
-	for _, backend := range []Backend{NFTables, EBPF} {
-		pod := newNS(b)
-		nstest.Veth(b, nstest.End{NS: newNS(b), Addrs: []string{v4.node + "/24"}}, nstest.End{NS: pod, Addrs: []string{v4.pod + "/24"}})
-		must(b, newRedirector(b, backend).Apply(pod, fullConfig()))
-		// One thread plays both ends with blocking calls, so the scheduler stays out of the figures.
-		socket := func() int {
-			fd, err := pod.Socket(unix.AF_INET, unix.SOCK_STREAM, 0)
-			must(b, err)
-			return fd
-		}
-		listener := socket()
-		defer unix.Close(listener)
-		timeout := unix.NsecToTimeval(int64(10 * time.Second))
-		must(b, errors.Join(
-			unix.SetsockoptTimeval(listener, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &timeout),
-			unix.SetsockoptInt(listener, unix.SOL_SOCKET, unix.SO_MARK, ProxyMark),
-			unix.SetsockoptInt(listener, unix.SOL_IP, unix.IP_TRANSPARENT, 1),
-			unix.Bind(listener, &unix.SockaddrInet4{Port: OutboundPort}), unix.Listen(listener, 128)))
-		connect := func() (app, proxy int) {
-			app = socket()
-			must(b, unix.SetsockoptLinger(app, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}))
-			must(b, unix.Connect(app, &unix.SockaddrInet4{Port: 80, Addr: netip.MustParseAddr(v4.node).As4()}))
-			proxy, _, err := unix.Accept(listener)
-			must(b, err)
-			return app, proxy
-		}
-		b.Run(string(backend)+"/connect", func(b *testing.B) {
-			for b.Loop() {
-				app, proxy := connect()
-				unix.Close(app)
-				unix.Close(proxy)
-			}
-		})
-		for name, size := range map[string]int{"100B": 100, "32kB": 32 << 10} {
-			b.Run(string(backend)+"/roundtrip"+name, func(b *testing.B) {
-				app, proxy := connect()
-				defer unix.Close(app)
-				defer unix.Close(proxy)
-				buf := make([]byte, size)
-				for b.Loop() {
-					for _, way := range [][2]int{{app, proxy}, {proxy, app}} {
-						_, err := unix.Write(way[0], buf)
-						for n, got := 0, 0; err == nil && got < size; got += n {
-							n, err = unix.Read(way[1], buf[got:])
-						}
-						must(b, err)
-					}
-				}
-			})
-		}
-	}
 }

@@ -54,7 +54,9 @@ func family(ipv6 bool) nft.Rule {
 	return meta(expr.MetaKeyNFPROTO, expr.CmpOpEq, unix.NFPROTO_IPV4)
 }
 
-func loopback(key expr.MetaKey) nft.Rule { return meta(key, expr.CmpOpEq, native32(loopbackIndex)...) }
+func device(key expr.MetaKey, index int) nft.Rule {
+	return meta(key, expr.CmpOpEq, native32(uint32(index))...)
+}
 
 func named(key expr.MetaKey, name string) nft.Rule {
 	padded := make([]byte, unix.IFNAMSIZ)

@@ -30,7 +30,7 @@ func (r *Redirector) probe(backend Backend) error {
 				return err
 			}
 			if backend == NFTables {
-				return v.applyTable(c)
+				return v.applyTable(podTable(c))
 			}
 			hooks, err := readHooks(v.rt)
 			if err != nil {

@@ -3,11 +3,8 @@ package redirect
 import (
 	"errors"
 	"fmt"
-	"slices"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
@@ -32,13 +29,16 @@ const maxClosing = 32
 
 // Redirector applies Configs to namespaces. Calls for different namespaces may run concurrently.
 type Redirector struct {
-	backend Backend
-	loader  tc.Loader
-	closing errgroup.Group
+	backend  Backend
+	auto     bool
+	loader   tc.Loader
+	readings readings
+	closing  errgroup.Group
 }
 
 // New returns a Redirector that gives backend to namespaces that have none yet. It tries the backend in a scratch
-// namespace, and returns ErrNotSupported with the cause if that fails.
+// namespace, and returns ErrNotSupported with the cause if that fails. Auto tries eBPF, which costs less per packet,
+// and then nftables.
 func New(backend Backend) (*Redirector, error) {
 	backend, err := ParseBackend(string(backend))
 	if err != nil {
@@ -46,9 +46,9 @@ func New(backend Backend) (*Redirector, error) {
 	}
 	candidates := []Backend{backend}
 	if backend == Auto {
-		candidates = []Backend{NFTables, EBPF}
+		candidates = []Backend{EBPF, NFTables}
 	}
-	r := &Redirector{}
+	r := &Redirector{auto: backend == Auto}
 	r.closing.SetLimit(maxClosing)
 	var errs error
 	for _, r.backend = range candidates {
@@ -66,62 +66,12 @@ func (r *Redirector) Backend() Backend { return r.backend }
 // Close releases what r holds. Captured namespaces stay captured.
 func (r *Redirector) Close() error { return errors.Join(r.closing.Wait(), r.loader.Close()) }
 
-// visit is one call's sockets in a namespace, and what it found there.
-type visit struct {
-	nft    *nft.Conn
-	rt     *netlink.Handle
-	chains []nft.ChainInfo
-	hooks  []tc.Hook // read by backend, unless it finds our table
-}
-
-// visit runs f inside ns.
-func (r *Redirector) visit(ns *netns.NS, doing string, f func(*visit) error) error {
-	var v visit
-	var err error
-	if v.nft, err = nft.Dial(ns); err == nil {
-		// Closing can take longer than all the rest.
-		defer r.closing.Go(v.nft.Close)
-		v.chains, err = v.nft.Chains(unix.NFPROTO_UNSPEC)
-	}
-	// eBPF needs no nftables in the kernel, and such a kernel has no chains.
-	if r.backend == EBPF && (errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EINVAL)) {
-		err = nil
-	}
-	if err == nil {
-		err = ns.Do(func() (err error) {
-			if v.rt, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
-				return err
-			}
-			defer v.rt.Close()
-			return f(&v)
-		})
-	}
-	if err != nil && !errors.Is(err, ErrDrift) {
-		return fmt.Errorf("%s in %s: %w", doing, ns, err)
-	}
-	return err
-}
-
-func (v *visit) hasTable() bool {
-	return slices.ContainsFunc(v.chains, func(c nft.ChainInfo) bool { return c.Table == podTableID })
-}
-
-// backend returns the one that the namespace has, or "".
-func (v *visit) backend() (_ Backend, err error) {
-	if v.hasTable() {
-		return NFTables, nil
-	}
-	if v.hooks, err = readHooks(v.rt); err != nil || !slices.ContainsFunc(v.hooks, tc.Hook.Attached) {
-		return "", err
-	}
-	return EBPF, nil
-}
-
 // Apply makes ns capture what c says, and changes nothing if it already does. Open connections are not disturbed.
 // istio-cni's nftables and iptables-nft rules go in the transaction that brings ours.
 //
 // A namespace keeps the backend that it has. One that has none gets nftables in place of eBPF if istio-cni captures
-// it, since its connections depend on NAT, or if eBPF cannot work on one of its interfaces.
+// it, since its connections depend on NAT, or if eBPF cannot work on one of its interfaces. With Auto, so does one with
+// virtual interfaces: those appear later, and nftables captures them from their first packet.
 func (r *Redirector) Apply(ns *netns.NS, c Config) error {
 	if err := c.Validate(); err != nil {
 		return err
@@ -135,14 +85,11 @@ func (r *Redirector) Apply(ns *netns.NS, c Config) error {
 		case err != nil:
 			return err
 		case backend == EBPF:
-			if err := attachPrograms(&r.loader, v.hooks, c); err != nil {
-				return err
-			}
-			return v.commitWithoutIstio(&nft.Batch{})
+			return v.applyEBPF(&r.loader, c)
 		case backend == "" && r.backend == EBPF:
 			return r.startEBPF(v, c)
 		}
-		return v.applyTable(c)
+		return v.applyTable(podTable(c))
 	})
 }
 
@@ -151,34 +98,17 @@ func (r *Redirector) startEBPF(v *visit, c Config) error {
 	if err != nil {
 		return err
 	}
-	if legacy || hasIstio(v.chains) || checksSourceByMark(v.hooks) {
-		return v.applyTable(c)
+	if legacy || hasIstio(v.chains) || checksSourceByMark(v.hooks) || r.auto && len(c.VirtualInterfaces) > 0 {
+		return v.applyTable(podTable(c))
 	}
-	cause := attachPrograms(&r.loader, v.hooks, c)
+	cause := v.applyEBPF(&r.loader, c)
 	if cause == nil {
 		return nil
 	}
-	if err := errors.Join(v.applyTable(c), detachPrograms(v.rt)); err != nil {
+	if err := errors.Join(v.applyTable(podTable(c)), detachPrograms(v.rt)); err != nil {
 		return errors.Join(cause, err)
 	}
 	return nil
-}
-
-func (v *visit) applyTable(c Config) error {
-	difference, err := v.nft.Compare(podTable(c), v.chains)
-	if err != nil {
-		return err
-	}
-	var b nft.Batch
-	b.Repair(difference)
-	return v.commitWithoutIstio(&b)
-}
-
-func (v *visit) commitWithoutIstio(b *nft.Batch) error {
-	if err := deleteIstio(v.nft, b, v.chains); err != nil {
-		return err
-	}
-	return v.nft.Commit(b)
 }
 
 // Verify compares the kernel's rules, programs and routes in ns with c. A difference is an ErrDrift that names it.
@@ -192,9 +122,9 @@ func (r *Redirector) Verify(ns *netns.NS, c Config) error {
 		switch {
 		case err != nil:
 		case backend == NFTables:
-			err = v.verifyTable(c)
+			err = v.verifyTable(fmt.Sprint(c), func() nft.Table { return podTable(c) })
 		case backend == EBPF:
-			err = verifyPrograms(v.hooks, c)
+			err = v.verifyEBPF(c)
 		default:
 			err = ErrNotCaptured
 		}
@@ -206,14 +136,6 @@ func (r *Redirector) Verify(ns *netns.NS, c Config) error {
 		}
 		return verifyRoutes(v.rt, c)
 	})
-}
-
-func (v *visit) verifyTable(c Config) error {
-	difference, err := v.nft.Compare(podTable(c), v.chains)
-	if err == nil && difference.Reason != "" {
-		return drift("%s", difference.Reason)
-	}
-	return err
 }
 
 // Remove ends capture in ns, ours and istio-cni's. It cannot remove legacy iptables rules: where Inspect reports
@@ -250,9 +172,7 @@ func (r *Redirector) HandBack(ns *netns.NS) error {
 }
 
 func (v *visit) removeOurs(b *nft.Batch) error {
-	if v.hasTable() {
-		b.DeleteTable(podTableID)
-	}
+	v.deleteTables(b, nft.TableID{})
 	if err := v.nft.Commit(b); err != nil {
 		return err
 	}

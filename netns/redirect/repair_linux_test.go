@@ -164,44 +164,26 @@ func TestBadConfigLeavesTheLastGoodOne(t *testing.T) {
 	}
 }
 
-func TestAutoPicksNFTablesAndNeedsNoProgram(t *testing.T) {
+func TestAutoPicksAWorkingBackendAndNeedsNoProgram(t *testing.T) {
 	t.Setenv("PATH", "")
 	r := newRedirector(t, Auto)
-	if r.Backend() != NFTables {
-		t.Errorf("auto chose %s", r.Backend())
+	want := NFTables
+	if nstest.RealRoot() && !kernelBefore(6, 6) {
+		want = EBPF
+	} else if _, err := New(EBPF); !errors.Is(err, ErrNotSupported) {
+		t.Errorf("New(EBPF) = %v", err)
+	}
+	if r.Backend() != want {
+		t.Errorf("auto chose %s, want %s", r.Backend(), want)
+	}
+	nesting := nstest.New(t)
+	must(t, r.Apply(nesting, Config{VirtualInterfaces: []string{"docker0"}}))
+	if s, err := r.Inspect(nesting); err != nil || s.Backend != NFTables {
+		t.Errorf("with virtual interfaces: %+v, %v", s, err)
 	}
 	// A virtual machine captures the namespace that the process itself is in.
 	own := nstest.Host(t)
 	must(t, r.Apply(own, Config{IPv6: true, DNS: true}))
 	must(t, r.Verify(own, Config{IPv6: true, DNS: true}))
 	must(t, r.Remove(own))
-}
-
-func BenchmarkApply(b *testing.B) {
-	for _, backend := range []Backend{NFTables, EBPF} {
-		b.Run(string(backend), func(b *testing.B) {
-			r := newRedirector(b, backend)
-			for b.Loop() {
-				b.StopTimer()
-				ns := newNS(b)
-				nstest.Veth(b, nstest.End{NS: ns}, nstest.End{NS: newNS(b)})
-				b.StartTimer()
-				must(b, r.Apply(ns, fullConfig()))
-			}
-		})
-	}
-}
-
-func BenchmarkVerify(b *testing.B) {
-	for _, backend := range []Backend{NFTables, EBPF} {
-		b.Run(string(backend), func(b *testing.B) {
-			r, ns := newRedirector(b, backend), newNS(b)
-			nstest.Veth(b, nstest.End{NS: ns}, nstest.End{NS: newNS(b)})
-			must(b, r.Apply(ns, fullConfig()))
-			b.ReportAllocs()
-			for b.Loop() {
-				must(b, r.Verify(ns, fullConfig()))
-			}
-		})
-	}
 }

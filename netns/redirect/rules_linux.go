@@ -18,7 +18,10 @@ import (
 	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
 )
 
-var podTableID = nft.TableID{Family: unix.NFPROTO_INET, Name: "ambientd"}
+var (
+	podTableID   = nft.TableID{Family: unix.NFPROTO_INET, Name: "ambientd"}
+	guardTableID = nft.TableID{Family: unix.NFPROTO_INET, Name: "ambientd_guard"}
+)
 
 const (
 	zonePriority    = -300
@@ -62,29 +65,47 @@ func podTable(c Config) nft.Table {
 	})
 
 	capture := []nft.Rule{rule(notSYN(), accept())}
-	guard := []nft.Rule{
-		rule(meta(expr.MetaKeyL4PROTO, expr.CmpOpNeq, unix.IPPROTO_TCP), accept()),
-		rule(notSYN(), accept()),
-		rule(redirected(), accept()),
-	}
 	if !c.IPv6 {
-		capture, guard = append(capture, rule(family(true), accept())), append(guard, rule(family(true), accept()))
+		capture = append(capture, rule(family(true), accept()))
 	}
-	refuse := func(uint16) nft.Rule { return drop() }
 	base("capture_inbound", "nat", in, capturePriority, slices.Concat(capture, inboundRules(c, redirectTo))...)
 	base("capture_outbound", "nat", out, capturePriority, slices.Concat(capture, outboundRules(c, redirectTo))...)
-	base("guard_inbound", "filter", in, guardPriority, slices.Concat(guard, inboundRules(c, refuse))...)
-	base("guard_outbound", "filter", out, guardPriority, slices.Concat(guard, outboundRules(c, refuse))...)
 
-	t.Chains = append(t.Chains,
-		exclusions(excludedInbound, source, append(c.probes(), c.ExcludeInboundCIDRs...), append([]uint16{HBONEPort}, c.ExcludeInboundPorts...)),
-		exclusions(excludedOutbound, destination, append(c.probes(), c.ExcludeOutboundCIDRs...), c.ExcludeOutboundPorts))
+	t.Chains = append(t.Chains, guardChains(c, func(expr.MetaKey) []nft.Rule { return []nft.Rule{rule(redirected(), accept())} })...)
 	return t
+}
+
+// guardTable goes with the eBPF backend. It drops the SYNs of an interface that has appeared since, until that has
+// programs too. It does not turn conntrack on.
+func guardTable(c Config, covered []int) nft.Table {
+	return nft.Table{ID: guardTableID, Chains: guardChains(c, func(key expr.MetaKey) (rules []nft.Rule) {
+		for _, index := range covered {
+			rules = append(rules, rule(device(key, index), accept()))
+		}
+		return rules
+	})}
+}
+
+// guardChains drop each SYN that is neither exempt nor accepted by the rules from captured, which is given the key for
+// the packet's interface.
+func guardChains(c Config, captured func(device expr.MetaKey) []nft.Rule) []nft.Chain {
+	others := []nft.Rule{rule(meta(expr.MetaKeyL4PROTO, expr.CmpOpNeq, unix.IPPROTO_TCP), accept()), rule(notSYN(), accept())}
+	if !c.IPv6 {
+		others = append(others, rule(family(true), accept()))
+	}
+	refuse := func(uint16) nft.Rule { return drop() }
+	hook := func(point uint32) nft.Hook { return nft.Hook{Type: "filter", Point: point, Priority: guardPriority} }
+	return []nft.Chain{
+		{Name: "guard_inbound", Hook: hook(unix.NF_INET_PRE_ROUTING), Rules: slices.Concat(others, captured(expr.MetaKeyIIF), inboundRules(c, refuse))},
+		{Name: "guard_outbound", Hook: hook(unix.NF_INET_LOCAL_OUT), Rules: slices.Concat(others, captured(expr.MetaKeyOIF), outboundRules(c, refuse))},
+		exclusions(excludedInbound, source, append(c.probes(), c.ExcludeInboundCIDRs...), append([]uint16{HBONEPort}, c.ExcludeInboundPorts...)),
+		exclusions(excludedOutbound, destination, append(c.probes(), c.ExcludeOutboundCIDRs...), c.ExcludeOutboundPorts),
+	}
 }
 
 func inboundRules(c Config, sendTo func(port uint16) nft.Rule) []nft.Rule {
 	tcp := protocol(unix.IPPROTO_TCP)
-	rules := []nft.Rule{rule(loopback(expr.MetaKeyIIF), accept())}
+	rules := []nft.Rule{rule(device(expr.MetaKeyIIF, loopbackIndex), accept())}
 	for _, name := range c.ExcludeInterfaces {
 		rules = append(rules, rule(named(expr.MetaKeyIIFNAME, name), accept()))
 	}
@@ -111,7 +132,7 @@ func outboundRules(c Config, sendTo func(port uint16) nft.Rule) []nft.Rule {
 			rule(within(destination, netip.MustParsePrefix("::1/128")), accept()),
 			rule(tcp, dns, sendTo(DNSPort)))
 	}
-	rules = append(rules, rule(loopback(expr.MetaKeyOIF), accept()))
+	rules = append(rules, rule(device(expr.MetaKeyOIF, loopbackIndex), accept()))
 	if c.DNS {
 		rules = append(rules, rule(protocol(unix.IPPROTO_UDP), dns, sendTo(DNSPort)))
 	}

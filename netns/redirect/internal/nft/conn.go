@@ -96,7 +96,11 @@ func message(kind int, flags netlink.HeaderFlags, family uint8, fill func(*netli
 
 // dump calls each with the family and attributes of every object that the kernel lists.
 func (c *Conn) dump(kind int, family uint8, filter func(*netlink.AttributeEncoder), each func(uint8, attrs)) error {
-	request, err := message(kind, netlink.Dump, family, filter)
+	return c.get(kind, netlink.Dump, family, filter, each)
+}
+
+func (c *Conn) get(kind int, flags netlink.HeaderFlags, family uint8, filter func(*netlink.AttributeEncoder), each func(uint8, attrs)) error {
+	request, err := message(kind, flags, family, filter)
 	if err != nil {
 		return err
 	}

@@ -137,3 +137,25 @@ func (c *Conn) tableFlags(table TableID) (flags uint64, exists bool, err error) 
 	})
 	return flags, exists, err
 }
+
+// Version names one state of one namespace's ruleset, and is never reused while the machine runs.
+type Version struct {
+	// Namespace is the namespace's cookie. It is 0 on a kernel that has none, and then the Version means nothing.
+	Namespace  uint64
+	Generation uint64 // counts transactions
+}
+
+// Version returns the ruleset's present version.
+func (c *Conn) Version() (Version, error) {
+	var v Version
+	raw, err := c.nl.SyscallConn()
+	if err == nil {
+		err = raw.Control(func(fd uintptr) {
+			v.Namespace, _ = unix.GetsockoptUint64(int(fd), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+		})
+	}
+	if err == nil {
+		err = c.get(unix.NFT_MSG_GETGEN, 0, unix.NFPROTO_UNSPEC, nil, func(_ uint8, a attrs) { v.Generation = a.number(unix.NFTA_GEN_ID) })
+	}
+	return v, err
+}
