@@ -1,0 +1,154 @@
+//go:build e2e
+
+package ca
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"net"
+	"net/url"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/ambientd/ambientd/e2e/lab"
+	"github.com/ambientd/ambientd/internal/ca/caserver"
+	"github.com/ambientd/ambientd/internal/ca/catest"
+	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/controlconn"
+	"github.com/ambientd/ambientd/internal/identity"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/xds/client"
+)
+
+const (
+	system = "istio-system"
+	webID  = "spiffe://cluster.local/ns/shop/sa/web"
+	dbID   = "spiffe://cluster.local/ns/shop/sa/db"
+)
+
+// bed is an API server with shop/web on node n1 and shop/db on n2. The code under test runs in this process.
+type bed struct {
+	*lab.Cluster
+	t          *testing.T
+	kubeconfig string
+}
+
+func newBed(t *testing.T) *bed {
+	b := &bed{Cluster: lab.New(t, lab.Options{APIOnly: true}), t: t, kubeconfig: filepath.Join(t.TempDir(), "kubeconfig")}
+	config := catest.Must(clientcmd.LoadFromFile(b.Kubeconfig))
+	b.must(clientcmd.ResolveLocalPaths(config))
+	for _, c := range config.Clusters {
+		server := catest.Must(url.Parse(c.Server))
+		c.Server, c.TLSServerName = "https://"+b.forward(server.Host), server.Hostname()
+	}
+	b.must(clientcmd.WriteToFile(*config, b.kubeconfig))
+	b.must(b.EnsureNamespace(t.Context(), system, "ztunnel"))
+	b.must(b.EnsureNamespace(t.Context(), "shop", "web", "db"))
+	b.pod("shop", "web", "n1")
+	b.pod("shop", "db", "n2")
+	return b
+}
+
+func (b *bed) on(t *testing.T) *bed { return &bed{b.Cluster, t, b.kubeconfig} }
+
+func (b *bed) must(err error) {
+	b.t.Helper()
+	catest.WantError(b.t, err, "")
+}
+
+// forward returns a loopback address that leads to one in the cluster's network.
+func (b *bed) forward(address string) string {
+	lis := catest.Must(net.Listen("tcp", "127.0.0.1:0"))
+	b.t.Cleanup(func() { lis.Close() })
+	relay := func(to, from net.Conn) {
+		_, _ = io.Copy(to, from)
+		to.Close()
+	}
+	go func() {
+		for {
+			near, err := lis.Accept()
+			if err != nil {
+				return
+			}
+			far, err := b.DialContext(context.Background(), "tcp", address)
+			if err != nil {
+				near.Close()
+				continue
+			}
+			go relay(near, far)
+			go relay(far, near)
+		}
+	}()
+	return lis.Addr().String()
+}
+
+func (b *bed) pod(namespace, account, node string) *corev1.Pod {
+	pods := b.Client.CoreV1().Pods(namespace)
+	pod := catest.Must(pods.Create(b.t.Context(), &corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{GenerateName: account + "-"},
+		Spec:       corev1.PodSpec{NodeName: node, ServiceAccountName: account, Containers: []corev1.Container{{Name: "c", Image: "none"}}},
+	}, metav1.CreateOptions{}))
+	pod.Status = corev1.PodStatus{Phase: corev1.PodRunning, PodIP: map[string]string{"web": "10.0.0.1", "db": "10.0.0.2", "ztunnel": "10.0.0.3"}[account]}
+	return catest.Must(pods.UpdateStatus(b.t.Context(), pod, metav1.UpdateOptions{}))
+}
+
+func (b *bed) proxyToken(audience string) string {
+	return catest.Must(b.PodToken(b.t.Context(), b.pod(system, "ztunnel", "n1"), audience))
+}
+
+func (b *bed) client() *cluster.Client {
+	return catest.Must(cluster.New(cluster.Config{Kubeconfig: b.kubeconfig}))
+}
+
+// replica starts one replica of control's TLS port, as the leader.
+func (b *bed) replica(o caserver.Options) (*caserver.Server, controlconn.Options) {
+	o.Cluster, o.Log = b.client(), slog.New(slog.NewTextHandler(b.t.Output(), nil))
+	o.RunsOn = func(node, _, account string) bool { return node == "n1" && account == "web" }
+	server, lis := catest.Must(caserver.New(o)), catest.Must(net.Listen("tcp", "127.0.0.1:0"))
+	server.XDS().MarkSynced()
+	catest.Start(b.t, o.Cluster.Run)
+	catest.Start(b.t, server.Lead)
+	catest.Start(b.t, func(ctx context.Context) error { return server.Run(ctx, lis) })
+	catest.Eventually(b.t, "control", server.Ready)
+	roots, _ := server.Roots()
+	return server, controlconn.Options{Address: lis.Addr().String(), AltHostname: "localhost", RootCA: string(roots), ClusterID: "Kubernetes"}
+}
+
+type proxy struct {
+	*identity.Store
+	t    *testing.T
+	xds  *client.Client
+	mesh *mesh.Store
+}
+
+// proxy starts a node proxy's two clients.
+func (b *bed) proxy(conn controlconn.Options, token string) proxy {
+	conn.Token = token
+	p := proxy{Store: catest.Must(identity.New(identity.Options{CA: conn, Shared: true})), t: b.t, mesh: mesh.NewStore()}
+	p.xds = catest.Must(client.New(client.Options{Conn: conn, PodName: "p", PodNamespace: system, InstanceIP: "10.0.0.3", NodeName: "n1", Trust: p.Store}, p.mesh))
+	catest.Start(b.t, p.Run)
+	catest.Start(b.t, p.xds.Run)
+	return p
+}
+
+func (p proxy) hold(id string) *identity.Certificate {
+	p.t.Helper()
+	p.Hold(id)
+	catest.Eventually(p.t, "a certificate", func() bool { return p.Lookup(id) != nil })
+	return p.Lookup(id)
+}
+
+func (p proxy) refused(id, reason string) {
+	p.t.Helper()
+	defer p.Hold(id)()
+	catest.Eventually(p.t, "a refusal with "+reason, func() bool {
+		return slices.ContainsFunc(p.Dump(), func(s identity.Status) bool { return s.Identity == id && strings.Contains(s.State, reason) })
+	})
+}
