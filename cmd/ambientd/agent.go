@@ -40,6 +40,7 @@ func newAgentCommand() *cobra.Command {
 // keepSmall trades speed that the agent does not need for memory on every node.
 // Go keeps caches and a thread for each core, and the agent mostly waits.
 func keepSmall() {
+	runtime.MemProfileRate = 0
 	if os.Getenv("GOMAXPROCS") == "" {
 		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), 4))
 	}

@@ -45,6 +45,8 @@ type Host struct {
 	mu sync.Mutex
 	// conn stays open, because closing it would make the next transaction wait for an RCU grace period.
 	conn *nft.Conn
+	// written is what the sets held after the last transaction on conn.
+	written owners
 }
 
 // NewHost changes nothing yet. ns must stay open until Close.
@@ -66,7 +68,7 @@ func (h *Host) hangUp() error {
 	if h.conn == nil {
 		return nil
 	}
-	defer func() { h.conn = nil }()
+	defer func() { h.conn, h.written = nil, nil }()
 	return h.conn.Close()
 }
 
@@ -75,11 +77,40 @@ type owners map[netip.Addr]string
 
 // Add makes ips the addresses of a pod, and takes them from any earlier owner.
 func (h *Host) Add(uid string, ips []netip.Addr) error {
+	if h.addNew(uid, ips) {
+		return nil
+	}
 	_, err := h.update(func(o owners) error {
 		o.release(uid)
 		return h.claim(o, uid, ips)
 	})
 	return err
+}
+
+// addNew adds a new pod with unused addresses, and otherwise reports false. It reads nothing back, which on a full node
+// is most of an update's cost, and CNI ADD waits for it.
+func (h *Host) addNew(uid string, ips []netip.Addr) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	added := owners{}
+	if h.written == nil || h.claim(added, uid, ips) != nil {
+		return false
+	}
+	for ip, owner := range h.written {
+		if owner == uid || added[ip] != "" {
+			return false
+		}
+	}
+	var b nft.Batch
+	for ip := range added {
+		b.AddElement(hostTableID, probeSet(ip), ip, uid)
+	}
+	if h.conn.Commit(&b) != nil {
+		_ = h.hangUp()
+		return false
+	}
+	maps.Copy(h.written, added)
+	return true
 }
 
 // Delete removes the addresses that still belong to a pod.
@@ -183,7 +214,10 @@ func (h *Host) update(edit func(owners) error) (changed bool, err error) {
 		if err := h.conn.Commit(&b); err != nil {
 			return err
 		}
+		h.written = want
 		if h.config.BranchENI && mayHaveBranchENIs() {
+			// Each new pod may need policy rules too.
+			h.written = nil
 			changed, err = syncBranchRules(want)
 		}
 		changed = changed || !b.Empty()
@@ -228,6 +262,7 @@ func (h *Host) Remove() error {
 	return h.locked("remove the node's probe rules", func() error {
 		var b nft.Batch
 		b.DeleteTable(hostTableID)
+		h.written = nil
 		if err := h.conn.Commit(&b); err != nil {
 			return err
 		}

@@ -84,6 +84,22 @@ func TestLateDeleteSparesAnAddressesNextOwner(t *testing.T) {
 	l.isCaptured(v4)
 }
 
+func TestNewPodIsAddedEvenIfTheTableWasDeleted(t *testing.T) {
+	t.Parallel()
+	l := newLab(t, NFTables)
+	l.enrol()
+	h := l.newHost(HostConfig{})
+	l.syncs(h, nil, true)
+	must(t, h.Add("uid", podIPs))
+	l.probesPass()
+	l.syncs(h, map[string][]netip.Addr{"uid": podIPs}, false)
+
+	must(t, h.Delete("uid"))
+	run(t, l.node, "flush ruleset", "nft", "-f", "-")
+	must(t, h.Add("uid", podIPs))
+	l.probesPass()
+}
+
 func TestHostRulesAreRepairedAndRunFirst(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, NFTables)
