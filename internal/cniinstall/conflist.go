@@ -9,6 +9,8 @@ import (
 	"reflect"
 	"slices"
 
+	"github.com/containernetworking/cni/pkg/utils"
+
 	"github.com/ambientd/ambientd/cniserver"
 )
 
@@ -54,6 +56,9 @@ func parseConfig(name string, data []byte) (conflist, error) {
 	var network string
 	if json.Unmarshal(top["name"], &network) != nil || network == "" {
 		return conflist{}, errors.New(`it has no network "name"`)
+	}
+	if utils.ValidateNetworkName(network) != nil {
+		return conflist{}, fmt.Errorf("its network name %.64q has characters that plugins refuse", network)
 	}
 	if isListName(name) {
 		return parseList(data)

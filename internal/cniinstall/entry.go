@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -55,6 +56,17 @@ func newEntry(config cniserver.PluginConfig, overlay string) (entry, error) {
 	e["type"] = marshal(cniserver.PluginType)
 	delete(e, "installer")
 	return e, nil
+}
+
+// unreadKeys returns the keys that mean nothing to the plugin. They are no
+// error, since settings written for istio-cni have some.
+func (e entry) unreadKeys() []string {
+	read := []string{"type", "name", "cniVersion"}
+	for field := range reflect.TypeFor[cniserver.PluginConfig]().Fields() {
+		key, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+		read = append(read, key)
+	}
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(e)), func(key string) bool { return slices.Contains(read, key) })
 }
 
 // inChain returns the entry as an item of a list, which supplies the network's

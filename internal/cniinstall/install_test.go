@@ -77,6 +77,7 @@ func TestInstallThenUninstallRestoresEveryByte(t *testing.T) {
 		"named file missing": {Config{ConfName: "20-other.conf"}, files{"10-flannel.conf": flannel}, "10-flannel.conf cbr0@0.4.0: flannel", "waiting for 20-other.conf"},
 		"only a broken file": {Config{}, files{"10-calico.conflist": "{\n\"name\": \"a\",\n}"}, "", "cannot use 10-calico.conflist: line 3"},
 		"byte-order mark":    {Config{}, files{"10-calico.conflist": byteOrderMark + calico}, "", "byte-order mark"},
+		"bad network name":   {Config{}, files{"87-podman.conflist": strings.Replace(podman, "podman", "a b", 1)}, "87-podman.conflist a b@1.0.0: bridge", "network name"},
 		"list named .conf":   {Config{}, files{"10-calico.conf": calico}, "", "must end in .conflist"},
 		"owned name is the primary's": {
 			Config{OwnedName: "87-podman.conflist"}, files{"87-podman.conflist": podman}, "87-podman.conflist podman@1.0.0: bridge", "refusing to overwrite",
@@ -238,6 +239,9 @@ func TestNetworkConfigIsLaidOverTheEntry(t *testing.T) {
 	want := `{"agent_socket":"/run/a.sock","agent_timeout":"5s","exclude_namespaces":["db","mesh"],"type":"ambient-cni","x":1.50}`
 	if got := string(e.inChain(origin{}).text); got != want {
 		t.Errorf("got %s", got)
+	}
+	if keys := e.unreadKeys(); len(keys) != 1 || keys[0] != "x" {
+		t.Errorf("the unread keys are %v", keys)
 	}
 }
 

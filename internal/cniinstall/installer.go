@@ -59,6 +59,9 @@ func New(config Config) (*Installer, error) {
 	if err != nil {
 		return nil, err
 	}
+	if keys := e.unreadKeys(); len(keys) > 0 {
+		config.Logger.Warn("CNI_NETWORK_CONFIG has keys that the plugin does not read", "keys", keys)
+	}
 	in := &Installer{
 		config: config,
 		entry:  e,
