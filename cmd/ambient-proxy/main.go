@@ -10,15 +10,21 @@ import (
 	"runtime"
 	"syscall"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/ambientd/ambientd/internal/proxy"
 	"github.com/ambientd/ambientd/internal/proxyenv"
 	"github.com/ambientd/ambientd/internal/telemetry"
 	"github.com/ambientd/ambientd/internal/version"
+	"github.com/ambientd/ambientd/internal/vm"
 )
 
-const usage = `Usage: ambient-proxy [proxy | version | help]
+const usage = `Usage: ambient-proxy [proxy | vm [DIR] | vm-leave | version | help]
 
 The node proxy of ambientd. Its settings are environment variables: see docs/proxy.md.
+
+  vm [DIR]   serve this machine and capture its traffic, with the bundle in DIR (default /etc/ambientd)
+  vm-leave   stop capturing this machine's traffic
 `
 
 func main() {
@@ -26,12 +32,14 @@ func main() {
 	if len(os.Args) > 1 {
 		command = os.Args[1]
 	}
+	var err error
 	switch command {
 	case "proxy": // ztunnel's chart adds a second word, which means nothing
-		if err := run(); err != nil {
-			fmt.Fprintln(os.Stderr, "ambient-proxy:", err)
-			os.Exit(1)
-		}
+		err = run(os.Environ(), nil)
+	case "vm":
+		err = runVM(os.Args[2:])
+	case "vm-leave":
+		err = vm.Release()
 	case "version", "--version":
 		fmt.Println(version.String())
 	case "help", "--help", "-h":
@@ -40,10 +48,27 @@ func main() {
 		fmt.Fprintf(os.Stderr, "ambient-proxy: unknown command %q\n\n%s", command, usage)
 		os.Exit(2)
 	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "ambient-proxy:", err)
+		os.Exit(1)
+	}
 }
 
-func run() error {
-	config, err := proxyenv.Parse(os.Environ())
+func runVM(args []string) error {
+	dir := vm.DefaultDir
+	if len(args) > 0 {
+		dir = args[0]
+	}
+	machine, err := vm.Load(context.Background(), dir, os.Environ())
+	if err != nil {
+		return err
+	}
+	return run(machine.Environ, machine)
+}
+
+// run serves until a signal comes. machine is nil unless this is a VM.
+func run(environ []string, machine *vm.Machine) error {
+	config, err := proxyenv.Parse(environ)
 	if err != nil {
 		return err
 	}
@@ -67,5 +92,11 @@ func run() error {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	return p.Run(ctx)
+	if machine == nil {
+		return p.Run(ctx)
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return machine.Capture(ctx, logs.Logger("vm")) })
+	group.Go(func() error { defer stop(); return p.Run(ctx) })
+	return group.Wait()
 }

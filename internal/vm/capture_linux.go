@@ -20,6 +20,9 @@ const repairInterval = 2 * time.Second
 // It starts once the machine has a certificate, so that a bad bundle does not cut the machine off.
 // It leaves the rules in place, so that no traffic escapes while the proxy restarts. Release removes them.
 func (m *Machine) Capture(ctx context.Context, log *slog.Logger) error {
+	for _, warning := range m.Warnings {
+		log.Warn(warning)
+	}
 	return onHost(func(r *redirect.Redirector, host *netns.NS) error {
 		for !m.joined() {
 			select {
