@@ -22,6 +22,7 @@ type options struct {
 	duration           time.Duration
 	connections        int
 	pods, workloads    int
+	proxies, changes   int
 	agentPods          int
 	logLevel           string
 	binaries, out      string
@@ -62,7 +63,9 @@ func parseOptions(args []string) (*options, error) {
 	flags.IntVar(&o.connections, "connections", 9000, "open connections in the idle and upgrade sections")
 	flags.IntVar(&o.pods, "pods", 100, "pods on the node in the rest section")
 	flags.IntVar(&o.agentPods, "agent-pods", 250, "running pods, and calls of CNI ADD, in the agent section")
-	flags.IntVar(&o.workloads, "workloads", 100_000, "workloads in the scale section")
+	flags.IntVar(&o.workloads, "workloads", 100_000, "workloads in the scale and control sections")
+	flags.IntVar(&o.proxies, "proxies", 1000, "simulated proxies in the control section")
+	flags.IntVar(&o.changes, "changes", 100, "pod changes in each trial of the control section")
 	flags.StringVar(&o.binaries, "bin", "bin", "the `directory` of ambientd's programs")
 	flags.StringVar(&o.out, "out", "bench/out", "the `directory` for results.json and the charts")
 	flags.StringVar(&o.otherProxy, "other-proxy", "", "another build of ambient-proxy, measured as the subject \"other\"")

@@ -20,6 +20,7 @@ func allSections(o *options) []section {
 		upgradeSection(o),
 		restSection(o),
 		scaleSection(o),
+		controlSection(o),
 		agentSection(o),
 	}
 }

@@ -15,10 +15,45 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/validation"
 )
+
+// otherKinds lists what else there is in the groups that hold the mesh's kinds.
+var otherKinds = map[string][]string{
+	"": {
+		"Binding", "ComponentStatus", "Config", "Endpoints", "LimitRange", "List", "PersistentVolume", "PersistentVolumeClaim",
+		"PodTemplate", "ReplicationController", "ResourceQuota",
+	},
+	"networking.istio.io": {"DestinationRule", "EnvoyFilter", "Gateway", "ProxyConfig", "Sidecar", "VirtualService"},
+	"security.istio.io":   {"RequestAuthentication"},
+}
+
+// resourceOf returns nil for a kind that is none of the mesh's business. A near
+// miss is an error, since ignoring a misspelt policy would leave a pod open.
+func resourceOf(apiVersion, kind string) (*resource, error) {
+	gv, err := schema.ParseGroupVersion(apiVersion)
+	if err != nil || gv.Version == "" || gv.Group != "" && len(validation.IsDNS1123Subdomain(gv.Group)) > 0 {
+		return nil, fmt.Errorf("kind %q has the invalid apiVersion %q", kind, apiVersion)
+	}
+	others, familiar := otherKinds[gv.Group]
+	r := findResource(func(r *resource) bool { return strings.EqualFold(r.gvk.Kind, kind) })
+	switch {
+	case slices.Contains(others, kind):
+		return nil, nil
+	case r == nil && familiar:
+		return nil, fmt.Errorf("%s has no kind %q", gv, kind)
+	case r == nil:
+		return nil, nil
+	case r.gvk.Group == gv.Group && r.gvk.Kind == kind:
+		return r, nil
+	case r.gvk.Group == gv.Group || familiar || strings.Contains(gv.Group, "istio"):
+		return nil, fmt.Errorf("unknown kind %q in %q: write kind: %s and apiVersion: %s", kind, apiVersion, r.gvk.Kind, r.gvk.GroupVersion())
+	}
+	return nil, nil
+}
 
 // admit does for a manifest what the API server does on a write, as far as the
 // mesh can tell: it checks the object and fills in defaults.

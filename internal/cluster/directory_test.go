@@ -151,6 +151,21 @@ func TestLastGoodVersionOutlivesABrokenFileAndARestart(t *testing.T) {
 	m.await("the fault is cleared", func() bool { return len(c.Problems()) == 0 })
 }
 
+func TestFileThatBecomesEmptyKeepsItsObjects(t *testing.T) {
+	m := newMachine(t)
+	c := m.start("control")
+	pods := Watch(c, Pods, Filter{})
+	write(t, m.dir, "new.yaml", "")
+	write(t, m.dir, "pod.yaml", "")
+	m.await("only the file that had objects is reported", func() bool {
+		problems := c.Problems()
+		return len(problems) == 1 && strings.Contains(problems[0].Error(), "pod.yaml: the file has become empty")
+	})
+	m.awaitPod(pods, "the pod is still listed", anyPod)
+	write(t, m.dir, "pod.yaml", "# no pods\n")
+	m.await("the pod is gone", func() bool { return len(pods.List()) == 0 })
+}
+
 func TestHalfWrittenFileIsNotReadEvenIfItParses(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("needs Linux's file leases")

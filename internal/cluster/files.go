@@ -149,6 +149,14 @@ func (m *manifestFiles) refresh(path string, file *manifestFile) bool {
 		return false
 	}
 	file.sum = sum
+	if len(data) == 0 {
+		m.restore(path, file)
+	}
+	if len(data) == 0 && len(file.documents) > 0 {
+		// This is what a failed `command > file` leaves.
+		file.err = &ManifestError{File: path, Err: errors.New("the file has become empty; to remove its objects, delete it or leave a comment in it")}
+		return true
+	}
 	documents, err := parseManifest(path, data)
 	if file.err = err; err != nil {
 		return m.restore(path, file)

@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
-	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/validation"
 	kjson "sigs.k8s.io/json"
 )
 
@@ -189,27 +189,6 @@ func (p *manifestParser) add(value any, n *yaml.Node, implied map[string]string)
 	}
 }
 
-// resourceOf returns nil for a kind that is none of the mesh's business. A near
-// miss is an error, since ignoring a misspelt policy would leave a pod open.
-func resourceOf(apiVersion, kind string) (*resource, error) {
-	gv, err := schema.ParseGroupVersion(apiVersion)
-	if err != nil || apiVersion == "" {
-		return nil, fmt.Errorf("the %s has no valid apiVersion", kind)
-	}
-	r := findResource(func(r *resource) bool { return strings.EqualFold(r.gvk.Kind, kind) })
-	switch {
-	case r == nil && gv.Group == AuthorizationPolicies.gvk.Group && kind != "RequestAuthentication":
-		return nil, fmt.Errorf("%s has no kind %q", gv.Group, kind)
-	case r == nil:
-		return nil, nil
-	case r.gvk.Group == gv.Group && r.gvk.Kind == kind:
-		return r, nil
-	case r.gvk.Group == gv.Group, gv.Group == "" && r != Gateways.resource, strings.HasSuffix(gv.Group, ".istio.io") && r != Gateways.resource:
-		return nil, fmt.Errorf("unknown kind %q in %q: write kind: %s and apiVersion: %s", kind, apiVersion, r.gvk.Kind, r.gvk.GroupVersion())
-	}
-	return nil, nil
-}
-
 func (p *manifestParser) addObject(r *resource, value map[string]any, n *yaml.Node) error {
 	data, err := json.Marshal(value)
 	if err != nil {
@@ -228,8 +207,11 @@ func (p *manifestParser) addObject(r *resource, value map[string]any, n *yaml.No
 	}
 	if err != nil {
 		line, message := locate(n, err)
-		name := descend(descend(n, "metadata"), "name").Value
-		return p.errorf(line, "%s: %s", strings.TrimSpace(r.gvk.Kind+" "+name), message)
+		subject := r.gvk.Kind
+		if name := descend(descend(n, "metadata"), "name").Value; len(validation.IsDNS1123Subdomain(name)) == 0 {
+			subject += " " + name
+		}
+		return p.errorf(line, "%s: %s", subject, message)
 	}
 	doc, err := newDocument(r, o)
 	if err != nil {

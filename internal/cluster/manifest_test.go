@@ -67,7 +67,7 @@ func TestBrokenManifestIsReportedWithItsLine(t *testing.T) {
 		"misspelt field":       {podYAML + "  hostNetwrk: true\n", `f.yaml:8: Pod web: unknown field "spec.hostNetwrk"`},
 		"number for text":      {strings.Replace(podYAML, "n1", "1", 1), "f.yaml:7: Pod web: spec.nodeName needs a value of type string, not number; put the value in quotes"},
 		"bad address":          {podYAML + "status:\n  podIP: 10.0.0.256\n", `f.yaml:9: Pod web: invalid pod IP "10.0.0.256"`},
-		"path for a name":      {strings.Replace(podYAML, "web", "../web", 1), `f.yaml:4: Pod ../web: invalid name "../web"`},
+		"path for a name":      {strings.Replace(podYAML, "web", "../web", 1), `f.yaml:4: Pod: invalid name "../web"`},
 		"no name":              {"apiVersion: v1\nkind: Pod\n", "f.yaml:1: Pod: metadata.name is missing"},
 		"no kind":              {podYAML + "---\napiVersion: v1\n", "f.yaml:9: the object has no kind"},
 		"plain text":           {"hello\n", "f.yaml:1: expected a Kubernetes object"},
@@ -76,7 +76,9 @@ func TestBrokenManifestIsReportedWithItsLine(t *testing.T) {
 		"misspelt rule":        {policyYAML + "  rules:\n  - form: []\n", `f.yaml:7: AuthorizationPolicy p: unknown field "form"`},
 		"unknown action":       {policyYAML + "  action: deny\n", `f.yaml:6: AuthorizationPolicy p: invalid value for enum field action`},
 		"lost indentation":     {policyYAML + "action: DENY\n", `f.yaml:6: AuthorizationPolicy p: unknown field "action"`},
-		"misspelt policy kind": {strings.Replace(policyYAML, "Authorization", "Authorisation", 1), `security.istio.io has no kind "AuthorisationPolicy"`},
+		"misspelt policy kind": {strings.Replace(policyYAML, "Authorization", "Authorisation", 1), `security.istio.io/v1 has no kind "AuthorisationPolicy"`},
+		"misspelt core kind":   {strings.Replace(podYAML, "Pod", "Pod.", 1), `f.yaml:1: v1 has no kind "Pod."`},
+		"misspelt group":       {strings.Replace(policyYAML, "istio.io", "istio.oi", 1), "write kind: AuthorizationPolicy and apiVersion: security.istio.io/v1"},
 		"policy in no group":   {strings.Replace(policyYAML, "security.istio.io/", "", 1), "write kind: AuthorizationPolicy and apiVersion: security.istio.io/v1"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -1,0 +1,225 @@
+package control
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/ambientd/ambientd/internal/ca/authn"
+	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/control/mirror"
+	"github.com/ambientd/ambientd/internal/translate"
+	"github.com/ambientd/ambientd/internal/xds/workload"
+)
+
+const (
+	podManifest = `{apiVersion: v1, kind: Pod, metadata: {namespace: shop, name: web, labels: {app: web}}, status: {podIP: 10.0.0.1}}`
+	podUID      = "Kubernetes//Pod/shop/web"
+	denyPolicy  = `{apiVersion: security.istio.io/v1, kind: AuthorizationPolicy, metadata: {namespace: shop, name: deny},
+  spec: {action: DENY, selector: {matchLabels: {app: web}}, rules: [{to: [{operation: {ports: ["80"]}}]}]}}`
+)
+
+// fixture is control on a manifest directory, with one subscriber.
+type fixture struct {
+	*testing.T
+	dir, state string
+	http       string
+	mirror     *mirror.Mirror
+	stop       func()
+}
+
+func newFixture(t *testing.T, manifests map[string]string) *fixture {
+	t.Parallel()
+	f := &fixture{T: t, dir: t.TempDir(), state: t.TempDir()}
+	for name, text := range manifests {
+		f.write(name, text)
+	}
+	f.start()
+	t.Cleanup(func() { f.stop() })
+	return f
+}
+
+func (f *fixture) must(err error) {
+	f.Helper()
+	if err != nil {
+		f.Fatal(err)
+	}
+}
+
+func (f *fixture) write(name, text string) {
+	f.Helper()
+	f.must(os.WriteFile(filepath.Join(f.dir, name), []byte(text), 0o600))
+}
+
+func (f *fixture) start() {
+	f.Helper()
+	server, err := New(Options{Cluster: cluster.Config{Manifests: f.dir, StateDir: f.state}, Name: "only", Log: slog.New(slog.NewTextHandler(f.Output(), nil))})
+	f.must(err)
+	grpcListener, err := net.Listen("tcp", "127.0.0.1:0")
+	f.must(err)
+	httpListener, err := net.Listen("tcp", "127.0.0.1:0")
+	f.must(err)
+	ctx, cancel := context.WithCancel(f.Context())
+	var wg sync.WaitGroup
+	f.http, f.mirror, f.stop = httpListener.Addr().String(), new(mirror.Mirror), func() { cancel(); wg.Wait() }
+	wg.Go(func() {
+		if err := server.Run(ctx, grpcListener, httpListener); err != nil {
+			f.Error(err)
+		}
+	})
+	f.awaitPage("/readyz", "ok")
+
+	root, err := os.ReadFile(filepath.Join(f.state, "root-cert.pem"))
+	f.must(err)
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(root)
+	token, err := authn.MintToken(f.state, authn.Caller{Namespace: "istio-system", ServiceAccount: "ztunnel", Pod: "proxy", Node: "n1"}, time.Hour)
+	f.must(err)
+	conn, err := grpc.NewClient(grpcListener.Addr().String(), grpc.WithTransportCredentials(credentials.NewTLS(&tls.Config{RootCAs: roots, ServerName: "localhost"})))
+	f.must(err)
+	m := f.mirror
+	wg.Go(func() {
+		defer conn.Close()
+		m.Run(metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+token), conn, "istio-system", "proxy")
+	})
+}
+
+func (f *fixture) await(what string, check func() error) {
+	f.Helper()
+	deadline := time.Now().Add(time.Minute)
+	for err := check(); err != nil; err = check() {
+		if time.Now().After(deadline) {
+			f.Fatalf("waiting until %s: %v", what, err)
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
+}
+
+func (f *fixture) awaitPage(path, want string) {
+	f.Helper()
+	f.await(fmt.Sprintf("%s has %q", path, want), func() error {
+		response, err := http.Get("http://" + f.http + path)
+		if err != nil {
+			return err
+		}
+		defer response.Body.Close()
+		body, err := io.ReadAll(response.Body)
+		if response.StatusCode != http.StatusOK || !strings.Contains(string(body), want) {
+			return fmt.Errorf("%s: %s", response.Status, body)
+		}
+		return err
+	})
+}
+
+func (f *fixture) awaitServed(what string, met func(translate.Resources) bool) (resources translate.Resources) {
+	f.Helper()
+	f.await(what, func() (err error) {
+		if resources, err = f.mirror.Resources(); err == nil && !met(resources) {
+			err = fmt.Errorf("it serves %v", resources)
+		}
+		return err
+	})
+	return resources
+}
+
+func (f *fixture) awaitState(what string, met func(*cluster.Snapshot) bool) {
+	f.Helper()
+	f.await(what, func() error {
+		snapshot, err := cluster.LoadWithState(f.dir, f.state)
+		if err == nil && !met(snapshot) {
+			err = errors.New("not yet")
+		}
+		return err
+	})
+}
+
+func anything(translate.Resources) bool { return true }
+
+func TestEditsToManifestsReachAProxy(t *testing.T) {
+	f := newFixture(t, map[string]string{"pod.yaml": podManifest, "policy.yaml": denyPolicy})
+	pod := func(r translate.Resources) *workload.Workload { return r.Addresses[podUID].GetWorkload() }
+	if first := f.awaitServed("it answers", anything); len(pod(first).GetAuthorizationPolicies()) != 1 || first.Policies["shop/deny"] == nil {
+		t.Fatalf("the first answer is not the whole mesh: %v", first)
+	}
+	f.awaitPage("/debug/proxies", "proxy.istio-system")
+
+	f.write("service.yaml", `{apiVersion: v1, kind: Service, metadata: {namespace: shop, name: web}, spec: {selector: {app: web}, ports: [{port: 80}]}}`)
+	f.awaitServed("the pod is in the Service", func(r translate.Resources) bool {
+		const name = "shop/web.shop.svc.cluster.local"
+		return len(r.Addresses[name].GetService().GetAddresses()) == 1 && pod(r).GetServices()[name] != nil
+	})
+	f.must(os.Remove(filepath.Join(f.dir, "policy.yaml")))
+	f.awaitServed("the policy is gone", func(r translate.Resources) bool {
+		return len(r.Policies) == 0 && len(pod(r).GetAuthorizationPolicies()) == 0
+	})
+	f.must(os.Remove(filepath.Join(f.dir, "pod.yaml")))
+	f.awaitServed("the pod is gone", func(r translate.Resources) bool { return pod(r) == nil })
+}
+
+func TestBrokenPolicyFileStaysInForceThroughARestart(t *testing.T) {
+	f := newFixture(t, map[string]string{"policy.yaml": denyPolicy})
+	f.write("policy.yaml", strings.Replace(denyPolicy, "rules", "rulez", 1))
+	f.awaitPage("/metrics", "\nambientd_control_broken_manifests 1\n")
+	f.stop()
+	f.start()
+	if served := f.awaitServed("it answers", anything); len(served.Policies["shop/deny"].GetGroups()) != 1 {
+		t.Errorf("after the restart it serves %v", served.Policies)
+	}
+}
+
+func TestEntryKeepsItsAllocatedAddressesThroughARestart(t *testing.T) {
+	f := newFixture(t, map[string]string{"entry.yaml": `{apiVersion: networking.istio.io/v1, kind: ServiceEntry, metadata: {name: e}, spec: {hosts: [example.com], resolution: DNS}}`})
+	addresses := func(r translate.Resources) []*workload.NetworkAddress {
+		return r.Addresses["default/example.com"].GetService().GetAddresses()
+	}
+	before := addresses(f.awaitServed("the host has two addresses", func(r translate.Resources) bool { return len(addresses(r)) == 2 }))
+	f.stop()
+	f.start()
+	if after := addresses(f.awaitServed("it answers", anything)); fmt.Sprint(after) != fmt.Sprint(before) {
+		t.Errorf("the addresses were %v, and the first answer after the restart has %v", before, after)
+	}
+}
+
+func TestProblemIsReportedOnItsObjectUntilItIsMended(t *testing.T) {
+	f := newFixture(t, map[string]string{"policy.yaml": strings.Replace(denyPolicy, `"80"`, "http", 1)})
+	condition := func(reason, message string) func(*cluster.Snapshot) bool {
+		return func(s *cluster.Snapshot) bool {
+			conditions := cluster.Objects(s, cluster.AuthorizationPolicies)[0].Status.Conditions
+			return len(conditions) == 1 && conditions[0].Reason == reason && strings.HasPrefix(conditions[0].Message, message)
+		}
+	}
+	f.awaitState("the status names the value", condition("UnsupportedValue", `invalid port "http"`))
+	f.awaitState("there is an event", func(s *cluster.Snapshot) bool { return len(cluster.Objects(s, cluster.Events)) == 1 })
+	f.awaitPage("/metrics", "\nambientd_control_objects_with_problems 1\n")
+
+	f.write("policy.yaml", denyPolicy)
+	f.awaitState("the status is clear", condition("Accepted", ""))
+	f.awaitPage("/metrics", "\nambientd_control_objects_with_problems 0\n")
+}
+
+func TestNewNamespaceGetsTheRoot(t *testing.T) {
+	f := newFixture(t, nil)
+	root, err := os.ReadFile(filepath.Join(f.state, "root-cert.pem"))
+	f.must(err)
+	f.write("pod.yaml", podManifest)
+	f.awaitState("both namespaces have it", func(s *cluster.Snapshot) bool {
+		maps := cluster.Objects(s, cluster.ConfigMaps)
+		return len(maps) == 2 && maps[0].Data[rootKey] == string(root) && maps[1].Data[rootKey] == string(root)
+	})
+}
