@@ -1,6 +1,7 @@
 package netns
 
 import (
+	"errors"
 	"fmt"
 	"runtime"
 	"sync"
@@ -94,7 +95,7 @@ func (ns *NS) enter() error {
 // mustEnter brings the caller's own thread back. Going on without it would put later sockets in somebody's pod.
 func (ns *NS) mustEnter() {
 	err := ns.enter()
-	for err == unix.ENOMEM {
+	for errors.Is(err, unix.ENOMEM) {
 		runtime.Gosched()
 		err = ns.enter()
 	}
