@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -16,9 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/util/flowcontrol"
 
@@ -28,9 +25,6 @@ import (
 const (
 	requestsPerSecond = 200
 	requestBurst      = 400
-	// definitionPoll is how often a missing custom kind is asked for again.
-	// Asking needs no right beyond listing the kind itself.
-	definitionPoll = 3 * time.Second
 )
 
 // apiServer is the backend for a real cluster.
@@ -38,6 +32,7 @@ type apiServer struct {
 	config  *rest.Config
 	clients map[schema.GroupVersion]*rest.RESTClient
 	log     *slog.Logger
+	away    atomic.Bool // for logging an outage once
 }
 
 func newAPIServer(kubeconfig, kubeContext string, log *slog.Logger) (*apiServer, error) {
@@ -112,58 +107,6 @@ func (a *apiServer) list(ctx context.Context, r *resource, f Filter) (runtime.Ob
 		return r.newList(), nil
 	}
 	return list, err
-}
-
-// listThenWatch tells a reflector not to ask for its list as a stream of watch events.
-type listThenWatch struct{ *cache.ListWatch }
-
-func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
-
-func (a *apiServer) listWatch(r *resource, f Filter) cache.ListerWatcher {
-	var missing atomic.Bool
-	lw := &cache.ListWatch{
-		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			list, err := a.listPage(ctx, r, f, options)
-			if r.is(custom) && apierrors.IsNotFound(err) {
-				if !missing.Swap(true) {
-					a.log.Info("kind is not installed; it will be read when it is", "kind", r.String())
-				}
-				return r.newList(), nil
-			}
-			if err == nil && missing.Swap(false) {
-				a.log.Info("kind is now installed", "kind", r.String())
-			}
-			return list, err
-		},
-		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-			if missing.Load() {
-				return nil, a.awaitDefinition(ctx, r, f)
-			}
-			options.Watch = true
-			return a.listRequest(r, f, options).Watch(ctx)
-		},
-	}
-	if r.is(custom) {
-		return listThenWatch{lw}
-	}
-	return lw
-}
-
-// awaitDefinition waits until a kind is served, and then returns the error that
-// makes a reflector list again.
-func (a *apiServer) awaitDefinition(ctx context.Context, r *resource, f Filter) error {
-	ticker := time.NewTicker(definitionPoll)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-ticker.C:
-		}
-		if _, err := a.listPage(ctx, r, f, metav1.ListOptions{Limit: 1}); err == nil || apierrors.IsForbidden(err) {
-			return apierrors.NewResourceExpired(r.plural + " are now served")
-		}
-	}
 }
 
 func (a *apiServer) get(ctx context.Context, k key) (object, error) {

@@ -20,8 +20,9 @@ const (
 	// settleTime lets an editor finish saving, which can take several steps.
 	settleTime = 50 * time.Millisecond
 	// rescanInterval catches what inotify does not report, such as a change
-	// behind a symbolic link, or a writer closing its file.
+	// behind a symbolic link.
 	rescanInterval = time.Second
+	writerPatience = 5 * time.Second
 )
 
 // directory is the backend for a manifest directory. An object is its manifest
@@ -68,7 +69,7 @@ func openDirectory(dir, stateDir, writer string, log *slog.Logger) (*directory, 
 	if sameFile(dir, stateDir) {
 		return nil, errors.New("--state-dir must differ from --manifests")
 	}
-	d.scanManifests()
+	d.firstScan()
 	if err := d.manifests.dirError; err != nil {
 		return nil, err
 	}
@@ -77,6 +78,14 @@ func openDirectory(dir, stateDir, writer string, log *slog.Logger) (*directory, 
 		d.dropOrphan(k)
 	}
 	return d, nil
+}
+
+// firstScan gives writers time to finish, since there is no earlier version to use meanwhile.
+func (d *directory) firstScan() {
+	deadline := time.Now().Add(writerPatience)
+	for d.scanManifests(); d.manifests.beingWritten() && time.Now().Before(deadline); d.scanManifests() {
+		time.Sleep(settleTime)
+	}
 }
 
 func (d *directory) run(ctx context.Context) error {
@@ -125,9 +134,13 @@ func (d *directory) run(ctx context.Context) error {
 			if missed {
 				d.scanOverlays("")
 			}
+			// No event tells when a writer closes its file.
+			if missed, settling = err != nil, d.manifests.beingWritten(); settling {
+				timer.Reset(2 * settleTime)
+			} else {
+				timer.Reset(interval)
+			}
 			d.mu.Unlock()
-			missed, settling = err != nil, false
-			timer.Reset(interval)
 		}
 	}
 }

@@ -245,6 +245,10 @@ func (m *manifestFiles) problems() []error {
 	return append(out, m.clashes...)
 }
 
+func (m *manifestFiles) beingWritten() bool {
+	return errors.Is(errors.Join(m.problems()...), errBeingWritten)
+}
+
 // writeAtomically does not sync: a state directory need not outlive its machine's boot.
 func writeAtomically(path string, data []byte) error {
 	f, err := os.CreateTemp(filepath.Dir(path), ".new-*")

@@ -18,7 +18,7 @@ func Load(dir string) (*Snapshot, error) { return LoadWithState(dir, "") }
 // LoadWithState is Load with the overlays in stateDir laid over the manifests. It writes nothing.
 func LoadWithState(dir, stateDir string) (*Snapshot, error) {
 	d := newDirectory(dir, stateDir, slog.New(slog.DiscardHandler))
-	d.scanManifests()
+	d.firstScan()
 	if err := errors.Join(d.manifests.problems()...); err != nil {
 		return nil, err
 	}

@@ -1,0 +1,53 @@
+package cluster
+
+import (
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// A real API server cannot be made to forget a kind for a moment, so this one is a stand-in.
+func TestKindThatWasServedIsNotEmptyAtTheFirstNotFound(t *testing.T) {
+	var installed atomic.Bool
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !installed.Load() {
+			http.NotFound(w, r)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprint(w, `{"apiVersion": "security.istio.io/v1", "kind": "AuthorizationPolicyList", "metadata": {},
+			"items": [{"metadata": {"name": "good"}}, {"metadata": {"name": "bad"}, "spec": {"rules": 7}}]}`)
+	}))
+	defer server.Close()
+	dir := t.TempDir()
+	write(t, dir, "kubeconfig", fmt.Sprintf("{current-context: c, contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: %q}}]}", server.URL))
+	c, err := New(Config{Kubeconfig: filepath.Join(dir, "kubeconfig")})
+	if err != nil {
+		t.Fatal(err)
+	}
+	w := &apiWatch{apiServer: c.backend.(*apiServer), resource: AuthorizationPolicies.resource}
+	expect := func(when string, items int) {
+		t.Helper()
+		if list, err := w.list(t.Context(), metav1.ListOptions{}); err != nil || meta.LenList(list) != items {
+			t.Fatalf("%s: got %v, %v; want %d items", when, list, err, items)
+		}
+	}
+
+	expect("before the kind is installed", 0)
+	installed.Store(true)
+	expect("with one good and one unreadable object", 2)
+	installed.Store(false)
+	if _, err := w.list(t.Context(), metav1.ListOptions{}); !apierrors.IsNotFound(err) {
+		t.Fatalf("the first miss gave %v, so the informer would be emptied", err)
+	}
+	w.notFoundSince = time.Now().Add(-definitionGrace)
+	expect("when it has stayed away", 0)
+}
