@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/ambientd/ambientd/cniserver"
@@ -91,7 +92,7 @@ func newNode(t *testing.T, path ...string) *node {
 	dir, err := os.MkdirTemp("", "cni")
 	must(t, err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
-	runtime := libcni.NewCNIConfigWithCacheDir(append(path, binDir), filepath.Join(dir, "cache"), nil)
+	runtime := libcni.NewCNIConfigWithCacheDir(append(path, binDir), filepath.Join(dir, "cache"), &invoke.DefaultExec{RawExec: &invoke.RawExec{}})
 	return &node{CNIConfig: runtime, t: t, dir: dir, socket: filepath.Join(dir, "cni.sock")}
 }
 
