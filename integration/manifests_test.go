@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"strings"
@@ -84,4 +85,29 @@ func TestUpRefusesBadInputAndLeavesNothing(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestHalfWrittenManifestChangesNothing(t *testing.T) {
+	t.Parallel()
+	namespace, pods := harness.Namespace("shop", true), shopPods()
+	m := harness.Up(t, harness.Options{Manifests: namespace + pods})
+	db := m.Echo("shop/db", echoPort)
+
+	// The first half is valid by itself, and has no pods.
+	file, err := os.Create(filepath.Join(m.Dir, "mesh.yaml"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	if _, err := file.WriteString(namespace); err != nil {
+		t.Fatal(err)
+	}
+	m.Write("later.yaml", harness.Pod("shop/later", "node-1"))
+	m.Eventually("every part to read the directory again", func() error {
+		if pod, _ := m.Info().Pod("shop/later"); !pod.Enrolled {
+			return errors.New("shop/later is not enrolled")
+		}
+		return nil
+	})
+	checkCrossing(t, m, "shop/web", "shop/db", db, 4, inTunnel)
 }
