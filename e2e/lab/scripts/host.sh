@@ -32,6 +32,8 @@ make_cgroups() {
 				cat "$d/../cpuset.cpus" >"$d/cpuset.cpus"; cat "$d/../cpuset.mems" >"$d/cpuset.mems"
 			fi
 		done
+		# By default the scheduler would give the whole cluster the share of one process.
+		if [[ ,$ctl, == *,cpu,* ]]; then echo 8192 >"$top/cpu.shares"; fi
 	done </proc/self/cgroup
 }
 remove_cgroups() {
