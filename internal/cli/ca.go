@@ -24,7 +24,7 @@ func newCACommand(g *globals) *cobra.Command {
 }
 
 func newRotateCommand(g *globals) *cobra.Command {
-	var to, controlNamespace string
+	var to, controlNamespace, secret string
 	var timeout time.Duration
 	var rotation ca.Rotation
 	cmd := &cobra.Command{
@@ -53,7 +53,7 @@ It is safe to stop at any time. Run the command again to resume.`,
 					return fmt.Errorf("--to %s: there is no %s and no %s", to, ca.CertFile, ca.KeyFile)
 				}
 			}
-			if err := findCA(ctx, g, controlNamespace, &rotation); err != nil {
+			if err := findCA(ctx, g, controlNamespace, secret, &rotation); err != nil {
 				return err
 			}
 			rotation.Progress = func(step ca.Step, waits []string) { printRotation(cmd.OutOrStdout(), step, waits) }
@@ -69,11 +69,12 @@ It is safe to stop at any time. Run the command again to resume.`,
 	flags.StringSliceVar(&rotation.Ignore, "ignore", nil, "do not wait for this `place`, as it is printed: node/NAME or vm/NAMESPACE/IP")
 	flags.DurationVar(&timeout, "timeout", 0, "stop waiting after this long (default: never)")
 	flags.StringVar(&controlNamespace, "control-namespace", "istio-system", "the `namespace` in which control runs")
+	flags.StringVar(&secret, "ca-secret", kube.PluggedInSecret, "the `Secret` that control mounts for a CA of your own, if it exists")
 	return cmd
 }
 
 // findCA points a rotation at the CA that control uses.
-func findCA(ctx context.Context, g *globals, namespace string, rotation *ca.Rotation) error {
+func findCA(ctx context.Context, g *globals, namespace, pluggedIn string, rotation *ca.Rotation) error {
 	if sb := g.sandbox(); sb != nil {
 		info, err := sb.Info(ctx)
 		if err != nil {
@@ -87,10 +88,10 @@ func findCA(ctx context.Context, g *globals, namespace string, rotation *ca.Rota
 		return err
 	}
 	store := kube.Store{Cluster: client, Namespace: namespace, Secret: kube.SelfMadeSecret}
-	if _, err := cluster.Get(ctx, client, cluster.Secrets, namespace, kube.PluggedInSecret); err == nil {
-		store.Secret, rotation.Settle = kube.PluggedInSecret, mountDelay
+	if _, err := cluster.Get(ctx, client, cluster.Secrets, namespace, pluggedIn); err == nil {
+		store.Secret, rotation.Settle = pluggedIn, mountDelay
 	} else if !apierrors.IsNotFound(err) {
-		return fmt.Errorf("look for Secret %s/%s: %w", namespace, kube.PluggedInSecret, err)
+		return fmt.Errorf("look for Secret %s/%s: %w", namespace, pluggedIn, err)
 	}
 	rotation.Store = store
 	return nil
