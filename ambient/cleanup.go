@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"strconv"
 	"time"
 
 	"github.com/ambientd/ambientd/ambient/status"
@@ -103,9 +101,13 @@ func (c *cleaner) removePlugin() error {
 // removePodRules goes by the kernel alone, so it needs no list of pods. With
 // free unset, it leaves alone any pod that istio-cni does not capture.
 func (c *cleaner) removePodRules(free bool) error {
-	paths, err := c.namespacePaths()
+	_, dirErr := os.Stat(c.args.NetnsDir)
+	if _, procErr := os.Stat(c.args.ProcDir); dirErr != nil && procErr != nil {
+		return fmt.Errorf("look for pods: %w", errors.Join(dirErr, procErr))
+	}
+	var err error
 	seen := map[netns.ID]bool{c.host.ID(): true}
-	for _, path := range paths {
+	for path := range namespacePaths(c.args) {
 		if id, ok := idAt(path); !ok || seen[id] {
 			continue
 		}
@@ -139,24 +141,6 @@ func (c *cleaner) removeFrom(ns *netns.NS, free bool) error {
 	}
 	*count++
 	return nil
-}
-
-func (c *cleaner) namespacePaths() ([]string, error) {
-	mounted, dirErr := os.ReadDir(c.args.NetnsDir)
-	processes, procErr := os.ReadDir(c.args.ProcDir)
-	if dirErr != nil && procErr != nil {
-		return nil, fmt.Errorf("look for pods: %w", errors.Join(dirErr, procErr))
-	}
-	var paths []string
-	for _, entry := range mounted {
-		paths = append(paths, filepath.Join(c.args.NetnsDir, entry.Name()))
-	}
-	for _, entry := range processes {
-		if _, err := strconv.Atoi(entry.Name()); err == nil {
-			paths = append(paths, filepath.Join(c.args.ProcDir, entry.Name(), "ns/net"))
-		}
-	}
-	return paths, nil
 }
 
 // removeAnnotations strips the annotation from each pod that nobody captures.

@@ -109,8 +109,9 @@ func (h *K8sHandlers) lockPod(ctx context.Context, call cniserver.Sandbox) (*pod
 			return nil, fmt.Errorf("%w: cannot tell whether pod %s/%s belongs in the mesh: %w",
 				cniserver.ErrTryAgain, call.PodNamespace, call.PodName, err)
 		}
-		if p, namespace, err = h.fetch(ctx, call); err != nil {
-			p = h.cached(call, err)
+		var fetchErr error
+		if p, namespace, fetchErr = h.fetch(ctx, call); fetchErr != nil {
+			p, err = h.cached(call, fetchErr), fetchErr
 		}
 	}
 }

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net/netip"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect"
 	"github.com/ambientd/ambientd/ztunnelapi"
@@ -80,6 +82,16 @@ func (d *MeshDataplane) Backend() redirect.Backend { return d.rules.Backend() }
 
 // Proxies returns the number of connected proxies.
 func (d *MeshDataplane) Proxies() int { return d.zds.Proxies() }
+
+func (d *MeshDataplane) hostHasIPv6() bool {
+	fd, err := d.host.Socket(unix.AF_INET6, unix.SOCK_STREAM, 0)
+	if err != nil {
+		return false
+	}
+	unix.Close(fd)
+	host, err := d.rules.Inspect(d.host)
+	return err != nil || host.IPv6
+}
 
 // addPod captures a pod. The rules go in last, so that a running pod's first
 // redirected connection finds a listener, and its probes never miss.

@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -132,7 +133,7 @@ func (h *K8sHandlers) capture(ctx context.Context, p *podRecord, pod meshPod, sp
 	}
 	if box.applied == nil && (box.fresh || spare) {
 		h.metrics.countEnrollment(box.fresh)
-		h.log.Debug("captured", "pod", p.name(), "netns", box.ns)
+		h.log.Info("captured a pod", "pod", p.name(), "netns", box.ns)
 	}
 	box.applied, box.suspect, box.unsurveyed = &pod.capture, nil, !box.fresh
 	p.captured = true
@@ -153,8 +154,10 @@ func (h *K8sHandlers) maintain(ctx context.Context, p *podRecord, pod meshPod) (
 		return h.repair(ctx, p, pod, drift{causeListeners, "the proxy accepted the pod but does not listen in it"})
 	}
 	p.sandbox.suspect, p.sandbox.reopened = nil, 0
-	result, _ := h.served(p, nil)
-	return result, h.surveyConnections(p, pod)
+	if err = h.surveyConnections(p, pod); err == nil {
+		p.sandbox.checkedAt = time.Now()
+	}
+	return outcome{state: status.StateEnrolled, annotation: status.Enabled}, err
 }
 
 // served gives the outcome for a captured pod from the proxy's answer.

@@ -3,6 +3,7 @@ package ambient
 import (
 	"log/slog"
 	"maps"
+	"reflect"
 	"slices"
 	"strconv"
 	"sync"
@@ -36,8 +37,8 @@ type K8sHandlers struct {
 	created time.Time
 	// started is closed once every pod that was there at the start has been reconciled.
 	started chan struct{}
-	// passStart is when the running pass began, in Unix nanoseconds, or 0.
-	passStart atomic.Int64
+	// passMoved is when the running pass last made progress, in Unix nanoseconds, or 0.
+	passMoved atomic.Int64
 	hostFault atomic.Pointer[error]
 	// uninstalling makes every pod a non-member.
 	uninstalling atomic.Bool
@@ -98,8 +99,16 @@ func (h *K8sHandlers) podChanged(before, after *corev1.Pod) {
 		p.object.Store(after)
 		p.watched.Store(true)
 		p.deleted.Store(false)
-		h.dirty.Add(p.uid)
+		if before == nil || differs(*before, *after) {
+			h.dirty.Add(p.uid)
+		}
 	}
+}
+
+// differs compares two trimmed pods. Most of a kubelet's updates change nothing that is left in them.
+func differs(a, b corev1.Pod) bool {
+	a.ResourceVersion = b.ResourceVersion
+	return !reflect.DeepEqual(a, b)
 }
 
 // namespaceChanged ignores deletions: the namespace's pods keep their last

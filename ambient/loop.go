@@ -22,7 +22,7 @@ const (
 	parallelPods = 16
 	// podTimeout bounds one reconciliation's wait for the proxy.
 	podTimeout = 15 * time.Second
-	// stuckAfter is how long work on one pod, or one pass, may take before liveness fails.
+	// stuckAfter is how long work on one pod, or a pass, may stand still before liveness fails.
 	stuckAfter = 2 * time.Minute
 )
 
@@ -62,25 +62,9 @@ func (h *K8sHandlers) start(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// run reconciles pods as they become dirty, and makes them all dirty at each sweep.
+// run reconciles pods as they become dirty.
 func (h *K8sHandlers) run(ctx context.Context) {
-	var sweeper sync.WaitGroup
-	defer sweeper.Wait()
-	sweeper.Go(func() {
-		defer h.dirty.ShutDown()
-		ticker := time.NewTicker(h.args.RepairInterval)
-		defer ticker.Stop()
-		for {
-			select {
-			case <-ctx.Done():
-				return
-			case <-ticker.C:
-				h.markAllDirty()
-				h.repairHost()
-			}
-		}
-	})
-
+	defer context.AfterFunc(ctx, h.dirty.ShutDown)()
 	for ctx.Err() == nil {
 		h.pass(ctx, h.takeDirty())
 	}
@@ -106,13 +90,15 @@ func (h *K8sHandlers) takeDirty() []*podRecord {
 // pass reconciles pods. Those whose network namespace must be searched for
 // share one scan of the node, which is what makes enrolling many pods quick.
 func (h *K8sHandlers) pass(ctx context.Context, pods []*podRecord) {
-	h.passStart.Store(time.Now().UnixNano())
-	defer h.passStart.Store(0)
+	moved := func() { h.passMoved.Store(time.Now().UnixNano()) }
+	moved()
+	defer h.passMoved.Store(0)
 
 	var mu sync.Mutex
 	var lost []*podRecord
 	var wanted []netns.Pod
 	eachPod(pods, func(p *podRecord) {
+		defer moved()
 		if errors.Is(h.visit(ctx, p, nil), errNeedsSearch) {
 			mu.Lock()
 			defer mu.Unlock()
@@ -125,7 +111,10 @@ func (h *K8sHandlers) pass(ctx context.Context, pods []*podRecord) {
 	}
 	result := search(h.args, wanted)
 	defer result.close()
-	eachPod(lost, func(p *podRecord) { _ = h.visit(ctx, p, result) })
+	eachPod(lost, func(p *podRecord) {
+		defer moved()
+		_ = h.visit(ctx, p, result)
+	})
 }
 
 // visit reconciles a pod, whose lock the caller holds, and schedules a retry if that fails.
@@ -162,34 +151,6 @@ func eachPod(pods []*podRecord, f func(*podRecord)) {
 	_ = group.Wait()
 }
 
-func (h *K8sHandlers) syncHost() (differed bool, err error) {
-	differed, err = h.dataplane.probes.sync()
-	if err != nil {
-		err = fmt.Errorf("write the host's rules for kubelet probes: %w", err)
-		if h.hostFault.Swap(&err) == nil {
-			h.log.Error("kubelet probes may fail", "error", err)
-		}
-		return false, err
-	}
-	h.hostFault.Store(nil)
-	return differed, nil
-}
-
-// repairHost repairs in place whatever the mode, since no one pod is at fault.
-func (h *K8sHandlers) repairHost() {
-	repaired, err := h.syncHost()
-	if err != nil || repaired {
-		h.metrics.countRepair(RepairInPlace, causeHost, err)
-	}
-	if repaired {
-		const message = "Restored the host's rules for kubelet probes"
-		h.log.Warn(message)
-		node := &corev1.Node{}
-		node.Name = h.args.NodeName
-		h.client.Event(node, corev1.EventTypeWarning, "HostRulesRepaired", message)
-	}
-}
-
 func (h *K8sHandlers) hasStarted() bool {
 	select {
 	case <-h.started:
@@ -219,7 +180,7 @@ func (h *K8sHandlers) healthy(now time.Time) error {
 			return fmt.Errorf("work on pod %s has been stuck for over %s", p.name(), stuckAfter)
 		}
 	}
-	if stuck(h.passStart.Load()) {
+	if stuck(h.passMoved.Load()) {
 		return fmt.Errorf("a pass over the node's pods has been stuck for over %s", stuckAfter)
 	}
 	return nil

@@ -30,6 +30,9 @@ func (h *K8sHandlers) reconcile(ctx context.Context, p *podRecord, found *search
 		return nil
 	}
 
+	if p.sandbox != nil {
+		p.sandbox.beginCheck()
+	}
 	before := p.last()
 	after, err := h.converge(ctx, p, found)
 	if errors.Is(err, errNeedsSearch) {
@@ -99,6 +102,10 @@ func (h *K8sHandlers) converge(ctx context.Context, p *podRecord, found *searchR
 		return unchanged(status.StateFailed), errNotFound
 	case p.decision.Member:
 		p.awaitsAdd = p.awaitsAdd || !p.captured
+		if !p.endedAt.IsZero() && pod.DeletionTimestamp == nil {
+			// The next sandbox must not inherit this one's annotation.
+			return outcome{state: status.StateWaiting}, nil
+		}
 		return unchanged(status.StateWaiting), nil
 	}
 	if p.last().state != status.StateOutside {
@@ -143,6 +150,7 @@ func (h *K8sHandlers) unenroll(ctx context.Context, p *podRecord) (outcome, erro
 	if held.Backend != "" || held.Istio || p.captured && p.decision.Reason != membership.Sidecar {
 		// From here on, rules that are missing or incomplete are not drift.
 		p.sandbox.applied = nil
+		p.sandbox.removeWire()
 		if err := h.dataplane.removePod(ctx, p.uid, p.sandbox.ns); err != nil {
 			return failed, err
 		}
@@ -153,6 +161,7 @@ func (h *K8sHandlers) unenroll(ctx context.Context, p *podRecord) (outcome, erro
 	} else {
 		h.release(ctx, p.uid)
 	}
+	p.sandbox.removeWire()
 	*p.sandbox = sandbox{ns: p.sandbox.ns, path: p.sandbox.path, cni: p.sandbox.cni, ips: p.sandbox.ips, clean: true}
 	p.captured, p.awaitsAdd, p.announced = false, false, nil
 	return outcome{state: status.StateOutside}, nil

@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/ambient/internal/tripwire"
 	"github.com/ambientd/ambientd/cniserver"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect"
@@ -31,7 +32,7 @@ var (
 // sandbox is a pod's network namespace, and what is known to be in it.
 type sandbox struct {
 	ns *netns.NS
-	// path is where the runtime keeps ns. It is empty if ns was found through /proc.
+	// path is where the runtime keeps ns, or its link under a process of the pod.
 	path string
 	// cni is the ADD that announced the sandbox, or nil if a search found it.
 	cni *cniserver.Sandbox
@@ -48,6 +49,10 @@ type sandbox struct {
 	// unsurveyed says that connections may predate the rules; plaintext counts those that do.
 	unsurveyed bool
 	plaintext  int
+
+	// wire trips on any change since checkedAt, when a full check found all well.
+	wire      *tripwire.Wire
+	checkedAt time.Time
 
 	// suspect is drift that was first seen at suspectAt and has not been repaired.
 	suspect   *drift
@@ -136,7 +141,7 @@ func (h *K8sHandlers) adoptFound(ctx context.Context, p *podRecord, next *sandbo
 // outranks any search.
 func (h *K8sHandlers) adoptAnnounced(ctx context.Context, p *podRecord, next *sandbox) {
 	if held := p.sandbox; held != nil && held.ns.ID() == next.ns.ID() {
-		_ = held.ns.Close()
+		held.close()
 	} else {
 		h.endSandbox(ctx, p)
 	}
@@ -173,7 +178,7 @@ func (h *K8sHandlers) dropSandbox(p *podRecord) {
 		delete(h.owners, id)
 	}
 	h.mu.Unlock()
-	_ = p.sandbox.ns.Close()
+	p.sandbox.close()
 	p.sandbox = nil
 }
 

@@ -2,8 +2,10 @@ package ambient
 
 import (
 	"fmt"
+	"iter"
 	"os"
 	"path/filepath"
+	"strconv"
 	"sync"
 
 	"github.com/ambientd/ambientd/netns"
@@ -24,15 +26,40 @@ func search(args *AmbientArgs, pods []netns.Pod) *searchResult {
 		err = fmt.Errorf("search for the pod's network namespace: %w", err)
 	}
 	result := &searchResult{found: found, err: err, paths: map[netns.ID]string{}}
-	// Without the directory, namespaces are found through /proc and have no path.
-	entries, _ := os.ReadDir(args.NetnsDir)
-	for _, entry := range entries {
-		path := filepath.Join(args.NetnsDir, entry.Name())
-		if id, ok := idAt(path); ok {
+	for _, ns := range found {
+		result.paths[ns.ID()] = ""
+	}
+	// A path makes it cheap to tell later that the namespace is still in use.
+	missing := len(result.paths)
+	for path := range namespacePaths(args) {
+		if missing == 0 {
+			break
+		}
+		id, _ := idAt(path)
+		if known, wanted := result.paths[id]; wanted && known == "" {
 			result.paths[id] = path
+			missing--
 		}
 	}
 	return result
+}
+
+// namespacePaths yields the runtime's mounts and then each process's namespace. Either directory may be missing.
+func namespacePaths(args *AmbientArgs) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		mounts, _ := os.ReadDir(args.NetnsDir)
+		for _, entry := range mounts {
+			if !yield(filepath.Join(args.NetnsDir, entry.Name())) {
+				return
+			}
+		}
+		processes, _ := os.ReadDir(args.ProcDir)
+		for _, entry := range processes {
+			if _, err := strconv.Atoi(entry.Name()); err == nil && !yield(filepath.Join(args.ProcDir, entry.Name(), "ns/net")) {
+				return
+			}
+		}
+	}
 }
 
 func (r *searchResult) take(uid string) *sandbox {

@@ -90,6 +90,10 @@ func (s *Server) Run(ctx context.Context) (err error) {
 	}
 	s.args.Logger.Info("agent starting", "node", s.args.NodeName, "backend", s.Dataplane.Backend(), "repair", s.args.RepairMode)
 
+	if s.args.IPv6 && !s.Dataplane.hostHasIPv6() {
+		s.args.Logger.Info("this node has no IPv6; pods that have none are captured on IPv4 alone")
+	}
+
 	// The sockets and watches outlive ctx, because an uninstall needs them.
 	servicesCtx, stopServices := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopServices()
@@ -133,6 +137,7 @@ func (s *Server) work(ctx context.Context) {
 	s.args.Logger.Info("agent started", "pods", len(s.Handlers.all()))
 	var workers sync.WaitGroup
 	workers.Go(func() { s.Handlers.run(ctx) })
+	workers.Go(func() { s.Handlers.runSweeps(ctx) })
 	workers.Go(func() { s.Handlers.runPublisher(ctx) })
 	workers.Go(func() { every(ctx, 100*time.Millisecond, func() { s.ready.Store(s.Ready() == nil) }) })
 	workers.Go(func() { every(ctx, 500*time.Millisecond, func() { s.node.liftTaint(ctx, s.canEnroll) }) })

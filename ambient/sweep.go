@@ -1,0 +1,107 @@
+package ambient
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/ambientd/ambientd/ambient/internal/tripwire"
+	"github.com/ambientd/ambientd/netns/redirect"
+)
+
+// rereadAfter is how long a pod goes without a full check while nothing is
+// announced in it. It bounds drift that the kernel keeps quiet about, such as a sysctl.
+const rereadAfter = 2 * time.Minute
+
+// runSweeps marks, at each interval, every pod that may have drifted.
+func (h *K8sHandlers) runSweeps(ctx context.Context) {
+	ticker := time.NewTicker(h.args.RepairInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		for _, p := range h.all() {
+			if !h.isUndisturbed(p) {
+				h.dirty.Add(p.uid)
+			}
+		}
+		h.repairHost()
+	}
+}
+
+// isUndisturbed reports whether an enrolled pod is sure to be as its last full check found it.
+func (h *K8sHandlers) isUndisturbed(p *podRecord) bool {
+	if !p.mu.TryLock() {
+		return false
+	}
+	defer p.mu.Unlock()
+	box := p.sandbox
+	if box == nil || box.wire == nil || time.Since(box.checkedAt) > rereadAfter || box.plaintext > 0 {
+		return false
+	}
+	ports := []uint16{redirect.OutboundPort, redirect.HBONEPort}
+	if !box.applied.Ingress {
+		ports = append(ports, redirect.InboundPort)
+	}
+	if box.applied.DNS {
+		ports = append(ports, redirect.DNSPort)
+	}
+	return !box.wire.Tripped() && box.isMounted() && h.dataplane.zds.Served(p.uid) == nil &&
+		tripwire.Listens(box.ns, redirect.ProxyMark, redirect.MarkMask, ports...)
+}
+
+// beginCheck precedes every look at a sandbox. A sandbox that gets no wire has a full check at each sweep.
+func (s *sandbox) beginCheck() {
+	s.checkedAt = time.Time{}
+	switch {
+	case s.wire != nil:
+		s.wire.Reset()
+	case s.applied != nil:
+		s.wire, _ = tripwire.New(s.ns)
+	}
+}
+
+func (s *sandbox) removeWire() {
+	if s.wire != nil {
+		s.wire.Close()
+		s.wire = nil
+	}
+}
+
+func (s *sandbox) close() {
+	s.removeWire()
+	_ = s.ns.Close()
+}
+
+func (h *K8sHandlers) syncHost() (differed bool, err error) {
+	differed, err = h.dataplane.probes.sync()
+	if err != nil {
+		err = fmt.Errorf("write the host's rules for kubelet probes: %w", err)
+		if h.hostFault.Swap(&err) == nil {
+			h.log.Error("kubelet probes may fail", "error", err)
+		}
+		return false, err
+	}
+	h.hostFault.Store(nil)
+	return differed, nil
+}
+
+// repairHost repairs in place whatever the mode, since no one pod is at fault.
+func (h *K8sHandlers) repairHost() {
+	repaired, err := h.syncHost()
+	if err != nil || repaired {
+		h.metrics.countRepair(RepairInPlace, causeHost, err)
+	}
+	if repaired {
+		const message = "Restored the host's rules for kubelet probes"
+		h.log.Warn(message)
+		node := &corev1.Node{}
+		node.Name = h.args.NodeName
+		h.client.Event(node, corev1.EventTypeWarning, "HostRulesRepaired", message)
+	}
+}
