@@ -1,0 +1,338 @@
+package ambient
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/ambientd/ambientd/ambient/membership"
+	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/cniserver"
+	"github.com/ambientd/ambientd/netns"
+	"github.com/ambientd/ambientd/ztunnelapi"
+)
+
+// addBriefly is an ADD whose caller soon gives up.
+func (p *testPod) addBriefly() error {
+	ctx, cancel := context.WithTimeout(p.n.t.Context(), 300*time.Millisecond)
+	defer cancel()
+	return p.n.server.Handlers.Add(ctx, p.call)
+}
+
+func wantTryAgain(t *testing.T, err error) {
+	t.Helper()
+	if !errors.Is(err, cniserver.ErrTryAgain) {
+		t.Fatalf("got %v, want an answer to try again", err)
+	}
+}
+
+func TestAPodIsCapturedAndServedWhenAddReturns(t *testing.T) {
+	n := runningNode(t)
+	p := n.createPod("mesh/web").newSandbox()
+	must(t, p.add())
+
+	equal(t, "a connection", p.dialOut(), outbound)
+	equal(t, "a lookup", p.lookUp(), proxyDNS)
+	equal(t, "a probe", p.probe(), probed)
+	equal(t, "identity", n.proxy.served()[p.uid].Workload, ztunnelapi.Workload{UID: p.uid, Name: "web", Namespace: "mesh", ServiceAccount: "account"})
+	p.awaitAnnotation(status.Enabled)
+	equal(t, "enrolments", n.metric(`ambientd_agent_enrollments_total{trigger="cni"}`), 1)
+
+	must(t, p.add())
+	equal(t, "restarts after a repeated ADD", n.proxy.timesStopped(p), 0)
+}
+
+func TestPodsThatDoNotBelongAreLeftAloneAndTheReasonIsReported(t *testing.T) {
+	n := runningNode(t)
+	n.label("kube-system", true)
+	optOut := func(pod *corev1.Pod) { pod.Labels = map[string]string{membership.ModeLabel: membership.ModeNone} }
+	pods := map[membership.Reason]*testPod{
+		membership.NotSelected:       n.startPod("plain/web"),
+		membership.ExcludedNamespace: n.startPod("kube-system/dns"),
+		membership.OptedOut:          n.startPod("mesh/out", optOut),
+		membership.Sidecar:           n.startPod("mesh/sidecar", annotated(membership.SidecarAnnotation, "{}")),
+		membership.HostNetwork:       n.startPod("mesh/host", func(pod *corev1.Pod) { pod.Spec.HostNetwork = true }),
+	}
+	n.settle()
+	for reason, p := range pods {
+		p.awaitOutside()
+		equal(t, p.name+"'s tables", tables(t, p.ns), "")
+		equal(t, p.name+"'s reason", p.report().Membership.Reason, reason)
+		equal(t, p.name+"'s state", p.report().State, status.StateOutside)
+	}
+	equal(t, "pods in the proxy", len(n.proxy.served()), 0)
+}
+
+func TestAddNeverPassesAPodThatItCannotLookUp(t *testing.T) {
+	n := runningNode(t)
+	n.api.lag("pods", true)
+	n.api.failAll(http.StatusInternalServerError)
+	p := n.createPod("mesh/web").newSandbox()
+	wantTryAgain(t, p.addBriefly())
+
+	failures := 0
+	n.api.setFault(func(*http.Request) int {
+		if failures++; failures <= 2 {
+			return http.StatusInternalServerError
+		}
+		return 0
+	})
+	must(t, p.add())
+	equal(t, "a connection", p.dialOut(), outbound)
+}
+
+func TestAddAnswersFromTheCacheWhileTheAPIServerIsDown(t *testing.T) {
+	n := runningNode(t)
+	plain, meshed := n.createPod("plain/web").newSandbox(), n.createPod("mesh/web").newSandbox()
+	n.settle()
+	n.api.failAll(hang)
+
+	must(t, plain.add())
+	must(t, meshed.add())
+	equal(t, "the plain pod's connection", plain.dialOut(), direct)
+	equal(t, "the meshed pod's connection", meshed.dialOut(), outbound)
+	n.api.setFault(nil)
+	meshed.awaitEnrolled()
+}
+
+func TestNoAddFailsWhileTheAgentsTokenIsRefused(t *testing.T) {
+	n := runningNode(t)
+	n.api.failAll(http.StatusUnauthorized)
+	var pods []*testPod
+	for i := range 5 {
+		pods = append(pods, n.startPod(fmt.Sprint("mesh/web-", i)))
+		equal(t, "a connection", pods[i].dialOut(), outbound)
+	}
+	n.api.setFault(nil)
+	for _, p := range pods {
+		p.awaitEnrolled()
+	}
+}
+
+func TestAddReadsPastALaggingWatch(t *testing.T) {
+	n := runningNode(t)
+	n.api.lag("pods", true)
+	n.api.lag("namespaces", true)
+	n.label("plain", true)
+	p := n.startPod("plain/web")
+	p.awaitEnrolled()
+
+	n.api.lag("pods", false)
+	eventually(t, "the watch shows the pod", n.server.Handlers.record(p.uid).watched.Load)
+	n.server.Handlers.pass(t.Context(), n.server.Handlers.all())
+	n.api.lag("namespaces", false)
+	n.settle()
+	equal(t, "times the stale caches un-enrolled the pod", n.proxy.timesStopped(p), 0)
+
+	n.label("plain", false)
+	p.awaitOutside()
+}
+
+func TestAPodRecreatedUnderItsNameIsNotTakenForTheOldOne(t *testing.T) {
+	for _, runtimeSendsUID := range []bool{true, false} {
+		t.Run(fmt.Sprint("uid=", runtimeSendsUID), func(t *testing.T) {
+			n := runningNode(t)
+			old := n.enrolledPod("web")
+			n.settle()
+			n.api.lag("pods", true)
+			n.api.patch(old.key(), `{"status":{"phase":"Failed"}}`)
+			n.api.remove(old.key())
+
+			next := n.createPod("mesh/web").newSandbox()
+			if !runtimeSendsUID {
+				next.call.PodUID = ""
+			}
+			must(t, next.add())
+			equal(t, "the proxy serves the new UID", n.proxy.serves(next), true)
+			next.reportRunning().awaitEnrolled()
+
+			// The old pod's end would strip the annotation, if the write went by name.
+			h := n.server.Handlers
+			stale := newPodRecord(h.record(old.uid).object.Load())
+			stale.outcome.Store(&outcome{state: status.StateOutside})
+			must(t, h.publish(t.Context(), stale))
+			equal(t, "the annotation", next.annotation(), status.Enabled)
+
+			n.api.lag("pods", false)
+			eventually(t, "the old pod is released", func() bool { return !n.proxy.serves(old) })
+			next.awaitEnrolled()
+		})
+	}
+}
+
+func TestAStaticPodGoesByItsConfigHashAndOutlivesItsMirror(t *testing.T) {
+	n := runningNode(t)
+	const hash = "0123456789abcdef0123456789abcdef"
+	static := []func(*corev1.Pod){annotated(corev1.MirrorPodAnnotationKey, hash), annotated(configHashAnnotation, hash)}
+	p := n.enrolledPod("static", static...)
+	equal(t, "the sandbox's UID", p.call.PodUID, hash)
+
+	n.api.remove(p.key())
+	n.settle()
+	n.createPod("mesh/static", static...)
+	p.reportRunning().awaitEnrolled()
+	equal(t, "restarts of its proxy", n.proxy.timesStopped(p), 0)
+}
+
+func TestWithoutAProxyAddFailsClosedAndThePodIsPending(t *testing.T) {
+	n := newNode(t)
+	n.start()
+	p := n.createPod("mesh/web").newSandbox()
+	eventually(t, "ADD names the missing proxy", func() bool {
+		err := p.addBriefly()
+		wantTryAgain(t, err)
+		return errors.Is(err, ztunnelapi.ErrNoProxy)
+	})
+	p.awaitAnnotation(status.Pending)
+	p.awaitEvent("EnrollmentPending", "no proxy")
+	if got := p.dialOut(); !strings.Contains(got, "refused") {
+		t.Fatalf("a connection gave %q, want it refused", got)
+	}
+	must(t, n.server.Handlers.Status(t.Context()))
+
+	n.startProxy()
+	p.awaitEnrolled()
+}
+
+func TestAddRefusesWhatIsNotAPodsNamespace(t *testing.T) {
+	n := runningNode(t)
+	p := n.createPod("mesh/web").newSandbox()
+	for path, want := range map[string]error{n.args.HostNetns: netns.ErrHost, n.api.kubeconfig: netns.ErrNotNamespace} {
+		if p.call.Netns = path; !errors.Is(p.add(), want) {
+			t.Errorf("%s: got %v, want %v", path, p.add(), want)
+		}
+	}
+	if p.call.Netns = "relative"; p.add() == nil {
+		t.Error("a relative path was accepted")
+	}
+	equal(t, "the host's tables", tables(t, n.host), "ambientd_host")
+	equal(t, "pods in the proxy", len(n.proxy.served()), 0)
+}
+
+func TestAddFindsTheRuntimesDirectoryWhereverItIsMounted(t *testing.T) {
+	n := runningNode(t, func(a *AmbientArgs) { a.HostRoot = a.ProcDir })
+	n.enrolledPod("web")
+}
+
+func TestEveryEndOfAPodReleasesItsNamespaceAndProxy(t *testing.T) {
+	for name, end := range map[string]func(*testNode, *testPod){
+		"DEL": func(n *testNode, p *testPod) { must(n.t, n.server.Handlers.Del(n.t.Context(), p.call)) },
+		"DEL with no path": func(n *testNode, p *testPod) {
+			must(n.t, n.server.Handlers.Del(n.t.Context(), cniserver.Sandbox{ContainerID: p.call.ContainerID, IfName: "eth0"}))
+		},
+		"DEL after a restart": func(n *testNode, p *testPod) {
+			n.restart()
+			n.awaitProxy()
+			must(n.t, n.server.Handlers.Del(n.t.Context(), p.call))
+		},
+		"GC":         func(n *testNode, _ *testPod) { must(n.t, n.server.Handlers.GC(n.t.Context(), "net", nil)) },
+		"missed DEL": func(_ *testNode, p *testPod) { p.destroySandbox() },
+		"finished": func(n *testNode, p *testPod) {
+			n.api.patch(p.key(), `{"status":{"phase":"Succeeded","podIP":null,"podIPs":null}}`)
+			p.awaitAnnotation("")
+		},
+		"namespace deleted first": func(n *testNode, p *testPod) {
+			n.api.remove("namespaces//mesh")
+			n.settle()
+			equal(n.t, "a connection while the pod remains", p.dialOut(), outbound)
+			n.api.remove(p.key())
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := runningNode(t)
+			p := n.enrolledPod("web")
+			n.settle()
+			end(n, p)
+			eventually(t, "the pod is released", func() bool { return !n.proxy.serves(p) && holds(t, p.ns) == 0 })
+			p.awaitAnnotation("")
+			n.settle()
+			equal(t, "served again", n.proxy.serves(p), false)
+			equal(t, "its rules, which keep a dying pod from sending plaintext", tables(t, p.ns), "ambientd")
+			if got := p.probe(); got == probed {
+				t.Error("the address is still in the probe set")
+			}
+		})
+	}
+}
+
+func TestALateDelOrAnotherNetworksGCSparesTheLiveSandbox(t *testing.T) {
+	n := runningNode(t)
+	p := n.enrolledPod("web")
+	old := p.call
+	p.destroySandbox()
+	must(t, p.newSandbox().add())
+
+	h := n.server.Handlers
+	must(t, h.Del(t.Context(), old))
+	must(t, h.GC(t.Context(), "other", nil))
+	must(t, h.GC(t.Context(), "net", []cniserver.Attachment{{ContainerID: p.call.ContainerID, IfName: "eth0"}}))
+	equal(t, "a connection", p.dialOut(), outbound)
+}
+
+func TestCheckReadsTheKernel(t *testing.T) {
+	n := runningNode(t, func(a *AmbientArgs) { a.RepairMode = RepairOff })
+	plain, flushed, deaf := n.startPod("plain/web"), n.enrolledPod("flushed"), n.enrolledPod("deaf")
+	check := func(p *testPod) error { return n.server.Handlers.Check(t.Context(), p.call) }
+	must(t, errors.Join(check(plain), check(flushed), check(deaf)))
+
+	flushRules(t, flushed.ns)
+	n.proxy.served()[deaf.uid].close()
+	for p, want := range map[*testPod]string{flushed: "no capture rules", deaf: "does not listen"} {
+		if err := check(p); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", p.name, err, want)
+		}
+	}
+}
+
+func TestAnAddressHandedOnKeepsItsProbesWhenTheOldPodIsDeleted(t *testing.T) {
+	n := runningNode(t)
+	old := n.enrolledPod("old")
+	old.destroySandbox()
+	next := n.createPod("mesh/next")
+	next.ip, next.gateway = old.ip, old.gateway
+	must(t, next.newSandbox().add())
+	next.reportRunning()
+	n.settle()
+	n.api.remove(old.key())
+	n.settle()
+	next.awaitEnrolled()
+	equal(t, "pods in the proxy", len(n.proxy.served()), 1)
+}
+
+func TestAddTakesBackANamespaceFoundByAnotherPodsStaleAddress(t *testing.T) {
+	for _, namespace := range []string{"mesh", "plain"} {
+		t.Run(namespace, func(t *testing.T) {
+			n := runningNode(t)
+			owner := n.createPod(namespace + "/owner").newSandbox()
+			stale := n.createPod("mesh/stale")
+			stale.ip, stale.ns = owner.ip, owner.ns
+			stale.reportRunning()
+			eventually(t, "the stale address misleads the search", func() bool { return n.proxy.serves(stale) })
+
+			must(t, owner.add())
+			equal(t, "served under the wrong identity", n.proxy.serves(stale), false)
+			n.settle()
+			equal(t, "served under the wrong identity later", n.proxy.serves(stale), false)
+			if namespace == "mesh" {
+				owner.awaitEnrolled()
+			} else {
+				owner.awaitOutside()
+			}
+		})
+	}
+}
+
+func TestATerminatingPodStaysInTheMesh(t *testing.T) {
+	n := runningNode(t)
+	p := n.enrolledPod("web")
+	n.api.patch(p.key(), fmt.Sprintf(`{"metadata":{"deletionTimestamp":%q}}`, metav1.Now().Format(time.RFC3339)))
+	n.settle()
+	p.awaitEnrolled()
+}
