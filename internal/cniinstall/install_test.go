@@ -149,6 +149,17 @@ func TestSidecarsEntryAddedToTheOwnedFileLastsAsLongAsIstio(t *testing.T) {
 	m.wantChain("00-ambientd.conflist podman@1.0.0: bridge ambient-cni")
 }
 
+func TestSidecarsEntryOutlivesTheOwnedFile(t *testing.T) {
+	m := newMachine(t, Config{Mode: Chained}, files{"87-podman.conflist": podman})
+	m.install()
+	m.config.Mode = Owned
+	in := m.install()
+	must(t, os.WriteFile(filepath.Join(m.config.BinDir, istioPlugin), nil, 0o755))
+	m.write(DefaultOwnedName, appended(m.files()[DefaultOwnedName], istioSidecar))
+	must(t, in.Uninstall())
+	m.wantFiles(files{"87-podman.conflist": appended(podman, istioSidecar)})
+}
+
 func TestReformattedFileIsLeftAlone(t *testing.T) {
 	m := newMachine(t, Config{Mode: Chained}, files{"87-podman.conflist": podman})
 	in := m.install()

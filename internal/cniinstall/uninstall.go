@@ -57,6 +57,9 @@ func (in *Installer) removeEntry(n node, f file) error {
 	rest, original := f.list.without(plugin.isOurs), f.origin().Replaces
 	switch {
 	case n.created(f):
+		if err := in.rehomeSidecars(n, f); err != nil {
+			return err
+		}
 		return removeIfPresent(path)
 	case f.broken != nil && bytes.Contains(f.data, marshal(cniserver.PluginType)):
 		return fmt.Errorf("it names the plugin but cannot be edited: %w", f.broken)
@@ -77,4 +80,19 @@ func (in *Installer) removeEntry(n node, f file) error {
 	default:
 		return writeConfig(path, f.data, rest.bytes(), f.mode)
 	}
+}
+
+// rehomeSidecars moves an istio-cni entry that only the owned file holds into the
+// primary's file, so that new sidecar pods go on being captured.
+func (in *Installer) rehomeSidecars(n node, owned file) error {
+	sidecars, has := in.config.foreign(owned.list).find(plugin.isIstio)
+	primary, exists := n.file(owned.origin().CopyOf)
+	if _, inherited := primary.list.find(plugin.isIstio); !has || inherited || !n.istioBinary {
+		return nil
+	}
+	in.config.Logger.Warn("istio-cni installed itself in the file that is being deleted; restart it", "file", owned.name)
+	if !exists || primary.broken != nil || !isListName(primary.name) {
+		return nil
+	}
+	return writeConfig(filepath.Join(in.config.ConfDir, primary.name), primary.data, primary.list.with(sidecars).bytes(), primary.mode)
 }
