@@ -68,6 +68,9 @@ func awaitGreeting(t *testing.T, path, want string) {
 // asNobody runs f on a thread with another effective user id. The thread is
 // never unlocked, so it ends with f.
 func asNobody(t *testing.T, f func()) {
+	if os.Geteuid() != 0 {
+		t.Skip("needs real root to act as another user")
+	}
 	result := make(chan unix.Errno)
 	go func() {
 		runtime.LockOSThread()
