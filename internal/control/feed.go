@@ -3,6 +3,7 @@ package control
 import (
 	"context"
 	"log/slog"
+	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -108,6 +109,8 @@ func (f *feed) run(ctx context.Context, xds *server.Server, log *slog.Logger) {
 			xds.MarkSynced()
 			f.serving.Store(true)
 			log.Info("the cluster has been read and translated", "took", time.Since(start).Round(time.Millisecond))
+			// The first lists are the most garbage there will ever be.
+			debug.FreeOSMemory()
 		}
 		if configChanged {
 			for _, s := range f.reportsChanged {

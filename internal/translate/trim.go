@@ -11,12 +11,18 @@ import (
 // The functions here drop what translation does not read. Pods, and the objects
 // that grow with them, are nearly all of a control plane's memory.
 
+// Trimmed pods share these, and are read-only.
+var (
+	redirectedAnnotations = map[string]string{annotationRedirection: "enabled"}
+	readyConditions       = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue}}
+)
+
 // TrimPod keeps the parts of a pod that make its workload.
 func TrimPod(pod *corev1.Pod) {
-	redirection, redirected := pod.Annotations[annotationRedirection]
+	redirected := pod.Annotations[annotationRedirection] == "enabled"
 	pod.Annotations, pod.Finalizers = nil, nil
 	if redirected {
-		pod.Annotations = map[string]string{annotationRedirection: redirection}
+		pod.Annotations = redirectedAnnotations
 	}
 	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
 		pod.OwnerReferences = []metav1.OwnerReference{{Kind: owner.Kind, Name: owner.Name, Controller: owner.Controller}}
@@ -29,7 +35,7 @@ func TrimPod(pod *corev1.Pod) {
 	ready := slices.ContainsFunc(pod.Status.Conditions, isReady)
 	pod.Status = corev1.PodStatus{Phase: pod.Status.Phase, PodIP: pod.Status.PodIP, PodIPs: pod.Status.PodIPs}
 	if ready {
-		pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue}}
+		pod.Status.Conditions = readyConditions
 	}
 }
 
