@@ -36,12 +36,12 @@ make_cgroups() {
 		if [[ ,$ctl, == *,cpu,* ]]; then echo 8192 >"$top/cpu.shares"; fi
 	done </proc/self/cgroup
 }
-remove_cgroups() {
+remove_cgroups() { # [HOST]: all of them, or those that HOST made
 	local top _
 	[[ -f $LAB_DIR/cgroups ]] || return 0
 	while read -r top _; do
 		[[ $top == /sys/fs/cgroup/*ambientd-lab-* && -d $top ]] || continue
-		find "$top" -depth -type d -exec rmdir {} + || return 1
+		find "$top/${1:-}" -mindepth $# -depth -type d -exec rmdir {} + || return 1
 	done <"$LAB_DIR/cgroups"
 }
 

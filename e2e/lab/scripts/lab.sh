@@ -48,7 +48,11 @@ poweron() {
 	spawn "$1"; wire_node "$1"
 	await "$1 to boot" test -e "/proc/$(pid_of "$1")/root/lab/bin/runc" -a ! -e "/proc/$(pid_of "$1")/root/old"
 }
-poweroff() { halt "$1"; in_net fabric ip link del "$1" 2>/dev/null || :; }
+poweroff() {
+	halt "$1"
+	await "the cgroups to empty" remove_cgroups "$1"
+	in_net fabric ip link del "$1" 2>/dev/null || : # it goes with its peer, but not at once
+}
 down() {
 	local h
 	for h in "${NODES[@]}" fabric; do halt "$h"; done
