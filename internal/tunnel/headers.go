@@ -91,6 +91,8 @@ func ValidField(f Field) bool {
 	return httpguts.ValidHeaderFieldName(f.Name) && httpguts.ValidHeaderFieldValue(f.Value)
 }
 
+func (l *fieldList) hasRequestFields() bool { return l.method+l.authority+l.scheme+l.path != "" }
+
 func (l *fieldList) validRequest() bool {
 	if l.method == http.MethodConnect {
 		return l.authority != "" && l.scheme+l.path+l.status == "" && !l.malformed
@@ -140,7 +142,7 @@ func (t *Tunnel) onFragment(fragment []byte, last bool) error {
 		return t.streamFault(id, http2.ErrCodeStreamClosed)
 	case t.client && s.Phase == phaseAsked:
 		return t.onResponse(s, list, in.BlockEnd)
-	case !in.BlockEnd || list.malformed:
+	case !in.BlockEnd, list.malformed, list.hasRequestFields(), list.status != "":
 		return t.streamFault(id, http2.ErrCodeProtocol)
 	}
 	s.peerEnded() // trailers
@@ -183,7 +185,7 @@ func (t *Tunnel) onResponse(s *Stream, list *fieldList, ended bool) error {
 	status, err := strconv.Atoi(list.status)
 	switch {
 	case err != nil, len(list.status) != 3, status < 100, list.malformed, list.room < 0,
-		list.method+list.authority+list.scheme+list.path != "", status < 200 && ended:
+		list.hasRequestFields(), status < 200 && ended:
 		return t.streamFault(s.ID, http2.ErrCodeProtocol)
 	case status < 200:
 		return t.charge()

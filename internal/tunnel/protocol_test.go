@@ -80,6 +80,32 @@ func TestMalformedRequestsResetOnlyTheirStream(t *testing.T) {
 	r.open(101)
 }
 
+func TestFaultsOnAnOpenStreamResetOnlyThatStream(t *testing.T) {
+	r := newServer(t, func(c *Config) { c.MaxStreams = 1 })
+	headers := func(id uint32, end bool, fields ...string) error {
+		return r.WriteHeaders(http2.HeadersFrameParam{StreamID: id, EndHeaders: true, EndStream: end, BlockFragment: block(fields...)})
+	}
+	for i, c := range []struct {
+		fault func(id uint32) error
+		want  http2.ErrCode
+	}{
+		{func(id uint32) error { return r.WriteWindowUpdate(id, 0) }, http2.ErrCodeProtocol},
+		{func(id uint32) error { return r.WriteWindowUpdate(id, maxWindow) }, http2.ErrCodeFlowControl},
+		{func(id uint32) error { return headers(id, false, "a", "b") }, http2.ErrCodeProtocol},
+		{func(id uint32) error { return headers(id, true, ":method", "POST") }, http2.ErrCodeProtocol},
+		{func(id uint32) error { return errors.Join(r.WriteData(id, true, nil), r.WriteData(id, false, []byte{0})) }, http2.ErrCodeStreamClosed},
+		{func(id uint32) error { return errors.Join(r.WriteRSTStream(id, 8), r.WriteData(id, false, []byte{0})) }, http2.ErrCodeStreamClosed},
+		{func(id uint32) error { return writeConnect(r.Framer, id+2, "app:80") }, http2.ErrCodeRefusedStream},
+	} {
+		id := uint32(2*i + 1)
+		r.open(id)
+		check(t, c.fault(id))
+		if f := next[*http2.RSTStreamFrame](t, r.peer); f.ErrCode != c.want {
+			t.Errorf("fault %d: reset with %s, want %s", i, f.ErrCode, c.want)
+		}
+	}
+}
+
 func TestDataBeyondTheWindowResetsTheStream(t *testing.T) {
 	r := newServer(t, nil)
 	check(t, writeConnect(r.Framer, 1, "hold:1"))
