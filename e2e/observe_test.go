@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"os/exec"
 	"strings"
 	"sync"
 
@@ -71,7 +72,11 @@ func (c *cluster) cniFiles(node string) map[string]string {
 // watch starts a probe command that runs until told to stop, and then reports.
 func watch[Report any](c *cluster, pod *corev1.Pod, args ...string) (stop func() Report) {
 	c.t.Helper()
-	cmd := c.Command(c.ctx, "kubectl", append([]string{"exec", "-i", "-n", pod.Namespace, pod.Name, "--", "/probe"}, args...)...)
+	return watchCommand[Report](c, args[0], c.Command(c.ctx, "kubectl", append([]string{"exec", "-i", "-n", pod.Namespace, pod.Name, "--", "/probe"}, args...)...))
+}
+
+func watchCommand[Report any](c *cluster, name string, cmd *exec.Cmd) (stop func() Report) {
+	c.t.Helper()
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
 	stdin, err := cmd.StdinPipe()
@@ -86,13 +91,13 @@ func watch[Report any](c *cluster, pod *corev1.Pod, args ...string) (stop func()
 	})
 	out := bufio.NewReader(stdout)
 	if line, _ := out.ReadString('\n'); line != "ready\n" {
-		c.fatalf("probe %s did not start: %v: %s", args[0], wait(), &stderr)
+		c.fatalf("probe %s did not start: %v: %s", name, wait(), &stderr)
 	}
 	return func() (report Report) {
 		c.t.Helper()
 		stdin.Close()
 		if err := errors.Join(json.NewDecoder(out).Decode(&report), wait()); err != nil {
-			c.fatalf("probe %s: %v: %s", args[0], err, &stderr)
+			c.fatalf("probe %s: %v: %s", name, err, &stderr)
 		}
 		return report
 	}

@@ -135,10 +135,11 @@ func TestRootRotatesUnderTrafficAndResumes(t *testing.T) {
 func TestRootRotationWaitsForZtunnelToRenew(t *testing.T) {
 	t.Parallel()
 	ztunnel := harness.Ztunnel(t)
-	ztunnel.Env = []string{"SECRET_TTL=20s", handshakeEachTime}
-	m := harness.Up(t, harness.Options{
-		Manifests: certificateMesh, Proxy: sandbox.Program{Env: []string{handshakeEachTime}}, NodeProxy: map[string]sandbox.Program{"node-2": ztunnel},
-	})
+	m := harness.Up(t, harness.Options{Manifests: certificateMesh, Proxy: sandbox.Program{Env: []string{handshakeEachTime}}})
+	// Its root for control never changes, as if kubelet were slow to update the mount.
+	root := string(catest.Must(os.ReadFile(filepath.Join(m.Info().ClusterState, ca.RootsFile))))
+	ztunnel.Env = []string{"SECRET_TTL=20s", handshakeEachTime, "CA_ROOT_CA=" + root, "XDS_ROOT_CA=" + root}
+	m.Restart(sandbox.Proxy, sandbox.RestartOptions{Node: "node-2", Kill: true, Program: &ztunnel})
 	checkRotation(t, m, func() {
 		if out := m.Ctl("ca", "rotate"); !strings.Contains(out, "node/node-2: the proxy has yet to renew") {
 			t.Errorf("the rotation never waited for ztunnel:\n%s", out)

@@ -64,7 +64,7 @@ func (r *Rotation) Run(ctx context.Context) error {
 func (r *Rotation) update(ctx context.Context, change func(Files, *Bundle) (Files, error)) (result *Bundle, err error) {
 	err = r.Store.Update(ctx, func(f Files) (Files, error) {
 		if f == nil {
-			return nil, errors.New("there is no CA here: control has not started yet, or it uses an outside signer")
+			return nil, errors.New("there is no CA here: control has not started yet, or has its CA from --signer-name or --cacerts")
 		}
 		if result, err = ParseBundle(f); err != nil {
 			return nil, fmt.Errorf("the current CA: %w", err)

@@ -103,10 +103,13 @@ func (s *Service) issue(ctx context.Context, caller authn.Caller, req *caapi.Ist
 	}
 
 	chain, bundle, err := s.o.Authority.Sign(ctx, Request{CSR: csr, URIs: []*url.URL{id.URL()}, TTL: ttl})
-	if errors.Is(err, ErrRefused) {
+	switch {
+	case errors.Is(err, ErrRefused):
 		return nil, status.Error(codes.PermissionDenied, err.Error())
-	} else if err != nil {
+	case errors.Is(err, ErrNotReady):
 		return nil, status.Error(codes.Unavailable, err.Error())
+	case err != nil:
+		return nil, status.Error(codes.Internal, err.Error())
 	}
 	if s.o.Issued != nil {
 		s.o.Issued(caller, id, bundle)

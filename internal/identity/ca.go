@@ -9,12 +9,18 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/ambientd/ambientd/internal/ca/caapi"
 	"github.com/ambientd/ambientd/internal/controlconn"
 	"github.com/ambientd/ambientd/internal/pki"
 )
+
+// replicaTries is how often a request is sent before the backoff. While the API server is down,
+// only a replica that has seen this proxy's token can answer.
+const replicaTries = 3
 
 // caSource asks control or istiod to sign a new key.
 type caSource struct {
@@ -27,8 +33,6 @@ func (s *caSource) address() string { return s.conn.Address }
 
 func (*caSource) Run(ctx context.Context, _ func()) { <-ctx.Done() }
 
-// Fetch dials for each request. Requests are hours apart, and a new connection has the current roots and
-// client certificate and can reach another replica.
 func (s *caSource) Fetch(ctx context.Context, id string) (*Certificate, error) {
 	parsed, err := pki.ParseID(id)
 	if err != nil {
@@ -42,12 +46,10 @@ func (s *caSource) Fetch(ctx context.Context, id string) (*Certificate, error) {
 	if s.impersonate {
 		req.Metadata = &structpb.Struct{Fields: map[string]*structpb.Value{caapi.ImpersonatedIdentity: structpb.NewStringValue(id)}}
 	}
-	conn, err := s.conn.Dial()
-	if err != nil {
-		return nil, err
+	resp, err := s.call(ctx, req)
+	for try := 1; try < replicaTries && status.Code(err) == codes.Unavailable; try++ {
+		resp, err = s.call(ctx, req)
 	}
-	defer conn.Close()
-	resp, err := caapi.NewIstioCertificateServiceClient(conn).CreateCertificate(ctx, req)
 	if err != nil {
 		return nil, fmt.Errorf("CA %s: %w", s.conn.Address, err)
 	}
@@ -56,6 +58,17 @@ func (s *caSource) Fetch(ctx context.Context, id string) (*Certificate, error) {
 		return nil, fmt.Errorf("the answer of CA %s: %w", s.conn.Address, err)
 	}
 	return NewCertificate(id, key, chain, roots)
+}
+
+// call dials for each request. Requests are hours apart, and a new connection has the current roots and
+// client certificate, and can reach another replica.
+func (s *caSource) call(ctx context.Context, req *caapi.IstioCertificateRequest) (*caapi.IstioCertificateResponse, error) {
+	conn, err := s.conn.Dial()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	return caapi.NewIstioCertificateServiceClient(conn).CreateCertificate(ctx, req)
 }
 
 func splitResponse(elements []string) (chain, roots []*x509.Certificate, err error) {

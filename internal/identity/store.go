@@ -53,7 +53,7 @@ type Store struct {
 	mu         sync.RWMutex
 	entries    map[string]*entry
 	running    int           // fetches in flight
-	generation string        // what the CA says that new certificates look like, if it has said
+	generation *string       // what the CA says that new certificates look like, or nil
 	fetched    chan struct{} // closed and replaced when a fetch ends or an entry goes
 }
 
@@ -163,25 +163,30 @@ func (s *Store) Get(ctx context.Context, id string) (*Certificate, error) {
 
 // Adopt renews every certificate that is not of the CA's given generation (see pki.Generation), and returns when
 // none is left. That is how a step of a root rotation reaches this proxy at once.
+// The generation is expected of new certificates until ctx ends.
 // It does nothing unless the certificates come from the CA at that address.
 func (s *Store) Adopt(ctx context.Context, address, generation string) error {
 	if ca, ok := s.source.(interface{ address() string }); !ok || ca.address() != address {
 		return nil
 	}
 	s.mu.Lock()
-	s.generation = generation
+	s.generation = &generation
 	s.mu.Unlock()
+	context.AfterFunc(ctx, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.generation == &generation {
+			s.generation = nil
+		}
+	})
 	s.renewIf(func(c *Certificate) bool { return c.generation != generation })
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.behind() {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
+	for s.behind() && ctx.Err() == nil {
 		s.awaitFetch(ctx)
 	}
-	return nil
+	return ctx.Err()
 }
 
 // behind counts a first fetch in flight too, since its answer may predate the generation. The caller holds mu.
@@ -195,7 +200,7 @@ func (s *Store) behind() bool {
 }
 
 func (s *Store) outdated(cert *Certificate) bool {
-	return s.generation != "" && cert.usableAt(s.now()) && cert.generation != s.generation
+	return s.generation != nil && cert.usableAt(s.now()) && cert.generation != *s.generation
 }
 
 // awaitFetch releases mu until the next announce.

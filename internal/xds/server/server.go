@@ -32,6 +32,10 @@ const (
 	maxRequestSize = 16 << 20 // a resume request lists every resource that the proxy holds
 	// stallTimeout ends a stream that leaves a push unanswered, or sends no first request.
 	stallTimeout = 2 * time.Minute
+	// A proxy that connects costs memory in proportion to the mesh, and all connect at once when a replica dies.
+	// So only maxStarting get their first push at a time. One that is slow loses its turn after startingTime.
+	maxStarting  = 32
+	startingTime = 2 * time.Second
 )
 
 // Type is a kind of resource.
@@ -84,6 +88,7 @@ type Server struct {
 
 	synced     chan struct{}
 	markSynced func()
+	starting   chan struct{}
 
 	mu         sync.RWMutex
 	tables     [typeCount]*table
@@ -96,11 +101,12 @@ func New(o Options) *Server {
 	o.Debounce = cmp.Or(o.Debounce, 50*time.Millisecond)
 	o.MaxDebounce = cmp.Or(o.MaxDebounce, 500*time.Millisecond)
 	s := &Server{
-		options: o,
-		log:     cmp.Or(o.Log, slog.New(slog.DiscardHandler)),
-		dirty:   make(chan struct{}, 1),
-		synced:  make(chan struct{}),
-		streams: map[*stream]struct{}{},
+		options:  o,
+		log:      cmp.Or(o.Log, slog.New(slog.DiscardHandler)),
+		dirty:    make(chan struct{}, 1),
+		synced:   make(chan struct{}),
+		starting: make(chan struct{}, maxStarting),
+		streams:  map[*stream]struct{}{},
 	}
 	s.markSynced = sync.OnceFunc(func() { close(s.synced) })
 	for t := range typeCount {

@@ -212,6 +212,24 @@ func TestSilentProxyIsDroppedAndAnIdleOneIsNot(t *testing.T) {
 	})
 }
 
+func TestProxiesStartAFewAtATimeAndSlowOnesLoseTheirTurn(t *testing.T) {
+	run(t, Options{}, func(b *bed) {
+		b.MarkSynced()
+		start := time.Now()
+		for range maxStarting + 1 {
+			b.connect(nil, nil).expect("")
+		}
+		for range maxStarting {
+			b.connect(nil, nil)
+		}
+		synctest.Wait()
+		b.connect(nil, nil).expect("")
+		if waited := time.Since(start); waited != startingTime {
+			b.t.Errorf("served after %v, want a wait only behind the silent proxies", waited)
+		}
+	})
+}
+
 func TestAcknowledgementsAndRefusalsAreTracked(t *testing.T) {
 	run(t, Options{}, func(b *bed) {
 		b.MarkSynced()

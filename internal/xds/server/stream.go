@@ -29,6 +29,8 @@ type stream struct {
 	proxy Proxy
 	grpc  grpcStream
 	wake  chan struct{}
+	// started gives up the stream's turn among those that are starting.
+	started func()
 
 	mu              sync.Mutex // taken after Server.mu
 	types           [typeCount]subscription
@@ -71,8 +73,16 @@ func (s *Server) DeltaAggregatedResources(g grpcStream) error {
 		return status.Error(codes.Unavailable, "control has not loaded the mesh yet")
 	}
 
+	select {
+	case s.starting <- struct{}{}:
+	case <-g.Context().Done():
+		return nil
+	}
+	st := &stream{grpc: g, wake: make(chan struct{}, 1), started: sync.OnceFunc(func() { <-s.starting })}
+	defer st.started()
+	defer time.AfterFunc(startingTime, st.started).Stop()
+
 	// Only the return of this method unblocks a Recv or a Send, so it cannot wait for these two goroutines.
-	st := &stream{grpc: g, wake: make(chan struct{}, 1)}
 	ended := make(chan error, 2)
 	admitted := make(chan struct{})
 	go func() { ended <- s.receive(st, caller, admitted) }()
@@ -204,6 +214,9 @@ func (s *Server) handle(st *stream, req *discoveryv3.DeltaDiscoveryRequest) erro
 		sub.acked, sub.ackedAt = true, revision
 		if revision == sub.sent {
 			sub.waiting = time.Time{}
+		}
+		if st.types[Address].acked {
+			st.started()
 		}
 	}
 	return nil
