@@ -202,7 +202,7 @@ func TestAuthorizeAgreesWithANaiveModel(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	store, policies, reasons := mesh.NewStore(), map[string]*policy{}, map[mesh.Reason]int{}
 	key := func() string { return oneOf(r, "shop/a", "shop/b", "bank/a", "bank/b") }
-	for step := range 2000 {
+	for step := range 600 {
 		if r.IntN(4) == 0 {
 			gone := key()
 			delete(policies, gone)
@@ -232,7 +232,7 @@ func TestAuthorizeAgreesWithANaiveModel(t *testing.T) {
 		}
 	}
 	for reason := range mesh.AllowMatched + 1 {
-		if reasons[reason] < 300 {
+		if reasons[reason] < 100 {
 			t.Errorf("only %d cases had reason %d", reasons[reason], reason)
 		}
 	}

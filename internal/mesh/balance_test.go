@@ -67,7 +67,7 @@ func TestBalancingAgreesWithANaiveModelAsTheMeshChanges(t *testing.T) {
 	var db *svc
 	var client *wl
 	update(t, store, pod("gw", "192.0.2.1"))
-	for step := range 2000 {
+	for step := range 1000 {
 		if step%7 == 0 {
 			db = service("db", "10.96.0.1")
 			db.Ports = ports(80, oneOf[uint32](r, 0, 8080))

@@ -245,7 +245,7 @@ func decodeService(version string, m *workload.Service) (*Service, error) {
 		}
 	}
 	for _, a := range m.Addresses {
-		if a != nil && a.Length != nil {
+		if a != nil && a.Length != nil && *a.Length != uint32(8*len(a.Address)) {
 			s.CIDRs = append(s.CIDRs, VIP{a.Network, d.prefix(a.Address, *a.Length)})
 		} else {
 			s.VIPs = append(s.VIPs, hostVIP(a.GetNetwork(), d.address(a.GetAddress())))

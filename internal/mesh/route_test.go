@@ -104,7 +104,8 @@ func TestOutboundRoutes(t *testing.T) {
 			mesh: m{db, in("db", with(pod("vm"), &wl{Hostname: "vm.test"}))}, to: "10.96.0.1:80",
 			want: []string{"vm.test: HBONE 203.0.113.9:15008 203.0.113.9:8080 [vm] for db"},
 		},
-		"passthrough": {mesh: m{with(db, passthrough), db1}, opts: mesh.Options{RefuseUnknown: true}, to: "10.96.0.1:7", want: []string{"TCP 10.96.0.1:7 for db"}},
+		"passthrough":                     {mesh: m{with(db, passthrough), db1}, opts: mesh.Options{RefuseUnknown: true}, to: "10.96.0.1:7", want: []string{"TCP 10.96.0.1:7 for db"}},
+		"a range of one address is a VIP": {mesh: m{service("db", "10.0.0.2/32"), db1}, to: "10.0.0.2:80", want: []string{toDB1}},
 		"longest range": {
 			mesh: m{with(service("wide", "0.0.0.0/0"), passthrough), with(service("narrow", "192.0.2.0/24"), passthrough)},
 			to:   "192.0.2.7:80", want: []string{"TCP 192.0.2.7:80 for narrow"},
