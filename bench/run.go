@@ -61,7 +61,7 @@ func run(ctx context.Context, args []string) error {
 	}
 
 	report.summarize()
-	err = errors.Join(ctx.Err(), report.printTable(os.Stdout), report.save(o.out))
+	err = errors.Join(context.Cause(ctx), report.printTable(os.Stdout), report.save(o.out))
 	if len(report.Failures) > 0 {
 		err = errors.Join(err, fmt.Errorf("these failed:\n%s", strings.Join(report.Failures, "\n")))
 	}

@@ -22,7 +22,10 @@ import (
 	"github.com/ambientd/ambientd/internal/xds/workload"
 )
 
-var timeToReady = measure{Name: "time to ready", Unit: "s"}
+var (
+	timeToReady = measure{Name: "time to ready", Unit: "s"}
+	cpuToLoad   = measure{Name: "proxy CPU", Unit: "s"}
+)
 
 func scaleSection(o *options) section {
 	return section{
@@ -83,8 +86,13 @@ func runScale(ctx context.Context, t *testbed) (readings, error) {
 	if err != nil {
 		return nil, err
 	}
-	values[timeToReady] = took.Seconds()
-	return values, nil
+	proxies, err := t.proxies(ctx, across)
+	if err != nil {
+		return nil, err
+	}
+	spent, err := proxies[1:].cpu()
+	values[timeToReady], values[cpuToLoad] = took.Seconds(), spent.Seconds()
+	return values, err
 }
 
 // largeCluster has 10 pods for each Service, 100 for each node and 1,000 for each

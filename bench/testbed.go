@@ -212,7 +212,7 @@ func (t *testbed) renew(ctx context.Context) (err error) {
 	return t.warmUp(ctx)
 }
 
-// proxies returns the processes that carry a path's connections.
+// proxies returns the processes that carry a path's connections, the client's first.
 func (t *testbed) proxies(ctx context.Context, p path) (processes, error) {
 	if t.forwarder != nil {
 		return processes{t.forwarders[clientPod], t.forwarders[p.server]}, nil
