@@ -121,6 +121,22 @@ func TestSandboxNetwork(t *testing.T) {
 	}
 }
 
+// From an enrolled pod every connect succeeds, so a client that was given an
+// IPv6 address would not fall back to a server that listens only on IPv4.
+func TestHeadlessServiceHasOneFamilyByDefault(t *testing.T) {
+	t.Parallel()
+	m := harness.Up(t, harness.Options{Manifests: harness.Namespace("shop", true) + shopPods() + harness.Service("shop/db", "None", echoPort, echoPort)})
+	for _, client := range []string{"legacy/billing", "shop/web"} {
+		m.Eventually("the lookup from "+client, func() error {
+			ips, err := m.Sandbox.Dialer(client).Resolver.LookupNetIP(t.Context(), "ip", "db.shop.svc.cluster.local.")
+			if err == nil && (len(ips) != 1 || ips[0].Unmap() != m.IP("shop/db", 4)) {
+				err = fmt.Errorf("it gave %v", ips)
+			}
+			return err
+		})
+	}
+}
+
 func TestFailedProxyUpgradeLeavesTheOldProxyServing(t *testing.T) {
 	t.Parallel()
 	m := harness.Up(t, harness.Options{Manifests: harness.Namespace("shop", true) + shopPods()})

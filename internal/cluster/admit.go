@@ -185,6 +185,13 @@ func admitService(service *corev1.Service) (faults []error) {
 			families = append(families, corev1.IPv4Protocol)
 		}
 	}
+	if spec.ClusterIP == corev1.ClusterIPNone {
+		// The API server gives a headless Service one family, unless it asks for two or selects no pods.
+		families = []corev1.IPFamily{corev1.IPv4Protocol}
+		if policy := spec.IPFamilyPolicy; policy == nil && len(spec.Selector) == 0 || policy != nil && *policy != corev1.IPFamilyPolicySingleStack {
+			families = append(families, corev1.IPv6Protocol)
+		}
+	}
 	if len(spec.IPFamilies) == 0 {
 		spec.IPFamilies = families
 	}

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/miekg/dns"
@@ -110,5 +111,12 @@ func (s *supervisor) lookUp(name string) (ips []netip.Addr, found bool) {
 			ips = append(ips, podIPs...)
 		}
 	}
+	ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool {
+		family := corev1.IPv6Protocol
+		if ip.Is4() {
+			family = corev1.IPv4Protocol
+		}
+		return !slices.Contains(service.Spec.IPFamilies, family)
+	})
 	return ips, len(ips) > 0
 }
