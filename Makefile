@@ -62,3 +62,24 @@ bench: build
 generate: generate-ca
 generate-ca:
 	$(GO) generate ./internal/ca/caapi
+
+SOAKTIME ?= 30m
+SEED ?= 1
+
+.PHONY: soak
+soak:
+	$(GO) test ./integration/soak -v -count=1 -timeout 0 -soak.duration=$(SOAKTIME) -soak.seed=$(SEED)
+
+# Go fuzzes one target at a time. FUZZTIME is for each of them.
+FUZZTIME ?= 30s
+
+.PHONY: fuzz
+fuzz:
+	grep -r --include='*_test.go' -oE '^func Fuzz\w*' . | sed -E 's|/[^/]*:func | |' | while read -r dir target; do \
+		$(GO) test $$dir -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) || exit; \
+	done
+
+# Needs h2spec on PATH.
+.PHONY: h2spec
+h2spec:
+	$(GO) test -tags h2spec ./hbone -v -count=1 -run H2spec
