@@ -194,6 +194,8 @@ func TestSlowProxyHoldsBackNobodyAndCatchesUp(t *testing.T) {
 			b.t.Errorf("after %d responses the slow proxy holds %v, want %v", responses, slow.held, fast.held)
 		}
 		b.set(pod("big", ""))
+		b.mu.RLock()
+		defer b.mu.RUnlock()
 		if table := b.tables[Address]; table.removed.Len() > 0 || len(table.byName) != len(fast.held) {
 			b.t.Errorf("%d removals are still remembered", table.removed.Len())
 		}
