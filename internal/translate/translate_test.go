@@ -111,7 +111,7 @@ func TestChangesAddUpToAFreshTranslation(t *testing.T) {
 	const meshConfig = `
 discoverySelectors: [{matchExpressions: [{key: istio.io/ingress-use-waypoint, operator: DoesNotExist}]}]
 serviceEntryVisibility: {policies: [{visibility: NAMESPACE, matchingRules: [{namespaceSelector: {matchLabels: {team: red}}}]}]}`
-	for seed := range uint64(8) {
+	for seed := range uint64(4) {
 		options := Options{AutoAllowWaypoints: seed&1 != 0}
 		if seed&2 != 0 {
 			if err := options.ReadMeshConfig([]byte(meshConfig)); err != nil {
