@@ -74,7 +74,18 @@ func (s *sink) run(report func(dropped uint64)) {
 		case <-time.After(writePause):
 		case <-s.stop:
 		}
+		spare = s.shrink(spare)
 	}
+}
+
+// shrink gives back the buffers of a burst once it is over.
+func (s *sink) shrink(spare []byte) []byte {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.pending) == 0 && max(cap(s.pending), cap(spare)) > keptLogBuffer {
+		s.pending, spare = nil, nil
+	}
+	return spare
 }
 
 // write swaps spare for what is pending, writes that, and returns the next spare.
@@ -85,9 +96,6 @@ func (s *sink) write(spare []byte) []byte {
 	s.mu.Unlock()
 	if len(batch) > 0 {
 		_, _ = s.out.Write(batch) // There is nowhere left to report a failure.
-	}
-	if cap(batch) > keptLogBuffer {
-		return nil
 	}
 	return batch[:0]
 }
