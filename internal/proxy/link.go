@@ -156,7 +156,9 @@ func (sh *shard) secureLink(fd int, state linkState, done func(*tunnel.Tunnel, e
 			if err == nil {
 				sh.addLink(l)
 			}
-			done(l.tunnel, err)
+			if done(l.tunnel, err); err == nil && sh.draining {
+				l.tunnel.Drain()
+			}
 		}
 	})
 }

@@ -69,6 +69,9 @@ func (pod *pod) roles() []role {
 func (pod *pod) listen() error {
 	pod.mu.Lock()
 	defer pod.mu.Unlock()
+	for _, sh := range pod.shards {
+		sh.Post(func() { sh.draining = false })
+	}
 	for _, role := range pod.roles() {
 		if slices.ContainsFunc(pod.listeners, func(l *listener) bool { return l.Role == role }) {
 			continue

@@ -20,6 +20,8 @@ type shard struct {
 	links   map[*link]struct{}
 	pool    tunnel.Pool[poolKey]
 	stopped bool
+	// draining is set while the pod has no listeners.
+	draining bool
 
 	described *mesh.Workload // whom baggage describes
 	baggage   string
@@ -47,6 +49,7 @@ func (sh *shard) stop() {
 }
 
 func (sh *shard) drain() {
+	sh.draining = true
 	for l := range sh.links {
 		l.tunnel.Drain()
 	}
