@@ -40,7 +40,7 @@ func (h *K8sHandlers) Add(ctx context.Context, call cniserver.Sandbox) error {
 			err = h.add(ctx, call)
 		}
 	}
-	if errors.Is(err, errPending) {
+	if errors.Is(err, errPending) || err != nil && errors.Is(err, ctx.Err()) {
 		return fmt.Errorf("%w: %w", cniserver.ErrTryAgain, err)
 	}
 	return err
@@ -66,7 +66,11 @@ func (h *K8sHandlers) add(ctx context.Context, call cniserver.Sandbox) error {
 	box.fresh = true
 	defer func() { box.fresh = false }()
 
-	err = h.visit(ctx, p, nil)
+	if p.forgotten {
+		h.dropSandbox(p)
+	} else {
+		err = h.visit(ctx, p, nil)
+	}
 	switch {
 	case p.sandbox != box && p.decision.Member:
 		return fmt.Errorf("%w: pod %s is gone", cniserver.ErrTryAgain, p.name())
@@ -81,7 +85,7 @@ func (h *K8sHandlers) lockPod(ctx context.Context, call cniserver.Sandbox) (*pod
 	select {
 	case <-h.started:
 	case <-ctx.Done():
-		return nil, fmt.Errorf("%w: %w", cniserver.ErrTryAgain, h.ready())
+		return nil, fmt.Errorf("%w: %w", cniserver.ErrTryAgain, errStarting)
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookupLimit)
 	defer cancel()
@@ -186,6 +190,7 @@ func (h *K8sHandlers) GC(ctx context.Context, network string, valid []cniserver.
 func (h *K8sHandlers) endSandboxes(ctx context.Context, pods []*podRecord, ended func(*sandbox) bool) {
 	eachPod(pods, func(p *podRecord) {
 		if p.sandbox != nil && ended(p.sandbox) {
+			p.retired = retirement{p.sandbox.ns.ID(), p.sandbox.path, time.Now()}
 			h.endSandbox(ctx, p)
 			p.captured, p.awaitsAdd = false, true
 			h.dirty.Add(p.uid)
@@ -241,7 +246,7 @@ func (h *K8sHandlers) check(p *podRecord, call cniserver.Sandbox) error {
 // not start on a node that STATUS has made unready.
 func (h *K8sHandlers) Status(context.Context) error {
 	if !h.hasStarted() && time.Since(h.created) > startGrace {
-		return h.ready()
+		return errStarting
 	}
 	return h.healthy(time.Now())
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/nstest"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
@@ -85,7 +86,7 @@ func (p *testPod) showInProc() {
 	cgroup := "0::/../../kubepods-pod" + strings.ReplaceAll(p.uid, "-", "_") + ".slice/cri-containerd-" + strings.Repeat("a", 64) + ".scope\n"
 	must(t, os.WriteFile(filepath.Join(dir, "cgroup"), []byte(cgroup), 0o644))
 	must(t, os.WriteFile(filepath.Join(dir, "stat"), []byte("1 (pause) S"+strings.Repeat(" 1", 30)), 0o644))
-	must(t, os.Symlink(fmt.Sprint("/proc/self/fd/", p.ns.FD()), filepath.Join(dir, "ns/net")))
+	must(t, os.Symlink(nstest.Mount(t, p.ns, dir), filepath.Join(dir, "ns/net")))
 }
 
 // holds counts this process's descriptors for a namespace, less the test's own.

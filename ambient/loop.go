@@ -26,6 +26,8 @@ const (
 	stuckAfter = 2 * time.Minute
 )
 
+var errStarting = errors.New("the node's pods and the namespaces have not been read from the API yet")
+
 // start reconciles the pods that are already on the node. It touches nothing
 // until the watches have listed, so that what the previous agent left keeps
 // working however slow the API server is.
@@ -163,7 +165,7 @@ func (h *K8sHandlers) hasStarted() bool {
 // ready returns nil when the handlers can enrol a pod.
 func (h *K8sHandlers) ready() error {
 	if !h.hasStarted() {
-		return errors.New("the node's pods and the namespaces have not been read from the API yet")
+		return errStarting
 	}
 	if fault := h.hostFault.Load(); fault != nil {
 		return *fault

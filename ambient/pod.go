@@ -13,7 +13,6 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/netns"
 )
 
 const configHashAnnotation = "kubernetes.io/config.hash"
@@ -38,9 +37,9 @@ type podRecord struct {
 	namespace *corev1.Namespace // read directly by ADD, and so perhaps ahead of the watch
 	decision  membership.Decision
 	sandbox   *sandbox
-	// ended is the last sandbox that went away. Its namespace can linger with the pod's address.
-	ended   netns.ID
-	endedAt time.Time
+	// hadSandbox says that an earlier sandbox was seen to end.
+	hadSandbox bool
+	retired    retirement
 	// captured says that rules should be found in the pod: this process wrote
 	// them, or the pod was annotated when the process started.
 	captured bool

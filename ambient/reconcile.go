@@ -96,13 +96,13 @@ func (h *K8sHandlers) converge(ctx context.Context, p *podRecord, found *searchR
 
 	// A pod that has an address but no namespace to be found may be running
 	// with rules that the agent cannot see, so it keeps its proxy and annotation.
-	hidden := len(statusIPs(pod)) > 0 && p.endedAt.IsZero() && pod.DeletionTimestamp == nil
+	hidden := len(statusIPs(pod)) > 0 && !p.hadSandbox && pod.DeletionTimestamp == nil
 	switch {
 	case hidden && (p.decision.Member || p.captured):
 		return unchanged(status.StateFailed), errNotFound
 	case p.decision.Member:
 		p.awaitsAdd = p.awaitsAdd || !p.captured
-		if !p.endedAt.IsZero() && pod.DeletionTimestamp == nil {
+		if p.hadSandbox && pod.DeletionTimestamp == nil {
 			// The next sandbox must not inherit this one's annotation.
 			return outcome{state: status.StateWaiting}, nil
 		}

@@ -62,6 +62,17 @@ func TestTheSweepRepairsAPodInPlace(t *testing.T) {
 	}
 }
 
+func TestASandboxIsCapturedEvenIfItHasTheIDAndPathOfTheLastOne(t *testing.T) {
+	n := runningNode(t)
+	p := n.enrolledPod("web")
+	p.unmount()
+	p.awaitAnnotation("")
+	flushRules(t, p.ns)
+	must(t, p.ns.Mount(p.call.Netns))
+	p.awaitEnrolled()
+	eventually(t, "the repair is counted", func() bool { return n.repairs(RepairInPlace, causeNamespace, "success") == 1 })
+}
+
 func TestAPodThatCannotBeRepairedIsNotShownAsEnrolled(t *testing.T) {
 	n := runningNode(t)
 	p := n.enrolledPod("web")

@@ -20,8 +20,15 @@ import (
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 
-// lingerLimit is how long an ended sandbox's namespace is refused if a search
-// finds it again. The limit is there because the kernel reuses namespace IDs.
+// retirement is a sandbox that the runtime has said is over. Its namespace can
+// linger with the pod's address, so a search refuses it. That is only for
+// lingerLimit, because the kernel reuses the IDs of namespaces.
+type retirement struct {
+	id   netns.ID
+	path string
+	at   time.Time
+}
+
 const lingerLimit = time.Minute
 
 var (
@@ -90,10 +97,6 @@ func (h *K8sHandlers) openSandbox(call cniserver.Sandbox) (*sandbox, error) {
 // first call may return errNeedsSearch; the second brings the search's result.
 func (h *K8sHandlers) locate(ctx context.Context, p *podRecord, found *searchResult) error {
 	held := p.sandbox
-	if held != nil && h.owner(held.ns.ID()) != p.uid {
-		h.endSandbox(ctx, p)
-		held = nil
-	}
 	if held != nil && (held.fresh || held.isMounted() && held.refreshIPs(searchIPs(p))) {
 		return nil
 	}
@@ -126,7 +129,7 @@ func (h *K8sHandlers) adoptFound(ctx context.Context, p *podRecord, next *sandbo
 		_ = next.ns.Close()
 		return true
 	}
-	lingers := id == p.ended && time.Since(p.endedAt) < lingerLimit
+	lingers := id == p.retired.id && next.path == p.retired.path && time.Since(p.retired.at) < lingerLimit
 	if lingers || id == h.dataplane.host.ID() || !h.claimIfFree(id, p.uid) {
 		_ = next.ns.Close()
 		return false
@@ -138,35 +141,40 @@ func (h *K8sHandlers) adoptFound(ctx context.Context, p *podRecord, next *sandbo
 }
 
 // adoptAnnounced makes next the pod's sandbox on the runtime's word, which
-// outranks any search.
+// outranks any search. It may let go of the pod's lock for a while.
 func (h *K8sHandlers) adoptAnnounced(ctx context.Context, p *podRecord, next *sandbox) {
-	if held := p.sandbox; held != nil && held.ns.ID() == next.ns.ID() {
+	id := next.ns.ID()
+	h.mu.Lock()
+	rival := h.records[h.owners[id]]
+	h.owners[id] = p.uid
+	h.mu.Unlock()
+	if rival != nil && rival != p {
+		// The other pod must be done with this namespace before we look into it.
+		// Two pods can each hold the other's, so their locks are never held together.
+		p.unlock()
+		eachPod([]*podRecord{rival}, func(rival *podRecord) {
+			if rival.sandbox != nil && rival.sandbox.ns.ID() == id {
+				h.endSandbox(ctx, rival)
+			}
+		})
+		h.dirty.Add(rival.uid)
+		p.lock()
+	}
+	if held := p.sandbox; held != nil && held.ns.ID() == id {
 		held.close()
 	} else {
 		h.endSandbox(ctx, p)
-	}
-	h.mu.Lock()
-	rival := h.owners[next.ns.ID()]
-	h.owners[next.ns.ID()] = p.uid
-	h.mu.Unlock()
-	if rival != "" && rival != p.uid {
-		// The proxy must not serve this namespace under the other pod's identity.
-		h.release(ctx, rival)
-		h.dirty.Add(rival)
 	}
 	p.sandbox, p.awaitsAdd = next, false
 }
 
 // endSandbox lets go of the pod's namespace, here and in the proxy.
 func (h *K8sHandlers) endSandbox(ctx context.Context, p *podRecord) {
-	if p.sandbox == nil {
-		return
+	if p.sandbox != nil {
+		h.release(ctx, p.uid)
+		h.dropSandbox(p)
+		p.hadSandbox = true
 	}
-	h.release(ctx, p.uid)
-	if id := p.sandbox.ns.ID(); h.owner(id) == p.uid {
-		p.ended, p.endedAt = id, time.Now()
-	}
-	h.dropSandbox(p)
 }
 
 func (h *K8sHandlers) dropSandbox(p *podRecord) {
@@ -188,12 +196,6 @@ func (h *K8sHandlers) release(ctx context.Context, uid string) {
 	if err := h.dataplane.releasePod(ctx, uid); err != nil {
 		h.log.Warn("releasing a pod is incomplete", "uid", uid, "error", err)
 	}
-}
-
-func (h *K8sHandlers) owner(id netns.ID) string {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.owners[id]
 }
 
 func (h *K8sHandlers) claimIfFree(id netns.ID, uid string) bool {
