@@ -32,6 +32,8 @@ func (h *K8sHandlers) enroll(ctx context.Context, p *podRecord) (outcome, error)
 
 	if box.applied != nil {
 		switch err := h.dataplane.rules.Verify(box.ns, *box.applied); {
+		case errors.Is(err, redirect.ErrDrift) && h.lagsItsInterfaces(box):
+			return h.capture(ctx, p, pod, false)
 		case errors.Is(err, redirect.ErrDrift):
 			return h.repair(ctx, p, pod, drift{causeRules, err.Error()})
 		case err != nil:
@@ -67,6 +69,13 @@ func (h *K8sHandlers) enroll(ctx context.Context, p *podRecord) (outcome, error)
 		h.event(p, corev1.EventTypeNormal, "Enrolled", "Added to the mesh while running: "+p.decision.Detail)
 	}
 	return result, err
+}
+
+// lagsItsInterfaces tells a pod's own doing from drift. eBPF programs attach to
+// each interface, so one that Multus or the pod adds later has none yet.
+func (h *K8sHandlers) lagsItsInterfaces(box *sandbox) bool {
+	held, err := h.dataplane.rules.Inspect(box.ns)
+	return err == nil && held.Backend == redirect.EBPF && box.listInterfaces() != box.interfaces
 }
 
 // describe returns the pod as the data plane takes it, and what will not be captured as asked.
@@ -123,6 +132,7 @@ func (h *K8sHandlers) takeOver(ctx context.Context, p *podRecord, pod meshPod) (
 // capture writes the pod's rules, whatever it holds now.
 func (h *K8sHandlers) capture(ctx context.Context, p *podRecord, pod meshPod, spare bool) (outcome, error) {
 	box := p.sandbox
+	interfaces := box.listInterfaces()
 	err := h.dataplane.addPod(ctx, pod, spare)
 	if spare && isRefusal(err) {
 		refusal, _ := errors.AsType[*ztunnelapi.RefusedError](err)
@@ -135,7 +145,8 @@ func (h *K8sHandlers) capture(ctx context.Context, p *podRecord, pod meshPod, sp
 		h.metrics.countEnrollment(box.fresh)
 		h.log.Info("captured a pod", "pod", p.name(), "netns", box.ns)
 	}
-	box.applied, box.suspect, box.unsurveyed = &pod.capture, nil, !box.fresh
+	box.applied, box.interfaces = &pod.capture, interfaces
+	box.suspect, box.unsurveyed = nil, !box.fresh
 	p.captured = true
 	return h.served(p, err)
 }

@@ -117,11 +117,7 @@ func (h *K8sHandlers) namespaceChanged(before, after *corev1.Namespace) {
 	if after == nil || before != nil && maps.Equal(before.Labels, after.Labels) {
 		return
 	}
-	for _, p := range h.all() {
-		if p.object.Load().Namespace == after.Name {
-			h.dirty.Add(p.uid)
-		}
-	}
+	h.markDirty(func(p *podRecord) bool { return p.object.Load().Namespace == after.Name })
 }
 
 func (h *K8sHandlers) recordLocked(pod *corev1.Pod) *podRecord {
@@ -145,9 +141,11 @@ func (h *K8sHandlers) all() []*podRecord {
 	return slices.Collect(maps.Values(h.records))
 }
 
-func (h *K8sHandlers) markAllDirty() {
+func (h *K8sHandlers) markDirty(which func(*podRecord) bool) {
 	for _, p := range h.all() {
-		h.dirty.Add(p.uid)
+		if which(p) {
+			h.dirty.Add(p.uid)
+		}
 	}
 }
 

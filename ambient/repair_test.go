@@ -2,6 +2,7 @@ package ambient
 
 import (
 	"net/http"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/nstest"
+	"github.com/ambientd/ambientd/netns/redirect"
 )
 
 // withoutSweep leaves only events and retries to move a pod along.
@@ -245,4 +247,17 @@ func (n *testNode) reboot(pods ...*testPod) {
 		p.destroySandbox()
 	}
 	flushRules(n.t, n.host)
+}
+
+func TestAnInterfaceAddedLaterIsCapturedAndIsNotDrift(t *testing.T) {
+	nstest.NeedRealRoot(t)
+	n := runningNode(t, withoutSweep, inMode(RepairByDeleting), func(a *AmbientArgs) { a.Backend = redirect.EBPF })
+	p := n.enrolledPod("web")
+	n.settle()
+	nstest.Veth(t, nstest.End{NS: n.host, Name: "second", Addrs: []string{"192.0.2.1/24"}},
+		nstest.End{NS: p.ns, Name: "net1", Addrs: []string{"192.0.2.2/24"}})
+	equal(t, "a connection through it", greeting(p.ns, "tcp", netip.MustParseAddr("192.0.2.1"), 9000), outbound)
+	n.settle()
+	equal(t, "state", p.report().State, status.StateEnrolled)
+	equal(t, "the annotation", p.annotation(), status.Enabled)
 }

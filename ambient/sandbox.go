@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/ambient/internal/tripwire"
@@ -49,8 +51,9 @@ type sandbox struct {
 	fresh bool
 	// clean says that a non-member's namespace was seen to hold no rules.
 	clean bool
-	// applied is what this process last wrote into the namespace.
-	applied *redirect.Config
+	// applied is what this process last wrote into the namespace, and interfaces those it had then.
+	applied    *redirect.Config
+	interfaces string
 	// legacy says that istio-cni's legacy iptables rules are in the namespace.
 	legacy bool
 	// unsurveyed says that connections may predate the rules; plaintext counts those that do.
@@ -226,6 +229,20 @@ func (s *sandbox) refreshIPs(candidates []netip.Addr) bool {
 		s.ips = ips
 	}
 	return len(ips) > 0
+}
+
+// listInterfaces returns a text that differs whenever the interfaces would need other programs.
+func (s *sandbox) listInterfaces() string {
+	var text strings.Builder
+	_ = s.ns.Do(func() error {
+		links, err := netlink.LinkList()
+		for _, link := range links {
+			a := link.Attrs()
+			fmt.Fprintln(&text, a.Index, a.Name, a.MasterIndex, a.Flags&net.FlagUp)
+		}
+		return err
+	})
+	return text.String()
 }
 
 // searchIPs returns the addresses that the API and the runtime give for a pod.

@@ -44,7 +44,7 @@ func NewServer(ctx context.Context, ready *atomic.Bool, pluginSocket string, arg
 		return nil, err
 	}
 	var h *K8sHandlers
-	dataplane, err := newMeshDataplane(&args, func() { h.markAllDirty() })
+	dataplane, err := newMeshDataplane(&args, func() { h.markDirty(func(*podRecord) bool { return true }) })
 	if err != nil {
 		return nil, err
 	}

@@ -11,27 +11,39 @@ import (
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 
-// rereadAfter is how long a pod goes without a full check while nothing is
-// announced in it. It bounds drift that the kernel keeps quiet about, such as a sysctl.
-const rereadAfter = 2 * time.Minute
+const (
+	// rereadAfter is how long a pod goes without a full check while nothing is
+	// announced in it. It bounds drift that the kernel keeps quiet about, such as a sysctl.
+	rereadAfter = 2 * time.Minute
+	// glanceInterval is how soon an announced change is acted on. It also
+	// bounds what a pod that changes its network all the time can cost.
+	glanceInterval = 500 * time.Millisecond
+)
 
-// runSweeps marks, at each interval, every pod that may have drifted.
+// runSweeps marks every pod that may have drifted.
 func (h *K8sHandlers) runSweeps(ctx context.Context) {
-	ticker := time.NewTicker(h.args.RepairInterval)
-	defer ticker.Stop()
+	sweeps, glances := time.NewTicker(h.args.RepairInterval), time.NewTicker(glanceInterval)
+	defer sweeps.Stop()
+	defer glances.Stop()
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-ticker.C:
+		case <-glances.C:
+			h.markDirty(hasTripped)
+		case <-sweeps.C:
+			h.markDirty(func(p *podRecord) bool { return !h.isUndisturbed(p) })
+			h.repairHost()
 		}
-		for _, p := range h.all() {
-			if !h.isUndisturbed(p) {
-				h.dirty.Add(p.uid)
-			}
-		}
-		h.repairHost()
 	}
+}
+
+func hasTripped(p *podRecord) bool {
+	if !p.mu.TryLock() {
+		return false
+	}
+	defer p.mu.Unlock()
+	return p.sandbox != nil && p.sandbox.wire != nil && p.sandbox.wire.Tripped()
 }
 
 // isUndisturbed reports whether an enrolled pod is sure to be as its last full check found it.
