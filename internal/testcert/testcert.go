@@ -57,6 +57,12 @@ func (a *Authority) RootPEM() []byte {
 	return cert
 }
 
+// CACerts returns the files that plug the root into a mesh's CA, by name.
+func (a *Authority) CACerts() map[string][]byte {
+	cert, key := PEM(a.root)
+	return map[string][]byte{"ca-cert.pem": cert, "ca-key.pem": key, "cert-chain.pem": cert, "root-cert.pem": cert}
+}
+
 // PEM encodes a certificate and its key.
 func PEM(c tls.Certificate) (cert, key []byte) {
 	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: c.Leaf.Raw}),
