@@ -148,23 +148,3 @@ func (c *cluster) subscribe(t *testing.T, address string, transport credentials.
 	t.Cleanup(func() { wg.Wait(); conn.Close() })
 	return m
 }
-
-// define installs a definition that takes any content.
-func (c *cluster) define(t *testing.T, group, kind, plural, scope string) {
-	t.Helper()
-	must(t, c.Apply(t.Context(), fmt.Sprintf(`
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata:
-  name: %[3]s.%[1]s
-  annotations: {api-approved.kubernetes.io: "unapproved, for tests", gateway.networking.k8s.io/bundle-version: v1.6.0}
-spec:
-  group: %[1]s
-  scope: %[4]s
-  names: {kind: %[2]s, plural: %[3]s}
-  versions:
-  - {name: v1, served: true, storage: true, subresources: {status: {}}, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
-`, group, kind, plural, scope)))
-	_, err := c.Kubectl(t.Context(), "wait", "--for=condition=Established", "--timeout=2m", "crd/"+plural+"."+group)
-	must(t, err)
-}

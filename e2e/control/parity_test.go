@@ -36,8 +36,7 @@ func TestResourcesEqualIstiods(t *testing.T) {
 	istiod, charts := lab.Peer(t, "ISTIOD_BIN"), lab.Peer(t, "ISTIO_CHARTS_DIR")
 	c := newCluster(t)
 	must(t, c.InstallIstioCRDs(t.Context(), charts))
-	c.define(t, "gateway.networking.k8s.io", "Gateway", "gateways", "Namespaced")
-	c.define(t, "gateway.networking.k8s.io", "GatewayClass", "gatewayclasses", "Cluster")
+	must(t, c.DefineGateways(t.Context()))
 	api := newObjects(t, c)
 
 	cases, err := corpus.Cases()

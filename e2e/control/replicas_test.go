@@ -103,8 +103,8 @@ func TestReplicasServeThroughFaults(t *testing.T) {
 	})
 
 	t.Run("kinds that appear later are read, given addresses and reported on", func(t *testing.T) {
-		c.define(t, "networking.istio.io", "ServiceEntry", "serviceentries", "Namespaced")
-		c.define(t, "security.istio.io", "AuthorizationPolicy", "authorizationpolicies", "Namespaced")
+		must(t, c.Define(t.Context(), "networking.istio.io", "ServiceEntry", "serviceentries", "Namespaced"))
+		must(t, c.Define(t.Context(), "security.istio.io", "AuthorizationPolicy", "authorizationpolicies", "Namespaced"))
 		api.create(t, corpus.Case{Objects: []corpus.Fields{
 			{"ServiceEntry": "a/e", "spec": corpus.Fields{"hosts": []any{"e.example.com"}, "resolution": "DNS"}},
 			{"AuthorizationPolicy": "a/good", "spec": corpus.Fields{}},
