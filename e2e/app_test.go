@@ -111,7 +111,12 @@ func (a *app) awaitPod(name string) (pod *corev1.Pod) {
 func (a *app) newCaller(name, node string) *corev1.Pod {
 	a.t.Helper()
 	a.create(name, node, "serve", address(a.server))
-	return a.awaitPod(name)
+	pod := a.awaitPod(name)
+	// It listens on the port that it has just called, as a member of a cluster does.
+	if pod.Status.ContainerStatuses[0].RestartCount > 0 {
+		a.fatalf("%s crashed: %s", name, a.kubectl("logs", "-n", a.namespace, name, "--previous"))
+	}
+	return pod
 }
 
 func (a *app) label(inMesh bool) {

@@ -7,9 +7,13 @@ import (
 	"math/rand/v2"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
 )
 
 // The server would accept plaintext, and each pod calls it as its first act.
@@ -20,26 +24,30 @@ func TestNoNewPodSendsPlaintextWhileTheAgentIsKilledAtRandom(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	stopSniff := a.sniff()
 
-	created, kills, nextKill := 0, 0, 1
-	for done := 0; done < total; {
-		for ; created < min(total, done+inFlight); created++ {
+	finished, err := watchtools.NewRetryWatcherWithContext(t.Context(), a.client.ResourceVersion, cache.NewListWatchFromClient(
+		a.Client.CoreV1().RESTClient(), "pods", a.namespace, fields.OneTermEqualSelector("status.phase", "Succeeded")))
+	a.must(err)
+	defer finished.Stop()
+
+	created, kills, nextKill, done := 0, 0, 1, map[string]bool{}
+	for len(done) < total {
+		for ; created < min(total, len(done)+inFlight); created++ {
 			a.create(fmt.Sprint("job-", created), nodes[created%2], "reach", address(a.server))
 		}
-		if done >= nextKill && a.killAgent(nodes[random.IntN(2)]) {
+		if len(done) >= nextKill && a.killAgent(nodes[random.IntN(2)]) {
 			kills++
-			nextKill = done + 5 + random.IntN(20)
+			nextKill = len(done) + 5 + random.IntN(20)
 		}
-		a.await("another pod to finish", func() error {
-			finished, err := a.Client.CoreV1().Pods(a.namespace).List(a.ctx, metav1.ListOptions{FieldSelector: "status.phase=Succeeded"})
-			if err != nil {
-				return err
+		select {
+		case event := <-finished.ResultChan():
+			pod, ok := event.Object.(*corev1.Pod)
+			if !ok {
+				a.fatalf("the watch of the pods ended: %+v", event.Object)
 			}
-			if len(finished.Items) <= done {
-				return fmt.Errorf("%d of %d have", done, created)
-			}
-			done = len(finished.Items)
-			return nil
-		})
+			done[pod.Name] = true
+		case <-time.After(5 * time.Minute):
+			a.fatalf("only %d of %d pods have finished", len(done), created)
+		}
 	}
 	a.must(stopSniff().encrypted())
 	if kills == 0 {

@@ -52,8 +52,9 @@ agent:
   enrollByDefault: false
   # Pods here start without the agent. The release's namespace and istioNamespace are always added.
   excludeNamespaces: [kube-system]
-  # auto, nftables or ebpf
-  backend: auto
+  # nftables, ebpf, or auto for eBPF where it works. eBPF costs less for each packet, but can keep
+  # a pod from listening on a port that it has just called, so do not use it with ztunnel.
+  backend: nftables
   dnsCapture: true
   ipv6: true
   # Reset the connections that a running pod opened before it was enrolled.
