@@ -72,7 +72,9 @@ type scenario struct {
 	name      string
 	namespace string
 	ipv6      bool
-	pods      []pod
+	// alone is for a scenario that would disturb others. It runs after them.
+	alone bool
+	pods  []pod
 	// later are pods that have an address, and that check starts.
 	later     []pod
 	manifests string
@@ -132,25 +134,32 @@ func Manifests() string {
 	return all
 }
 
-// Run runs all scenarios at once, each as a subtest. The proxies must already
-// know all of [Manifests].
+// Run runs each scenario as a subtest. The proxies must already know all of [Manifests].
 func Run(t *testing.T, m Mesh) {
 	var running sync.WaitGroup
 	var changing sync.Mutex
-	for i, s := range table() {
-		// They mostly wait, so the limit on parallel tests would only slow them.
-		running.Go(func() {
-			t.Run(s.name, func(t *testing.T) {
-				if !s.runnable() {
-					t.Skip("this machine has no IPv6")
-				}
-				r := &run{T: t, mesh: m, namespace: s.namespace, variables: s.variables(i), changing: &changing}
-				r.mesh.Mesh = m.For(t)
-				s.run(r)
-			})
+	subtest := func(index int, s scenario) {
+		t.Run(s.name, func(t *testing.T) {
+			if !s.runnable() {
+				t.Skip("this machine has no IPv6")
+			}
+			r := &run{T: t, mesh: m, namespace: s.namespace, variables: s.variables(index), changing: &changing}
+			r.mesh.Mesh = m.For(t)
+			s.run(r)
 		})
 	}
+	for i, s := range table() {
+		if !s.alone {
+			// They mostly wait, so the limit on parallel tests would only slow them.
+			running.Go(func() { subtest(i, s) })
+		}
+	}
 	running.Wait()
+	for i, s := range table() {
+		if s.alone {
+			subtest(i, s)
+		}
+	}
 }
 
 func (s scenario) run(r *run) {

@@ -1,6 +1,8 @@
 package scenario
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"net"
 	"sync/atomic"
@@ -8,6 +10,7 @@ import (
 
 	"github.com/ambientd/ambientd/hbone"
 	"github.com/ambientd/ambientd/integration/harness"
+	"github.com/ambientd/ambientd/internal/sandbox"
 )
 
 const gatewayName = "gateway.networking.k8s.io/gateway-name: "
@@ -82,13 +85,24 @@ func waypoints() []scenario {
 		check: func(r *run) {
 			r.expectNineToOne("${vip}.2:80", "blue for ${vip}.2:80"+asClient, "green for ${vip}.2:80"+asClient)
 		},
+	}, {
+		name: "a waypoint's dead replica is passed over", namespace: "replicas",
+		pods:      []pod{client(), server("alive", gatewayName+"way"), server("dead", gatewayName+"way")},
+		manifests: sandwich("way", "${vip}.100") + service("routed, labels: {istio.io/use-waypoint: way}", "clusterIP: ${vip}.1"),
+		prepare: func(r *run) {
+			r.mesh.Serve(r.pod("alive"), 15088, func(conn *net.TCPConn) { greetAndEcho(conn, readProxyHeader(conn)) })
+		},
+		calls: []call{{
+			from: "client", to: "${vip}.1:80", want: "for ${vip}.1:80" + asClient,
+			but: differs{ZtunnelClient: "for ${vip}.1:80" + asClient + ", " + reset},
+		}},
 	}}
 }
 
 func otherNetwork() scenario {
 	var atGateway atomic.Int64
 	return scenario{
-		name: "another network is reached by a tunnel inside a tunnel", namespace: "networks",
+		name: "another network is reached by a tunnel inside a tunnel", namespace: "networks", alone: true,
 		pods: []pod{client(), server("far", "")},
 		manifests: gateway("east, labels: {topology.istio.io/network: east}, annotations: {gateway.istio.io/service-account: gateway}",
 			"gatewayClassName: istio-remote, listeners: [{name: mesh, port: 15008, protocol: HBONE}]", "type: IPAddress, value: "+hubIP) +
@@ -124,6 +138,9 @@ func otherNetwork() scenario {
 			}
 			r.awaitMetric(ClientNode, "istio_tcp_connections_closed_total", callsAtLeast+1,
 				"destination_service=far.${ns}.test", "destination_workload=far", "destination_principal="+identity("far"))
+			if !r.has(ztunnel) {
+				r.checkUpgradeAndAbort("${ext}.0.1:80", "far")
+			}
 			r.mesh.Eventually("the end of the outer streams", func() error {
 				if n := atGateway.Load(); n > 0 {
 					return fmt.Errorf("%d are open", n)
@@ -132,4 +149,25 @@ func otherNetwork() scenario {
 			})
 		},
 	}
+}
+
+// checkUpgradeAndAbort replaces both proxies under an idle and a busy connection.
+func (r *run) checkUpgradeAndAbort(to, greeting string) {
+	idle, busy := r.open("client", to, greeting), r.open("client", to, greeting)
+	ctx, stop := context.WithCancel(r.Context())
+	defer stop()
+	result := make(chan error, 1)
+	go func() {
+		var err error
+		for round := uint64(0); err == nil && ctx.Err() == nil; round++ {
+			err = harness.Exchange(busy, round, 256<<10)
+		}
+		result <- err
+	}()
+	for _, node := range []string{ClientNode, ServerNode} {
+		r.mesh.Restart(sandbox.Proxy, sandbox.RestartOptions{Node: node})
+	}
+	stop()
+	r.must(errors.Join(<-result, harness.Exchange(idle, 1, 1000)))
+	r.must(errors.Join(idle.Close(), busy.SetLinger(0), busy.Close()))
 }
