@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -24,6 +25,9 @@ type Rotation struct {
 	// Settle is the least time spent in the first step, for replicas that read the CA from a mount:
 	// one that has not seen the rotation begin writes no report.
 	Settle time.Duration
+	// Replicas, if set, names the replicas that are running. One that is behind writes no report but still signs,
+	// so each must be heard from.
+	Replicas func(context.Context) ([]string, error)
 	// Progress is called at the start of each step, with no list, and whenever what it waits for changes.
 	Progress func(step Step, waitingFor []string)
 }
@@ -126,7 +130,7 @@ func (r *Rotation) await(ctx context.Context, b *Bundle, watch *reportWatch) err
 		} else if err != nil {
 			waits = []string{"the replicas' reports: " + err.Error()}
 		} else {
-			waits = outstanding(b.Generation, live, all, r.Ignore)
+			waits = append(outstanding(b.Generation, live, all, r.Ignore), r.silent(ctx, live)...)
 		}
 		if b.Step == StepTrust && time.Since(start) < r.Settle {
 			waits = append(waits, fmt.Sprintf("control: %v for the Secret to reach every replica's mount", r.Settle))
@@ -140,6 +144,24 @@ func (r *Rotation) await(ctx context.Context, b *Bundle, watch *reportWatch) err
 		}
 	}
 	return nil
+}
+
+// silent lists the running replicas with no live report. A report's name is its replica's and a random suffix.
+func (r *Rotation) silent(ctx context.Context, live map[string]*Report) (waits []string) {
+	if r.Replicas == nil {
+		return nil
+	}
+	replicas, err := r.Replicas(ctx)
+	if err != nil {
+		return []string{"the list of control's replicas: " + err.Error()}
+	}
+	reporting := slices.Collect(maps.Keys(live))
+	for _, replica := range replicas {
+		if !slices.ContainsFunc(reporting, func(name string) bool { return strings.HasPrefix(name, replica+"-") }) {
+			waits = append(waits, fmt.Sprintf("control replica %s: is not reporting", replica))
+		}
+	}
+	return waits
 }
 
 func summary(waits []string) string {

@@ -90,6 +90,13 @@ func TestWhatARotationWaitsFor(t *testing.T) {
 	}
 }
 
+func TestRotationWaitsForAReplicaThatHasNotSeenIt(t *testing.T) {
+	r := Rotation{Replicas: func(context.Context) ([]string, error) { return []string{"control-a", "control-b"}, nil }}
+	if got := r.silent(t.Context(), map[string]*Report{"control-a-x7k2pq": {}}); len(got) != 1 || !strings.Contains(got[0], "control-b") {
+		t.Errorf("waits for %q", got)
+	}
+}
+
 func TestRotationStopsSafelyAndResumes(t *testing.T) {
 	store := StateDir(t.TempDir())
 	synctest.Test(t, func(t *testing.T) {

@@ -4,9 +4,11 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/ambientd/ambientd/internal/ca"
@@ -94,6 +96,19 @@ func findCA(ctx context.Context, g *globals, namespace, pluggedIn string, rotati
 		return fmt.Errorf("look for Secret %s/%s: %w", namespace, pluggedIn, err)
 	}
 	rotation.Store = store
+	rotation.Replicas = func(ctx context.Context) (names []string, err error) {
+		pods, err := cluster.List(ctx, client, cluster.Pods, cluster.Filter{
+			Namespace: namespace, Labels: "app.kubernetes.io/name=ambientd,app.kubernetes.io/component=control",
+		})
+		for _, pod := range pods {
+			if slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+				return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
+			}) {
+				names = append(names, pod.Name)
+			}
+		}
+		return names, err
+	}
 	return nil
 }
 
