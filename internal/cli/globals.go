@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"fmt"
 	"os"
 
@@ -8,6 +9,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/live"
 	"github.com/ambientd/ambientd/internal/sandbox"
 )
 
@@ -28,6 +31,32 @@ func (g *globals) addFlags(root *cobra.Command) {
 	flags.StringVar(&g.overrides.CurrentContext, "context", "", "the kubeconfig context to use")
 	flags.StringVarP(&g.overrides.Context.Namespace, "namespace", "n", "", "the namespace of names that have none")
 	flags.BoolVar(&g.useSandbox, "sandbox", false, "address the sandbox instead of a cluster (implied by $"+sandbox.EnvStateDir+")")
+	// These fail only for a flag that does not exist.
+	_ = root.RegisterFlagCompletionFunc("namespace", complete(g, cluster.Namespaces))
+	_ = root.RegisterFlagCompletionFunc("context", g.completeContexts)
+}
+
+// addAllNamespaces adds -A. The function that it returns gives the namespace
+// that the command covers, or "" for all.
+func (g *globals) addAllNamespaces(cmd *cobra.Command) func() string {
+	all := cmd.Flags().BoolP("all-namespaces", "A", false, "cover every namespace")
+	return func() string {
+		if *all {
+			return ""
+		}
+		return g.namespace()
+	}
+}
+
+// mesh returns the running mesh that the command addresses.
+func (g *globals) mesh(ctx context.Context) (*live.Mesh, error) {
+	if sb := g.sandbox(); sb != nil {
+		return live.InSandbox(ctx, sb)
+	}
+	if _, err := g.restConfig(); err != nil {
+		return nil, err
+	}
+	return live.InCluster(g.loading.ExplicitPath, g.overrides.CurrentContext)
 }
 
 // sandbox returns the sandbox that the command addresses, or nil for a cluster.
@@ -43,7 +72,7 @@ func (g *globals) kubeconfig() clientcmd.ClientConfig {
 }
 
 // restConfig returns the way to the cluster's API server.
-func (g *globals) restConfig() (*rest.Config, error) { //nolint:unused // For the commands that address a cluster.
+func (g *globals) restConfig() (*rest.Config, error) {
 	config, err := g.kubeconfig().ClientConfig()
 	if err != nil {
 		return nil, fmt.Errorf("finding the cluster (see --kubeconfig, --context and --sandbox): %w", err)

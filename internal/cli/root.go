@@ -23,7 +23,10 @@ func newRootCommand() *cobra.Command {
 		Long: `ambientctl runs and inspects an ambientd mesh.
 
 It addresses the cluster of your kubeconfig, as kubectl does. With --sandbox, or
-with AMBIENTD_SANDBOX set, it addresses the sandbox on this machine instead.`,
+with AMBIENTD_SANDBOX set, it addresses the sandbox on this machine instead.
+
+The exit status is 0 for success, 1 if a command could not do its work, and 2 if
+it did and the answer is no: a fault found, an expectation missed, a timeout.`,
 		Version:       version.String(),
 		SilenceUsage:  true,
 		SilenceErrors: true,
@@ -47,6 +50,16 @@ type exitStatus int
 
 func (s exitStatus) Error() string { return "exit status " + strconv.Itoa(int(s)) }
 
+// exitNo is the status of a command that did its work, and whose answer is no:
+// a fault found, an expectation missed, a wait that timed out. Status 1 means
+// that it could not do its work.
+const exitNo exitStatus = 2
+
+// refusal is exitNo with a message.
+type refusal string
+
+func (r refusal) Error() string { return string(r) }
+
 // Main runs ambientctl and returns its exit status. SIGINT, SIGTERM and SIGHUP
 // cancel the command's context.
 func Main(args []string) int {
@@ -66,5 +79,8 @@ func Main(args []string) int {
 		return 128 + int(syscall.SIGINT)
 	}
 	fmt.Fprintln(os.Stderr, "ambientctl:", err)
+	if _, ok := errors.AsType[refusal](err); ok {
+		return int(exitNo)
+	}
 	return 1
 }

@@ -81,6 +81,12 @@ func (c *Client) patch(ctx context.Context, k key, subresource string, p mergePa
 	return c.backend.patch(ctx, k, subresource, data)
 }
 
+// PatchMetadata changes the labels and annotations of o. It fails with a
+// conflict if another object has taken o's name.
+func PatchMetadata[T Object](ctx context.Context, c *Client, kind Kind[T], o T, change Metadata) error {
+	return c.patch(ctx, keyOf(kind.resource, o), "", mergePatch{Metadata: patchMetadata{UID: o.GetUID(), Metadata: change}})
+}
+
 // PatchSpec merges spec, as JSON, into the spec of o. It fails with a conflict
 // if another object has taken o's name.
 func PatchSpec[T Object](ctx context.Context, c *Client, kind Kind[T], o T, spec any) error {

@@ -142,19 +142,24 @@ func (s *Server) serveHTTP(ctx context.Context, listener net.Listener) error {
 		}
 		fmt.Fprintln(w, cmp.Or(why, "ok"))
 	})
-	mux.HandleFunc("GET /debug/proxies", func(w http.ResponseWriter, r *http.Request) {
-		// This port has no authentication, and any pod can reach it.
-		if peer, err := netip.ParseAddrPort(r.RemoteAddr); err != nil || !peer.Addr().IsLoopback() {
-			http.Error(w, "this page is served on loopback only; use kubectl port-forward", http.StatusForbidden)
-			return
-		}
-		w.Header().Set("Content-Type", "application/json")
-		_ = json.NewEncoder(w).Encode(s.ca.XDS().Proxies()) // Only the client can fail.
-	})
+	mux.Handle("GET /debug/proxies", debugPage(s.ca.XDS().Proxies))
+	mux.Handle("GET /debug/settings", debugPage(func() translate.Options { return s.status.mesh }))
 	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute}
 	defer context.AfterFunc(ctx, func() { server.Close() })()
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serving health and metrics: %w", err)
 	}
 	return nil
+}
+
+func debugPage[T any](content func() T) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		// This port has no authentication, and any pod can reach it.
+		if peer, err := netip.ParseAddrPort(r.RemoteAddr); err != nil || !peer.Addr().IsLoopback() {
+			http.Error(w, "this page is served on loopback only; use kubectl port-forward", http.StatusForbidden)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(content()) // Only the client can fail.
+	}
 }

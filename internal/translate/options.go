@@ -33,6 +33,8 @@ type Options struct {
 	DryRunPolicies bool
 	// AutoAllowWaypoints gives workloads an ALLOW policy for their waypoints.
 	AutoAllowWaypoints bool
+	// MeshConfig is what ReadMeshConfig last read, so that a copy made through JSON can read it again.
+	MeshConfig string
 
 	discovery         []labels.Selector
 	visibilityRules   []visibilityRule
@@ -89,6 +91,7 @@ func (o *Options) ReadMeshConfig(data []byte) error {
 		return err
 	}
 	read := *o
+	read.MeshConfig = string(data)
 	read.RootNamespace = cmp.Or(o.RootNamespace, config.RootNamespace)
 	read.TrustDomain = cmp.Or(o.TrustDomain, config.TrustDomain)
 	read.discovery, read.visibilityRules = nil, nil
