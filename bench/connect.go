@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -83,7 +84,7 @@ func connectOnce(address string, message []byte) error {
 	if err := ping(conn, message); err != nil {
 		return err
 	}
-	if _, err := conn.Read(message); err != io.EOF {
+	if _, err := conn.Read(message); !errors.Is(err, io.EOF) {
 		return fmt.Errorf("the connection did not end cleanly: %w", err)
 	}
 	return nil

@@ -34,8 +34,7 @@ type subject struct {
 	onlyAgent bool
 }
 
-func (s subject) isMesh() bool     { return s.backend != "" }
-func (s subject) hasProxies() bool { return s.isMesh() || s.forwarder != nil }
+func (s subject) isMesh() bool { return s.backend != "" }
 
 // isOwnProxy leaves out the subjects that differ from another only in capture.
 func (s subject) isOwnProxy() bool { return s.backend == "nftables" }

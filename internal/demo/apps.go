@@ -5,6 +5,7 @@ package demo
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -110,7 +111,7 @@ func (d *demo) sendBulk(ctx context.Context, duration time.Duration) (size int64
 	for buffer := make([]byte, chunk); ; {
 		n, err := receiver.Read(buffer)
 		size += int64(n)
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return size, time.Since(began), nil
 		} else if err != nil {
 			return 0, 0, err
