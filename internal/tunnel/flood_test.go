@@ -5,6 +5,7 @@ import (
 	"io"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/net/http2"
 )
@@ -99,5 +100,19 @@ func TestRealTrafficIsNoFlood(t *testing.T) {
 	}
 	if len(r.limits) > 0 {
 		t.Errorf("limits reached: %v", r.limits)
+	}
+}
+
+func TestAPeerCannotPutOffADrainByIgnoringItsPing(t *testing.T) {
+	r := newServer(t, func(c *Config) { c.PingTimeout = 20 * time.Millisecond })
+	r.open(1)
+	r.w.Call(r.tunnel.Drain)
+	next[*http2.GoAwayFrame](t, r.peer)
+	if f := next[*http2.GoAwayFrame](t, r.peer); f.LastStreamID != 1 {
+		t.Fatalf("the last stream is %d", f.LastStreamID)
+	}
+	check(t, writeConnect(r.Framer, 3, "app:80"))
+	if f := next[*http2.RSTStreamFrame](t, r.peer); f.ErrCode != http2.ErrCodeRefusedStream {
+		t.Errorf("a later request got %s", f.ErrCode)
 	}
 }

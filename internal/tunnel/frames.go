@@ -131,8 +131,7 @@ func (t *Tunnel) onPing(f *http2.PingFrame) error {
 	case !f.IsAck():
 		t.sendPing(true, f.Data)
 	case f.Data == drainPing && t.Draining && !t.GoneAway:
-		t.GoneAway = true
-		t.sendGoAway(t.LastStream, http2.ErrCodeNo, "")
+		t.goAway()
 	}
 	return t.charge()
 }

@@ -40,6 +40,8 @@ func (t *Tunnel) tick() {
 		t.Drain()
 	case t.Draining && len(t.streams) == 0 && now-t.used > c.PingTimeout:
 		t.end()
+	case t.Draining && !t.GoneAway && now-t.drained > c.PingTimeout:
+		t.goAway() // the peer must not keep the tunnel in use by ignoring the ping
 	case silence > c.PingInterval && !t.pinged:
 		// The peer gets its full time even if this process was held up.
 		t.pinged, t.heard = true, now-c.PingInterval

@@ -93,7 +93,9 @@ func TestFaultsOnAnOpenStreamResetOnlyThatStream(t *testing.T) {
 		{func(id uint32) error { return r.WriteWindowUpdate(id, maxWindow) }, http2.ErrCodeFlowControl},
 		{func(id uint32) error { return headers(id, false, "a", "b") }, http2.ErrCodeProtocol},
 		{func(id uint32) error { return headers(id, true, ":method", "POST") }, http2.ErrCodeProtocol},
-		{func(id uint32) error { return errors.Join(r.WriteData(id, true, nil), r.WriteData(id, false, []byte{0})) }, http2.ErrCodeStreamClosed},
+		{func(id uint32) error {
+			return errors.Join(r.WriteData(id, true, nil), r.WriteData(id, false, []byte{0}))
+		}, http2.ErrCodeStreamClosed},
 		{func(id uint32) error { return errors.Join(r.WriteRSTStream(id, 8), r.WriteData(id, false, []byte{0})) }, http2.ErrCodeStreamClosed},
 		{func(id uint32) error { return writeConnect(r.Framer, id+2, "app:80") }, http2.ErrCodeRefusedStream},
 	} {

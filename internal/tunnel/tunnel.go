@@ -91,6 +91,7 @@ type Tunnel struct {
 
 	timer                       loop.Timer
 	born, heard, used, refilled time.Duration
+	drained                     time.Duration // when Draining began here
 	pinged                      bool
 	allowance                   int // of frames that carry nothing
 
@@ -135,7 +136,7 @@ func (w *Worker) startTunnel(sock socket, conn *tlsrecord.Conn, config *Config, 
 	t := &Tunnel{
 		w: w, config: config, owner: owner, client: conn.Client(), sock: sock, tls: conn,
 		streams: map[uint32]*Stream{},
-		born:    now, heard: now, used: now, refilled: now, allowance: config.ControlBurst,
+		born:    now, heard: now, used: now, refilled: now, drained: now, allowance: config.ControlBurst,
 	}
 	if err := w.Watch(int(sock.fd), t); err != nil {
 		t.sock.close(w, false)
@@ -204,7 +205,7 @@ func (t *Tunnel) Drain() {
 	if t.closed || t.Draining {
 		return
 	}
-	t.Draining = true
+	t.Draining, t.drained = true, t.w.Now()
 	if t.client {
 		t.GoneAway = true
 		t.schedule()
@@ -213,6 +214,12 @@ func (t *Tunnel) Drain() {
 	// Requests that cross this GOAWAY are served. The ping's reply marks the last.
 	t.sendGoAway(maxStreamID, http2.ErrCodeNo, "")
 	t.sendPing(false, drainPing)
+}
+
+// goAway names the last request that a draining server takes.
+func (t *Tunnel) goAway() {
+	t.GoneAway = true
+	t.sendGoAway(t.LastStream, http2.ErrCodeNo, "")
 }
 
 // end closes an empty tunnel in good order. The socket stays until the peer
