@@ -116,3 +116,24 @@ func TestAPeerCannotPutOffADrainByIgnoringItsPing(t *testing.T) {
 		t.Errorf("a later request got %s", f.ErrCode)
 	}
 }
+
+func TestStreamsThatEndWhileWaitingForWindowAreForgotten(t *testing.T) {
+	r := newServer(t, nil)
+	r.sync()
+	r.w.Call(func() { r.tunnel.SendWindow = 0 })
+	waiting := func() (n int) {
+		r.w.Call(func() { n = len(r.tunnel.waiting) })
+		return n
+	}
+	_, err := r.open(1).Write([]byte("greeting"))
+	check(t, err)
+	for deadline := time.Now().Add(patience); waiting() == 0; time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("the stream does not wait")
+		}
+	}
+	check(t, r.WriteRSTStream(1, http2.ErrCodeCancel))
+	if r.sync(); waiting() != 0 {
+		t.Error("the tunnel still holds the closed stream")
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"slices"
 	"time"
 
 	"golang.org/x/net/http2"
@@ -180,6 +181,9 @@ func (s *Stream) leave() {
 	}
 	s.t = nil
 	delete(t.streams, s.ID)
+	if s.waiting {
+		t.waiting = slices.DeleteFunc(t.waiting, func(other *Stream) bool { return other == s })
+	}
 	t.buffered -= s.charged
 	t.growth -= s.Window - t.OurWindow
 	t.used = t.w.Now()
