@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"golang.org/x/net/http2"
+	"golang.org/x/sys/unix"
 )
 
 func TestFloodsEndTheTunnelAfterBoundedWork(t *testing.T) {
@@ -135,5 +136,22 @@ func TestStreamsThatEndWhileWaitingForWindowAreForgotten(t *testing.T) {
 	check(t, r.WriteRSTStream(1, http2.ErrCodeCancel))
 	if r.sync(); waiting() != 0 {
 		t.Error("the tunnel still holds the closed stream")
+	}
+}
+
+func TestResetStreamsCannotLeaveMoreThanTheLimitBehind(t *testing.T) {
+	const limit = 100 << 10
+	r := newServer(t, func(c *Config) { c.Account.MaxBuffered = limit })
+	for id := uint32(1); id < 10; id += 2 {
+		r.open(id) // the application never reads
+		var err error
+		r.w.Call(func() {
+			err = unix.SetsockoptInt(int(r.tunnel.streams[id].sock.fd), unix.SOL_SOCKET, unix.SO_SNDBUF, 4096)
+		})
+		check(t, errors.Join(err, r.WriteData(id, true, make([]byte, 64<<10)), r.WriteRSTStream(id, http2.ErrCodeCancel)))
+	}
+	r.sync()
+	if n := r.config.Account.Buffered(); n == 0 || n > limit || r.reached(LimitBufferedBytes) == 0 {
+		t.Errorf("%d bytes are buffered, and the limit was reached %d times", n, r.reached(LimitBufferedBytes))
 	}
 }

@@ -148,13 +148,18 @@ func (s *Stream) Abort(err error) {
 }
 
 // lost is for a stream that the peer or the tunnel has ended. What the peer
-// sent in full is still delivered.
+// sent in full is still delivered, unless the account has no room for it: no
+// window or stream limit holds back a stream that has left its tunnel.
 func (s *Stream) lost(err error) {
-	if s.sock.FinQueued && s.Phase == phaseOpen {
+	switch {
+	case !s.sock.FinQueued || s.Phase != phaseOpen:
+		s.close(err)
+	case s.sock.queue.size > 0 && s.account.full():
+		s.account.reached(LimitBufferedBytes)
+		s.close(err)
+	default:
 		s.leave()
 		s.schedule()
-	} else {
-		s.close(err)
 	}
 }
 
