@@ -50,8 +50,8 @@ func vanish(conn *net.TCPConn) error {
 	return errors.Join(err, optionErr, conn.Close())
 }
 
-// Conntrack forgets a half-closed connection sooner than keepalive probes it, as
-// with the defaults of 60 and 180 seconds. The client's end then never arrives.
+// Conntrack is made to forget a half-closed connection sooner than keepalive
+// probes it, so nothing that the client does can reach the proxy.
 func TestConnectionsOfVanishedClientsAreFreedAndIdleOnesSurvive(t *testing.T) {
 	t.Parallel()
 	const abandoned, healthy, closingPort = 5000, 20, 8081
@@ -115,6 +115,37 @@ func TestConnectionsOfVanishedClientsAreFreedAndIdleOnesSurvive(t *testing.T) {
 			t.Fatalf("a healthy idle connection: %v", err)
 		}
 	}
+}
+
+// Conntrack keeps a half-closed connection for 60 seconds after its last packet.
+func TestConnectionsAreProbedBeforeConntrackForgetsThem(t *testing.T) {
+	t.Parallel()
+	m := harness.Up(t, harness.Options{Manifests: webAndDB + harness.Pod("outside/legacy", "node-1"), Backend: "nftables"})
+	m.Echo("shop/db", echoPort)
+	for _, from := range []string{"shop/web", "outside/legacy"} {
+		if err := harness.Exchange(m.Dial(from, m.Addr("shop/db", echoPort)), 0, 16); err != nil {
+			t.Fatal(err)
+		}
+	}
+	// An established socket, and the centiseconds left of its keepalive timer.
+	keepalive := regexp.MustCompile(` 01 \S+ 02:(\S+)`)
+	m.Eventually("the keepalive timers", func() error {
+		var sockets string
+		for _, pod := range []string{"shop/web", "shop/db"} {
+			sockets += m.Ctl("sandbox", "exec", pod, "--", "sh", "-c", "cat /proc/net/tcp*")
+		}
+		timers := keepalive.FindAllStringSubmatch(sockets, -1)
+		for _, timer := range timers {
+			if left, err := strconv.ParseInt(timer[1], 16, 64); err != nil || left >= 60*100 {
+				t.Fatalf("a socket is next probed in %d seconds:\n%s", left/100, sockets)
+			}
+		}
+		// The proxies have two sockets in web and four in db, and the applications three.
+		if len(timers) < 9 {
+			return fmt.Errorf("too few run:\n%s", sockets)
+		}
+		return nil
+	})
 }
 
 func TestClientsSeeNoFailureWhenABackendExitsBeforeItIsRemoved(t *testing.T) {

@@ -105,12 +105,14 @@ func (r *reader) sockets(dedicated bool) Sockets {
 		mark = 0
 	}
 	s := Sockets{
-		IPv6:              r.flag("IPV6_ENABLED", true),
-		ReusePort:         r.flag("INPOD_PORT_REUSE", true),
-		Mark:              r.number("PACKET_MARK", mark, 0, math.MaxInt32),
-		OriginalSource:    IfPossible,
-		Keepalive:         r.flag("KEEPALIVE_ENABLED", true),
-		KeepaliveTime:     min(r.duration("KEEPALIVE_TIME", 180*time.Second, time.Second), maxKeepalive),
+		IPv6:           r.flag("IPV6_ENABLED", true),
+		ReusePort:      r.flag("INPOD_PORT_REUSE", true),
+		Mark:           r.number("PACKET_MARK", mark, 0, math.MaxInt32),
+		OriginalSource: IfPossible,
+		Keepalive:      r.flag("KEEPALIVE_ENABLED", true),
+		// Conntrack forgets a half-closed connection after 60 seconds of silence,
+		// and one that nftables has captured cannot go on without its entry.
+		KeepaliveTime:     min(r.duration("KEEPALIVE_TIME", 45*time.Second, time.Second), maxKeepalive),
 		KeepaliveInterval: min(r.duration("KEEPALIVE_INTERVAL", 180*time.Second, time.Second), maxKeepalive),
 		KeepaliveRetries:  r.number("KEEPALIVE_RETRIES", 9, 1, maxKeepaliveRetries),
 	}

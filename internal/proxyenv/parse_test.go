@@ -62,7 +62,7 @@ func TestSettings(t *testing.T) {
 	check("", func(c config) any { return c.Sockets.Mark }, 1337)
 	check("PACKET_MARK=0x539", func(c config) any { return c.Sockets.Mark }, 1337)
 	check("ENABLE_ORIG_SRC=false", func(c config) any { return c.Sockets.OriginalSource }, proxyenv.Disabled)
-	check("USER_TIMEOUT_ENABLED=true", func(c config) any { return c.Sockets.UserTimeout }, 30*time.Minute)
+	check("USER_TIMEOUT_ENABLED=true", func(c config) any { return c.Sockets.UserTimeout }, 27*time.Minute+45*time.Second)
 	check("PROXY_MODE=dedicated|PROXY_WORKLOAD_INFO=shop/vm/db", func(c config) any { return c.Workload }, proxyenv.Workload{Namespace: "shop", Name: "vm", ServiceAccount: "db"})
 	check("ISTIO_META_DNS_CAPTURE=no|ISTIO_META_DNS_PROXY_ADDR=localhost:53", func(c config) any { return c.DNS }, proxyenv.DNS{Port: 53})
 	check("OUTBOUND_TRAFFIC_POLICY=REGISTRY_ONLY", func(c config) any { return c.Decisions.RefuseUnknown }, true)
