@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/ambientd/ambientd/internal/heaptrim"
 	"github.com/ambientd/ambientd/internal/proxy"
 	"github.com/ambientd/ambientd/internal/proxyenv"
 	"github.com/ambientd/ambientd/internal/telemetry"
@@ -92,11 +93,11 @@ func run(environ []string, machine *vm.Machine) error {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	if machine == nil {
-		return p.Run(ctx)
-	}
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return machine.Capture(ctx, logs.Logger("vm")) })
+	group.Go(func() error { heaptrim.Run(ctx); return nil })
+	if machine != nil {
+		group.Go(func() error { return machine.Capture(ctx, logs.Logger("vm")) })
+	}
 	group.Go(func() error { defer stop(); return p.Run(ctx) })
 	return group.Wait()
 }

@@ -1,14 +1,17 @@
 package main
 
 import (
+	"context"
 	"os"
 	"runtime"
 	"runtime/debug"
+	"sync"
 
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/spf13/cobra"
 
 	"github.com/ambientd/ambientd/ambient"
+	"github.com/ambientd/ambientd/internal/heaptrim"
 )
 
 func newAgentCommand() *cobra.Command {
@@ -30,7 +33,12 @@ func newAgentCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return server.Run(cmd.Context())
+			ctx, stop := context.WithCancel(cmd.Context())
+			var trimming sync.WaitGroup
+			defer trimming.Wait()
+			defer stop()
+			trimming.Go(func() { heaptrim.Run(ctx) })
+			return server.Run(ctx)
 		},
 	}
 	flags = newAgentFlags(cmd.Flags())
