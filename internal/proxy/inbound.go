@@ -26,6 +26,8 @@ type inbound struct {
 	transparent bool
 	target      mesh.Target
 	dial        dial
+	// giveUp ends a wait for configuration, which no limit counts once the client has gone.
+	giveUp func()
 }
 
 func (sh *shard) startPlaintext(fd int, client netip.AddrPort, transparent bool, t ticket) {
@@ -73,7 +75,7 @@ func (in *inbound) decide(err error) {
 	snapshot := p.store.Snapshot()
 	w := sh.pod.workload(snapshot)
 	if w == nil {
-		sh.await("the record", sh.pod.known, in.decide)
+		in.giveUp = sh.await("the record", sh.pod.known, in.decide)
 		return
 	}
 	if in.stream != nil {
@@ -91,7 +93,7 @@ func (in *inbound) decide(err error) {
 	}
 	switch verdict := in.authorize(snapshot, w); {
 	case verdict.Reason == mesh.PolicyMissing:
-		sh.await("policy "+verdict.Policy, sh.pod.complete, in.decide)
+		in.giveUp = sh.await("policy "+verdict.Policy, sh.pod.complete, in.decide)
 	case !verdict.Allowed:
 		in.refuse(http.StatusUnauthorized, verdict.Err())
 	default:
@@ -176,7 +178,9 @@ func (in *inbound) refuse(status int, err error) {
 	if in.over {
 		return
 	}
-	in.dial.cancel()
+	if in.dial.cancel(); in.giveUp != nil {
+		in.giveUp()
+	}
 	if in.stream != nil {
 		in.stream.Refuse(status)
 	} else {

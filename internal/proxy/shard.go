@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"iter"
 
@@ -68,12 +69,15 @@ func (sh *shard) offload(work func(context.Context) func()) {
 }
 
 // await calls then once the mesh has what the pod lacks, or with an error that
-// names it after too long.
-func (sh *shard) await(what string, has func(*mesh.Snapshot) bool, then func(error)) {
-	sh.offload(func(ctx context.Context) func() {
+// names it after too long. giveUp ends the wait early, with an error.
+func (sh *shard) await(what string, has func(*mesh.Snapshot) bool, then func(error)) (giveUp func()) {
+	ctx, cancel := context.WithCancel(sh.pod.ctx)
+	sh.offload(func(context.Context) func() {
+		defer cancel()
 		err := sh.pod.await(ctx, what, has)
 		return func() { then(err) }
 	})
+	return cancel
 }
 
 func (pod *pod) await(ctx context.Context, what string, has func(*mesh.Snapshot) bool) error {
@@ -90,6 +94,9 @@ func (pod *pod) await(ctx context.Context, what string, has func(*mesh.Snapshot)
 		case <-ctx.Done():
 			if pod.ctx.Err() != nil {
 				return errPodStopped
+			}
+			if errors.Is(ctx.Err(), context.Canceled) {
+				return ctx.Err()
 			}
 			p.metrics.reached(pod, limitWorkloadWait)
 			return fmt.Errorf("the control plane has not sent %s of pod %s within %s", what, pod, p.config.WorkloadWait)

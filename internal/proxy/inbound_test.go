@@ -1,0 +1,51 @@
+package proxy
+
+import (
+	"context"
+	"io"
+	"net/netip"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/proxyenv"
+	"github.com/ambientd/ambientd/internal/telemetry"
+	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/ztunnelapi"
+)
+
+func TestAClientThatHasGoneNoLongerWaitsForThePodsRecord(t *testing.T) {
+	config, err := proxyenv.Parse([]string{"XDS_ADDRESS=", "CA_ADDRESS=localhost:1", "WORKLOAD_WAIT_TIMEOUT=1h"})
+	check(t, err)
+	logs, err := telemetry.OpenLogs(io.Discard, config.Log)
+	check(t, err)
+	defer logs.Close()
+	p, err := New(config, logs)
+	check(t, err)
+	w, err := tunnel.NewWorker()
+	check(t, err)
+	var running sync.WaitGroup
+	t.Cleanup(running.Wait)
+	running.Go(func() { _ = w.Run(t.Context()) })
+	p.workers = append(p.workers, w)
+	pod := p.newPod(ztunnelapi.Workload{UID: "uid", Name: "db", Namespace: "shop"}, nil)
+	defer pod.cancel()
+
+	pair, err := tunnel.SocketPair()
+	check(t, err)
+	defer unix.Close(pair[1])
+	pod.eachShard(func(sh *shard) {
+		pod.keep(ticket{})
+		sh.startPlaintext(pair[0], netip.MustParseAddrPort(remoteIP+":40000"), false, ticket{})
+		sh.first.carrier.Abort(context.Canceled)
+	})
+	ended := make(chan struct{})
+	running.Go(func() { p.offloaded.Wait(); close(ended) })
+	select {
+	case <-ended:
+	case <-time.After(patience):
+		t.Error("the wait outlives its connection")
+	}
+}
