@@ -15,6 +15,7 @@ import (
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/nstest"
+	"github.com/ambientd/ambientd/internal/podcapture"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 
@@ -193,14 +194,14 @@ func TestAnnotationsChangeTheRulesOfARunningPod(t *testing.T) {
 		try           func() string
 		before, after string
 	}{
-		{dnsCaptureAnnotation, "false", p.lookUp, proxyDNS, direct},
-		{bypassInboundAnnotation, "true", dialIn, inbound, fromPeer},
-		{virtualInterfacesAnnotation, "eth0", dialIn, inbound, outbound},
-		{excludeInboundPortsAnnotation, "1, 8080", dialIn, inbound, fromPeer},
-		{excludeInboundCIDRsAnnotation, peer.ip.String(), dialIn, inbound, fromPeer},
-		{excludeOutboundPortsAnnotation, "9000", p.dialOut, outbound, direct},
-		{excludeOutboundCIDRsAnnotation, p.gateway.String() + "/24", p.dialOut, outbound, direct},
-		{excludeInterfacesAnnotation, "eth0", p.dialOut, outbound, direct},
+		{podcapture.DNSCaptureAnnotation, "false", p.lookUp, proxyDNS, direct},
+		{podcapture.BypassInboundAnnotation, "true", dialIn, inbound, fromPeer},
+		{podcapture.VirtualInterfacesAnnotation, "eth0", dialIn, inbound, outbound},
+		{podcapture.ExcludeInboundPortsAnnotation, "1, 8080", dialIn, inbound, fromPeer},
+		{podcapture.ExcludeInboundCIDRsAnnotation, peer.ip.String(), dialIn, inbound, fromPeer},
+		{podcapture.ExcludeOutboundPortsAnnotation, "9000", p.dialOut, outbound, direct},
+		{podcapture.ExcludeOutboundCIDRsAnnotation, p.gateway.String() + "/24", p.dialOut, outbound, direct},
+		{podcapture.ExcludeInterfacesAnnotation, "eth0", p.dialOut, outbound, direct},
 	} {
 		equal(t, "before "+c.key, c.try(), c.before)
 		p.annotate(c.key, c.value)
@@ -216,8 +217,8 @@ func TestAnnotationsChangeTheRulesOfARunningPod(t *testing.T) {
 func TestABadAnnotationIsReportedAndThePodIsStillCaptured(t *testing.T) {
 	n := runningNode(t)
 	p := n.enrolledPod("web",
-		annotated(virtualInterfacesAnnotation, "br0 -j ACCEPT\nflush ruleset"),
-		annotated(excludeOutboundPortsAnnotation, "http,9001"))
+		annotated(podcapture.VirtualInterfacesAnnotation, "br0 -j ACCEPT\nflush ruleset"),
+		annotated(podcapture.ExcludeOutboundPortsAnnotation, "http,9001"))
 	p.awaitEvent("IncompleteCapture", `ignoring "br0 -j ACCEPT\nflush ruleset"`)
 	equal(t, "a connection to the port that was understood", greeting(p.ns, "tcp", p.gateway, 9001), direct)
 	equal(t, "problems in the report", len(p.report().Problems), 2)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/podcapture"
 )
 
 const configHashAnnotation = "kubernetes.io/config.hash"
@@ -131,7 +132,7 @@ func trimPod(pod *corev1.Pod) {
 		switch {
 		case key == membership.SidecarAnnotation:
 			value = ""
-		case strings.HasPrefix(key, "ambient.istio.io/"), key == virtualInterfacesAnnotation,
+		case strings.HasPrefix(key, "ambient.istio.io/"), key == podcapture.VirtualInterfacesAnnotation,
 			key == configHashAnnotation, key == corev1.MirrorPodAnnotationKey:
 		default:
 			continue

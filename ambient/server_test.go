@@ -17,6 +17,7 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/podcapture"
 )
 
 func TestTheStatusSocketReportsWhatTheKernelHolds(t *testing.T) {
@@ -120,13 +121,13 @@ func TestAnnotationListsAreTrimmedBoundedAndChecked(t *testing.T) {
 		ports = append(ports, strconv.Itoa(port+1))
 	}
 	config, ignored := captureConfig(&args, map[string]string{
-		dnsCaptureAnnotation:           "maybe",
-		bypassInboundAnnotation:        "T",
-		virtualInterfacesAnnotation:    " docker0, ,docker0,k6t-eth0,",
-		excludeInterfacesAnnotation:    "docker0,net1",
-		excludeInboundPortsAnnotation:  strings.Join(ports, ","),
-		excludeOutboundPortsAnnotation: "0,443,65536",
-		excludeOutboundCIDRsAnnotation: "10.1.2.3/8, fd00::1, 10.0.0.0/33",
+		podcapture.DNSCaptureAnnotation:           "maybe",
+		podcapture.BypassInboundAnnotation:        "T",
+		podcapture.VirtualInterfacesAnnotation:    " docker0, ,docker0,k6t-eth0,",
+		podcapture.ExcludeInterfacesAnnotation:    "docker0,net1",
+		podcapture.ExcludeInboundPortsAnnotation:  strings.Join(ports, ","),
+		podcapture.ExcludeOutboundPortsAnnotation: "0,443,65536",
+		podcapture.ExcludeOutboundCIDRsAnnotation: "10.1.2.3/8, fd00::1, 10.0.0.0/33",
 	})
 	must(t, config.Validate())
 	equal(t, "DNS and ingress", config.DNS && config.Ingress, true)
@@ -148,8 +149,8 @@ func FuzzAnnotationsAlwaysGiveValidRules(f *testing.F) {
 	args := DefaultArgs()
 	f.Fuzz(func(t *testing.T, text string) {
 		config, ignored := captureConfig(&args, map[string]string{
-			dnsCaptureAnnotation: text, virtualInterfacesAnnotation: text, excludeInterfacesAnnotation: text,
-			excludeInboundPortsAnnotation: text, excludeOutboundCIDRsAnnotation: text,
+			podcapture.DNSCaptureAnnotation: text, podcapture.VirtualInterfacesAnnotation: text, podcapture.ExcludeInterfacesAnnotation: text,
+			podcapture.ExcludeInboundPortsAnnotation: text, podcapture.ExcludeOutboundCIDRsAnnotation: text,
 		})
 		must(t, config.Validate())
 		if all := strings.Join(ignored, ""); strings.Contains(all, "\n") || len(all) > 16<<10 {

@@ -57,16 +57,7 @@ type Connection struct {
 // of the store.
 func (s *Server) writeDump(out io.Writer) error {
 	snapshot := s.opts.Store.Snapshot()
-	d := &dumper{out: bufio.NewWriterSize(out, 32<<10)}
-	d.encoder = json.NewEncoder(d.out)
-
-	d.text(`{"workloads":`)
-	dumpList(d, snapshot.Workloads(), (*mesh.Workload).UID, dumpWorkload)
-	d.text(`,"services":`)
-	dumpList(d, snapshot.Services(), func(s *mesh.Service) string { return s.Key },
-		func(s *mesh.Service) serviceDump { return dumpService(s, snapshot.Endpoints(s)) })
-	d.text(`,"policies":`)
-	dumpList(d, snapshot.Policies(), func(p *mesh.Policy) string { return p.Key }, dumpPolicy)
+	d := beginDump(out, snapshot)
 
 	pods := map[string]Pod{}
 	for uid, pod := range s.opts.Pods() {
@@ -81,6 +72,26 @@ func (s *Server) writeDump(out io.Writer) error {
 	d.value(s.opts.Config)
 	d.text(`,"version":`)
 	d.value(map[string]string{"product": "ambientd", "version": version.String(), "goVersion": runtime.Version()})
+	return d.finish()
+}
+
+// DumpMesh writes the workloads, services and policies of a snapshot as a config dump has them.
+func DumpMesh(out io.Writer, snapshot *mesh.Snapshot) error { return beginDump(out, snapshot).finish() }
+
+func beginDump(out io.Writer, snapshot *mesh.Snapshot) *dumper {
+	d := &dumper{out: bufio.NewWriterSize(out, 32<<10)}
+	d.encoder = json.NewEncoder(d.out)
+	d.text(`{"workloads":`)
+	dumpList(d, snapshot.Workloads(), (*mesh.Workload).UID, dumpWorkload)
+	d.text(`,"services":`)
+	dumpList(d, snapshot.Services(), func(s *mesh.Service) string { return s.Key },
+		func(s *mesh.Service) serviceDump { return dumpService(s, snapshot.Endpoints(s)) })
+	d.text(`,"policies":`)
+	dumpList(d, snapshot.Policies(), func(p *mesh.Policy) string { return p.Key }, dumpPolicy)
+	return d
+}
+
+func (d *dumper) finish() error {
 	d.text("}\n")
 	if d.err != nil {
 		return d.err

@@ -38,7 +38,12 @@ it did and the answer is no: a fault found, an expectation missed, a timeout.`,
 	root.AddCommand(
 		newCACommand(g),
 		newDemoCommand(),
+		newEnrollCommand(g),
+		newExplainCommand(g),
 		newSandboxCommand(g),
+		newStatusCommand(g),
+		newUnenrollCommand(g),
+		newWaitCommand(g),
 		newVMCommand(g),
 	)
 	return root

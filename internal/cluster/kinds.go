@@ -9,6 +9,7 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -41,10 +42,11 @@ var (
 	ServiceAccounts = define[*corev1.ServiceAccount, *corev1.ServiceAccountList]("", "ServiceAccount", "serviceaccounts", namespaced)
 	Events          = define[*corev1.Event, *corev1.EventList]("", "Event", "events", namespaced)
 
-	EndpointSlices = define[*discoveryv1.EndpointSlice, *discoveryv1.EndpointSliceList](discoveryv1.GroupName, "EndpointSlice", "endpointslices", namespaced)
-	DaemonSets     = define[*appsv1.DaemonSet, *appsv1.DaemonSetList](appsv1.GroupName, "DaemonSet", "daemonsets", namespaced)
-	Leases         = define[*coordinationv1.Lease, *coordinationv1.LeaseList](coordinationv1.GroupName, "Lease", "leases", namespaced)
-	TokenReviews   = define[*authenticationv1.TokenReview, *metav1.List](authenticationv1.GroupName, "TokenReview", "tokenreviews", 0)
+	EndpointSlices  = define[*discoveryv1.EndpointSlice, *discoveryv1.EndpointSliceList](discoveryv1.GroupName, "EndpointSlice", "endpointslices", namespaced)
+	NetworkPolicies = define[*networkingv1.NetworkPolicy, *networkingv1.NetworkPolicyList](networkingv1.GroupName, "NetworkPolicy", "networkpolicies", namespaced)
+	DaemonSets      = define[*appsv1.DaemonSet, *appsv1.DaemonSetList](appsv1.GroupName, "DaemonSet", "daemonsets", namespaced)
+	Leases          = define[*coordinationv1.Lease, *coordinationv1.LeaseList](coordinationv1.GroupName, "Lease", "leases", namespaced)
+	TokenReviews    = define[*authenticationv1.TokenReview, *metav1.List](authenticationv1.GroupName, "TokenReview", "tokenreviews", 0)
 
 	CertificateSigningRequests = define[*certificatesv1.CertificateSigningRequest, *certificatesv1.CertificateSigningRequestList](
 		certificatesv1.GroupName, "CertificateSigningRequest", "certificatesigningrequests", 0)
@@ -63,7 +65,7 @@ var resources = []*resource{
 	ServiceAccounts.resource, Events.resource, EndpointSlices.resource, DaemonSets.resource, Leases.resource,
 	TokenReviews.resource, CertificateSigningRequests.resource, ServiceEntries.resource, WorkloadEntries.resource,
 	WorkloadGroups.resource, AuthorizationPolicies.resource, PeerAuthentications.resource, Gateways.resource,
-	GatewayClasses.resource,
+	GatewayClasses.resource, NetworkPolicies.resource,
 }
 
 type traits int

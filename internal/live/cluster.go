@@ -92,3 +92,7 @@ func askAgent[T any](ctx context.Context, a clusterAccess, agent Instance, args 
 	}
 	return answer, err
 }
+
+func (a clusterAccess) clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error) {
+	return askAgent[map[string][]uint16](ctx, a, agent, "clashes", namespace)
+}

@@ -42,6 +42,7 @@ type access interface {
 	parts(ctx context.Context) (Parts, error)
 	get(ctx context.Context, in Instance, port int, path string) ([]byte, error)
 	agentStatus(ctx context.Context, agent Instance) (*status.Node, error)
+	clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error)
 	probe(ctx context.Context, agent Instance, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error)
 }
 
@@ -165,4 +166,13 @@ func (m *Mesh) Probe(ctx context.Context, parts Parts, pod *corev1.Pod, to netip
 		return probe.Result{}, fmt.Errorf("a probe needs ambientd's agent on node %q", pod.Spec.NodeName)
 	}
 	return call(ctx, agent, hold, func(ctx context.Context) (probe.Result, error) { return m.access.probe(ctx, agent, pod, to, hold) })
+}
+
+// Clashes returns, for the pods of a namespace on an agent's node that are not
+// captured, the proxy's ports on which something else already listens.
+func (m *Mesh) Clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error) {
+	if agent.Istio {
+		return nil, ErrIstio
+	}
+	return call(ctx, agent, 0, func(ctx context.Context) (map[string][]uint16, error) { return m.access.clashes(ctx, agent, namespace) })
 }

@@ -2,18 +2,21 @@ package live
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/podcapture"
 	"github.com/ambientd/ambientd/internal/probe"
 	"github.com/ambientd/ambientd/internal/sandbox"
 )
@@ -77,4 +80,29 @@ func (a sandboxAccess) agentStatus(ctx context.Context, agent Instance) (*status
 
 func (a sandboxAccess) probe(ctx context.Context, _ Instance, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error) {
 	return probe.Connect(ctx, a.sb.Dialer(pod.Namespace+"/"+pod.Name).DialContext, to, hold)
+}
+
+func (a sandboxAccess) clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error) {
+	info, err := a.sb.Info(ctx)
+	if err != nil {
+		return nil, err
+	}
+	taken := map[string][]uint16{}
+	for _, pod := range info.Pods {
+		name, ok := strings.CutPrefix(pod.Name, namespace+"/")
+		if !ok || pod.Node != agent.Node || pod.Enrolled || pod.Waiting != "" {
+			continue
+		}
+		for _, port := range podcapture.ProxyPorts() {
+			listener, err := a.sb.Listen(ctx, pod.Name, "tcp", fmt.Sprintf(":%d", port))
+			if err == nil {
+				listener.Close()
+			} else if errors.Is(err, syscall.EADDRINUSE) {
+				taken[name] = append(taken[name], port)
+			} else {
+				return nil, err
+			}
+		}
+	}
+	return taken, nil
 }

@@ -126,14 +126,30 @@ func (t *Translator) portPolicy(auth *crd.PeerAuthentication) *security.Authoriz
 	return attachedPolicy(portPolicyName(refOf(auth)), security.Action_DENY, groups...)
 }
 
-// peerPolicies names the policy, if any, that keeps plaintext from a workload.
-func (t *Translator) peerPolicies(namespace string, labels map[string]string) []string {
-	var own *crd.PeerAuthentication
+// StrictBecause returns the PeerAuthentication that has the last word on a
+// workload's mode, or nil. Call it after Flush.
+func (t *Translator) StrictBecause(namespace string, labels map[string]string) *crd.PeerAuthentication {
+	for _, auth := range []*crd.PeerAuthentication{t.selecting(namespace, labels), t.namespaceWide(namespace), t.namespaceWide(t.options.RootNamespace)} {
+		if auth != nil && (demandsTLS(auth, false) || hasSelector(auth) && len(auth.Spec.GetPortLevelMtls()) > 0) {
+			return auth
+		}
+	}
+	return nil
+}
+
+// selecting returns the workload-level object that is in force for a workload, or nil.
+func (t *Translator) selecting(namespace string, labels map[string]string) (own *crd.PeerAuthentication) {
 	if namespace != t.options.RootNamespace {
 		for _, r := range t.peerMatcher.match(namespace, labels) {
 			own = older(own, t.peerAuths.get(r))
 		}
 	}
+	return own
+}
+
+// peerPolicies names the policy, if any, that keeps plaintext from a workload.
+func (t *Translator) peerPolicies(namespace string, labels map[string]string) []string {
+	own := t.selecting(namespace, labels)
 	strict := t.namespaceIsStrict(namespace)
 	if own != nil {
 		var exceptions []uint32

@@ -68,6 +68,22 @@ func authorization(policy *crd.AuthorizationPolicy, options Options) (*security.
 	return out, notes
 }
 
+// WrittenRule returns the index in spec.rules of the rule from which a group of
+// the translated policy came, or -1. A rule can become several groups, or none.
+func WrittenRule(policy *crd.AuthorizationPolicy, group int) int {
+	if policy.SpecError != nil || group < 0 {
+		return -1
+	}
+	deny := policy.Spec.GetAction() != istio.AuthorizationPolicy_ALLOW
+	c := ruleConverter{namespace: policy.Namespace, deny: deny, needsWaypoint: sets.New[string](), invalid: sets.New[string]()}
+	for i, rule := range policy.Spec.GetRules() {
+		if group -= len(c.groups(rule)); group < 0 {
+			return i
+		}
+	}
+	return -1
+}
+
 // attachedBy returns the selector of a policy that is sent and has one.
 func attachedBy(policy *crd.AuthorizationPolicy, options Options) map[string]string {
 	if policy == nil {

@@ -1,0 +1,77 @@
+package explain
+
+import "net/netip"
+
+// Verdict is what becomes of a connection.
+type Verdict string
+
+// The verdicts.
+const (
+	Allow Verdict = "allow"
+	// Deny is a refusal by policy.
+	Deny Verdict = "deny"
+	// Unreachable is any other refusal, such as of a service with no endpoint.
+	Unreachable Verdict = "unreachable"
+	// Depends means that the outcome turns on the endpoint chosen, on an HTTP
+	// request, or on a sidecar or another cluster.
+	Depends Verdict = "depends"
+)
+
+// Explanation is the account of one connection.
+type Explanation struct {
+	Verdict Verdict `json:"verdict"`
+	Source  Peer    `json:"source"`
+	// Destination is the address that the source dials.
+	Destination netip.AddrPort `json:"destination"`
+	Service     string         `json:"service,omitempty"`
+	// Paths has one entry for each way that the connection can go.
+	Paths []Path   `json:"paths"`
+	Notes []string `json:"notes,omitempty"`
+}
+
+// Peer is one end of a hop.
+type Peer struct {
+	// Name is NAMESPACE/NAME, or empty for an address that the mesh does not know.
+	Name     string     `json:"name,omitempty"`
+	Address  netip.Addr `json:"address,omitzero"`
+	Node     string     `json:"node,omitempty"`
+	Identity string     `json:"identity,omitempty"`
+	// Captured is true if this connection passes through the peer's proxy. Capture says why, or why not.
+	Captured bool   `json:"captured"`
+	Capture  string `json:"capture"`
+}
+
+// Path is one way from the source to an application.
+type Path struct {
+	// Share is the part of all connections that go this way.
+	Share   float64 `json:"share"`
+	Verdict Verdict `json:"verdict"`
+	Hops    []Hop   `json:"hops"`
+}
+
+// Hop is one connection on the wire, and the decision at its end.
+type Hop struct {
+	To Peer `json:"to"`
+	// Role is "endpoint", "waypoint" or "gateway", or empty if no route was found.
+	Role string `json:"role,omitempty"`
+	Port uint16 `json:"port,omitempty"`
+	MTLS bool   `json:"mtls"`
+	// ClientIdentity is what the client's certificate proves.
+	ClientIdentity string `json:"clientIdentity,omitempty"`
+	Decision
+	// Policies are all those that were considered.
+	Policies []string `json:"policies,omitempty"`
+	// DryRun is the decision if dry-run policies were enforced too.
+	DryRun *Decision `json:"dryRun,omitempty"`
+}
+
+// Decision names what decides a hop.
+type Decision struct {
+	Verdict Verdict `json:"verdict"`
+	Reason  string  `json:"reason"`
+	// Policy is "KIND NAMESPACE/NAME".
+	Policy string `json:"policy,omitempty"`
+	// Rule is an index of spec.rules.
+	Rule     *int   `json:"rule,omitempty"`
+	RuleText string `json:"ruleText,omitempty"`
+}

@@ -1,0 +1,177 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/ambientd/ambientd/internal/mesh"
+)
+
+// name is a parsed SOURCE or DESTINATION.
+type name struct {
+	text string
+	// kind is "pod", "service", or empty for either.
+	kind            string
+	namespace, name string
+	address         netip.Addr
+	port            uint16
+}
+
+func parseName(text, namespace string) (name, error) {
+	n := name{text: text, namespace: namespace}
+	if address, err := netip.ParseAddr(text); err == nil {
+		n.address = address.Unmap().WithZone("")
+		return n, nil
+	}
+	if i := strings.LastIndexByte(text, ':'); i >= 0 {
+		port, err := strconv.ParseUint(text[i+1:], 10, 16)
+		if err != nil || port == 0 {
+			return n, fmt.Errorf("%q: the port must be a number from 1 to 65535", text)
+		}
+		n.port, n.text = uint16(port), text[:i]
+	}
+	if address, err := netip.ParseAddr(strings.Trim(n.text, "[]")); err == nil {
+		n.address = address.Unmap().WithZone("")
+		return n, nil
+	}
+	parts := strings.Split(n.text, "/")
+	if len(parts) == 3 {
+		n.kind = map[string]string{"pod": "pod", "svc": "service", "service": "service"}[parts[0]]
+	}
+	if len(parts) > 2 && n.kind == "" || slices.Contains(parts, "") {
+		return n, fmt.Errorf("%q is not [NAMESPACE/]NAME, pod/NAMESPACE/NAME, svc/NAMESPACE/NAME, a hostname or an address", text)
+	}
+	if n.name = parts[len(parts)-1]; len(parts) > 1 {
+		n.namespace = parts[len(parts)-2]
+	}
+	return n, nil
+}
+
+func (w *World) findService(n name) *mesh.Service {
+	suffix := ".svc." + w.options.ClusterDomain
+	for _, hostname := range []string{n.name + "." + n.namespace + suffix, n.name + suffix, n.name + "." + w.options.ClusterDomain, n.name} {
+		if svc := w.Snapshot.ServiceNamed(hostname, n.namespace, "", nil); svc != nil && n.kind != "pod" {
+			return svc
+		}
+	}
+	return nil
+}
+
+// findWorkload takes the name of a pod or entry, or else of its Deployment or other owner.
+func (w *World) findWorkload(n name) *mesh.Workload {
+	var exact, owned []*mesh.Workload
+	for candidate := range w.Snapshot.Workloads() {
+		switch {
+		case candidate.Namespace != n.namespace || n.kind == "service":
+		case candidate.Name() == n.name:
+			exact = append(exact, candidate)
+		case candidate.WorkloadName == n.name:
+			owned = append(owned, candidate)
+		}
+	}
+	return cmp.Or(first(exact), first(owned))
+}
+
+func first(workloads []*mesh.Workload) *mesh.Workload {
+	if len(workloads) == 0 {
+		return nil
+	}
+	return slices.MinFunc(workloads, func(a, b *mesh.Workload) int { return strings.Compare(a.UID(), b.UID()) })
+}
+
+func (w *World) notFound(n name) error {
+	if w.pods[n.namespace+"/"+n.name] != nil && n.kind != "service" {
+		return fmt.Errorf("pod %s/%s has no address in the mesh: it has not started, has finished, or is in a namespace that is not discovered", n.namespace, n.name)
+	}
+	return fmt.Errorf("there is no %s %s/%s", cmp.Or(n.kind, "pod or service"), n.namespace, n.name)
+}
+
+// addressOf prefers the family of like, and else IPv4.
+func addressOf(addresses []netip.Addr, like netip.Addr) netip.Addr {
+	if i := slices.IndexFunc(addresses, func(a netip.Addr) bool { return a.Is6() == like.Is6() }); i >= 0 {
+		return addresses[i]
+	}
+	return cmp.Or(addresses...)
+}
+
+// source returns nil for a client that the mesh does not know.
+func (w *World) source(n name) (*mesh.Workload, error) {
+	if n.port != 0 {
+		return nil, fmt.Errorf("the source %s takes no port", n.text)
+	}
+	if n.address.IsValid() {
+		return w.Snapshot.WorkloadAt(w.network(), n.address), nil
+	}
+	found := w.findWorkload(n)
+	if svc := w.findService(n); found == nil && svc != nil {
+		if found = first(w.Snapshot.Endpoints(svc)); found == nil {
+			return nil, fmt.Errorf("service %s has no endpoint to be the source", svc.Hostname)
+		}
+	}
+	if found == nil {
+		return nil, w.notFound(n)
+	}
+	return found, nil
+}
+
+func (w *World) network() string {
+	return w.namespace(w.options.SystemNamespace).Labels["topology.istio.io/network"]
+}
+
+// destination returns the address that a client would dial for a name.
+func (e *explainer) destination(n name, like netip.Addr) (netip.AddrPort, error) {
+	var svc *mesh.Service
+	var target *mesh.Workload
+	if n.address.IsValid() {
+		svc, target = e.Snapshot.Lookup(e.network(), n.address, n.namespace)
+	} else if svc, target = e.findService(n), e.findWorkload(n); svc == nil && target == nil {
+		return netip.AddrPort{}, e.notFound(n)
+	} else if svc != nil && target != nil && n.port != 0 {
+		if _, ok := svc.Ports.Target(n.port); !ok {
+			e.note("service %s has no port %d, so this is about the pod %s", svc.Hostname, n.port, target)
+			svc = nil
+		}
+	}
+	if n.port == 0 {
+		var ports []uint16
+		if svc != nil {
+			for _, p := range svc.Ports {
+				ports = append(ports, p.Service)
+			}
+		} else if pod := e.podOf(target); pod != nil {
+			for _, container := range pod.Spec.Containers {
+				for _, p := range container.Ports {
+					if p.Protocol == "" || p.Protocol == "TCP" {
+						ports = append(ports, uint16(p.ContainerPort))
+					}
+				}
+			}
+		}
+		if len(ports) != 1 {
+			return netip.AddrPort{}, fmt.Errorf("give a port, as in %s:80; it declares %v", n.text, ports)
+		}
+		n.port = ports[0]
+	}
+	if !n.address.IsValid() && svc != nil {
+		var addresses []netip.Addr
+		for _, vip := range slices.Concat(svc.VIPs, svc.CIDRs) {
+			addresses = append(addresses, vip.Prefix.Addr())
+		}
+		if target = nil; len(addresses) > 0 {
+			n.address = addressOf(addresses, like)
+		} else if target = first(e.Snapshot.Endpoints(svc)); target != nil {
+			e.note("service %s is headless, so clients dial its endpoints; this is about %s", svc.Hostname, target)
+		}
+	}
+	if !n.address.IsValid() && target != nil {
+		n.address = addressOf(slices.Collect(target.Addresses()), like)
+	}
+	if !n.address.IsValid() {
+		return netip.AddrPort{}, fmt.Errorf("%s has no address in the mesh; give the one that DNS returns", n.text)
+	}
+	return netip.AddrPortFrom(n.address, n.port), nil
+}

@@ -1,0 +1,141 @@
+package explain
+
+import (
+	"encoding/json"
+	"maps"
+	"slices"
+	"strings"
+
+	istio "istio.io/api/security/v1beta1"
+	typeapi "istio.io/api/type/v1beta1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/ambientd/ambientd/internal/cluster/crd"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/translate"
+)
+
+const peerAuthentication = "PeerAuthentication"
+
+// PoliciesOf names the objects whose policy a workload's proxy enforces.
+func (w *World) PoliciesOf(server *mesh.Workload) (names []string) {
+	for key := range w.Snapshot.PoliciesFor(server) {
+		names = append(names, w.origin(key, server))
+	}
+	return names
+}
+
+// origin names the object from which a proxy's policy was made.
+func (w *World) origin(policy string, server *mesh.Workload) string {
+	if w.policies[policy] != nil {
+		return "AuthorizationPolicy " + policy
+	}
+	if !strings.Contains(policy, "converted_") {
+		return "the generated policy " + policy
+	}
+	var labels map[string]string
+	if pod := w.podOf(server); pod != nil {
+		labels = pod.Labels
+	}
+	if auth := w.translator.StrictBecause(server.Namespace, labels); auth != nil {
+		return peerAuthentication + " " + key(auth)
+	}
+	return peerAuthentication
+}
+
+// RefusesPlaintext reports whether a workload's policies keep out a client with no identity.
+func (w *World) RefusesPlaintext(server *mesh.Workload) bool {
+	return !w.Snapshot.Authorize(server, mesh.Connection{}).Allowed
+}
+
+func (e *explainer) authorize(w *World, hop *Hop, server *mesh.Workload, c mesh.Connection) {
+	verdict := w.Snapshot.Authorize(server, c)
+	hop.Decision, hop.Policies = w.describe(verdict.Decision, server), w.PoliciesOf(server)
+	if verdict.HasDryRun {
+		hop.DryRun = new(w.describe(verdict.DryRun, server))
+	}
+	for _, report := range w.Reports {
+		if name := report.Kind + " " + key(report.Object); w == e.World && report.Problem != "" && slices.Contains(hop.Policies, name) {
+			e.note("%s: %s", name, report.Problem)
+		}
+	}
+}
+
+func (w *World) describe(d mesh.Decision, server *mesh.Workload) Decision {
+	out := Decision{Verdict: Deny, Reason: map[mesh.Reason]string{
+		mesh.NoAllowMatched: "there are ALLOW policies, and none matches",
+		mesh.DenyMatched:    "a DENY policy matches",
+		mesh.PolicyMissing:  "a policy is missing",
+		mesh.NoAllowPolicy:  "nothing denies it, and no ALLOW policy applies",
+		mesh.AllowMatched:   "an ALLOW policy matches",
+	}[d.Reason]}
+	if d.Allowed {
+		out.Verdict = Allow
+	}
+	if d.Policy == "" {
+		return out
+	}
+	if out.Policy = w.origin(d.Policy, server); strings.HasPrefix(out.Policy, peerAuthentication) {
+		out.Reason = "STRICT mode refuses plaintext"
+	}
+	if policy := w.policies[d.Policy]; policy != nil {
+		if rule := translate.WrittenRule(policy, d.Rule); rule >= 0 {
+			text, _ := json.Marshal(policy.Spec.GetRules()[rule]) // It was read from JSON.
+			out.Rule, out.RuleText = &rule, string(text)
+		}
+	}
+	return out
+}
+
+// atWaypoint judges the policies that target a waypoint or its service as a
+// proxy would, which takes every HTTP condition at its strictest. So what it
+// allows is allowed, and what it denies is denied unless HTTP plays a part.
+func (e *explainer) atWaypoint(c mesh.Candidate) Hop {
+	hop := Hop{To: e.peer(c.Workload, c.NextHop.Addr()), Role: "waypoint", Port: c.NextHop.Port(), MTLS: true, ClientIdentity: e.client.Identity}
+	hop.To.Capture = "it ends the tunnel itself"
+	var gateway string
+	if pod := e.podOf(c.Workload); pod != nil {
+		gateway = pod.Labels["gateway.networking.k8s.io/gateway-name"]
+	}
+	var attached []metav1.Object
+	custom := false
+	for _, name := range slices.Sorted(maps.Keys(e.policies)) {
+		policy := e.policies[name]
+		targets := func(ref *typeapi.PolicyTargetReference) bool {
+			switch ref.GetKind() {
+			case "Gateway":
+				return policy.Namespace == c.Workload.Namespace && ref.GetName() == gateway
+			case "GatewayClass":
+				return policy.Namespace == e.options.RootNamespace
+			case "Service", "ServiceEntry":
+				return c.Service != nil && policy.Namespace == c.Service.Namespace && ref.GetName() == c.Service.Name
+			}
+			return false
+		}
+		if !e.options.Owns(policy) || !targets(policy.Spec.GetTargetRef()) && !slices.ContainsFunc(policy.Spec.GetTargetRefs(), targets) {
+			continue
+		}
+		custom = custom || policy.Spec.GetAction() == istio.AuthorizationPolicy_CUSTOM
+		attached = append(attached, &crd.AuthorizationPolicy{
+			ObjectMeta: policy.ObjectMeta, SpecError: policy.SpecError, Unread: policy.Unread,
+			Spec: &istio.AuthorizationPolicy{Action: policy.Spec.GetAction(), Rules: policy.Spec.GetRules()},
+		})
+	}
+	inner, err := NewWorld(e.options, attached)
+	if err != nil {
+		hop.Decision = Decision{Verdict: Depends, Reason: err.Error()}
+		return hop
+	}
+	// In a namespace of its own, this stand-in meets exactly the policies that it lists.
+	standIn := &mesh.Workload{Profile: &mesh.Profile{}}
+	for policy := range inner.Snapshot.Policies() {
+		standIn.Policies = append(standIn.Policies, policy.Key)
+	}
+	slices.Sort(standIn.Policies)
+	e.authorize(inner, &hop, standIn, mesh.Connection{Source: e.Source.Address, Identity: e.client.Identity, Destination: e.Destination})
+	inexact := slices.ContainsFunc(inner.Reports, func(r translate.Report) bool { return r.Accepted && r.Problem != "" })
+	if hop.Verdict == Deny && inexact || hop.Verdict == Allow && custom {
+		hop.Decision = Decision{Verdict: Depends, Reason: "the waypoint decides for each HTTP request"}
+	}
+	return hop
+}
