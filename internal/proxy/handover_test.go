@@ -199,6 +199,23 @@ func killAtStep(t *testing.T, killOld bool, at int) {
 	})
 }
 
+func TestAnInterruptedHandoverIsBegunAgain(t *testing.T) {
+	n := newNode(t)
+	n.start().waitReady()
+	conn, err := n.tunnelled(n.dialer(n.peer))
+	check(t, err)
+	w, successor := intercept(n)
+	for _, step := range steps[:7] { // up to the tunnel's offer
+		from, to := w.ends(step)
+		w.read(from).write(to)
+	}
+	check(t, os.Symlink("handover.sock", n.path("wire.sock")))
+	w.close()
+	successor.waitReady().waitMetric("ambientd_proxy_handover_adopted_total", 1)
+	_, err = n.relayed()
+	check(t, errors.Join(err, echo(conn, "moved")))
+}
+
 func TestADeclinedTunnelResumesAndDrainsInTheOldProxy(t *testing.T) {
 	n := newNode(t)
 	old := n.start("CONNECTION_TERMINATION_DEADLINE=5m").waitReady()

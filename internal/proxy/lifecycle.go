@@ -12,6 +12,9 @@ import (
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
+// handoverTries is how often a handover is begun with a predecessor that lives on.
+const handoverTries = 3
+
 // serve gets the proxy its pods, and returns when ctx ends.
 func (p *Proxy) serve(ctx context.Context) error {
 	if p.xds != nil {
@@ -74,7 +77,6 @@ func (p *Proxy) findPredecessor() *handover.Predecessor {
 func (p *Proxy) serveNode(ctx context.Context, predecessor *handover.Predecessor) error {
 	p.waitFor("node agent")
 	if predecessor != nil {
-		defer predecessor.Close()
 		p.expect(predecessor.Pods)
 	}
 	agent := ztunnelapi.NewClient(ztunnelapi.ClientConfig{Path: p.config.AgentSocket, Handler: agentHandler{p}, Logger: p.logs.Logger("inpod")})
@@ -89,8 +91,13 @@ func (p *Proxy) serveNode(ctx context.Context, predecessor *handover.Predecessor
 	leaveAgent := func() { cancel(); client.Wait(); p.agent.Store(nil) }
 	defer leaveAgent()
 
-	if predecessor != nil {
-		p.takeOver(ctx, predecessor, agent)
+	for tries := 1; predecessor != nil; tries++ {
+		if p.takeOver(ctx, predecessor, agent) || tries == handoverTries || ctx.Err() != nil {
+			defer predecessor.Close()
+			break
+		}
+		predecessor.Close()
+		predecessor = p.findPredecessor()
 	}
 	p.waitingFor.Store(nil)
 	if p.config.HandoverSocket == "" {

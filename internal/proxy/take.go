@@ -25,10 +25,10 @@ func (p *Proxy) expect(pods map[string]handover.Pod) {
 
 // takeOver waits until the proxy can do all that its predecessor does, and then
 // adopts its listeners and connections. However that goes, every pod has
-// listeners afterwards.
-func (p *Proxy) takeOver(ctx context.Context, predecessor *handover.Predecessor, agent *ztunnelapi.Client) {
+// listeners afterwards. It reports whether the handover was finished.
+func (p *Proxy) takeOver(ctx context.Context, predecessor *handover.Predecessor, agent *ztunnelapi.Client) bool {
 	if !poll(ctx, 5*time.Millisecond, func() bool { return !predecessor.Alive() || p.caughtUp(predecessor, agent) }) {
-		return
+		return false
 	}
 	p.waitFor("handover")
 	start, adopted := time.Now(), 0
@@ -54,6 +54,7 @@ func (p *Proxy) takeOver(ctx context.Context, predecessor *handover.Predecessor,
 	}
 	p.expect(nil)
 	p.listenEverywhere()
+	return err == nil
 }
 
 func (p *Proxy) caughtUp(predecessor *handover.Predecessor, agent *ztunnelapi.Client) bool {
