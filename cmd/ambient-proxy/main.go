@@ -96,7 +96,7 @@ func run(environ []string, machine *vm.Machine) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { heaptrim.Run(ctx); return nil })
 	if machine != nil {
-		group.Go(func() error { return machine.Capture(ctx, logs.Logger("vm")) })
+		group.Go(func() error { return machine.Capture(ctx, p.HasCertificate, logs.Logger("vm")) })
 	}
 	group.Go(func() error { defer stop(); return p.Run(ctx) })
 	return group.Wait()

@@ -140,6 +140,18 @@ func (s *Store) Lookup(id string) *Certificate {
 	return nil
 }
 
+// HasCertificate reports whether any identity has a valid certificate.
+func (s *Store) HasCertificate() bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for _, e := range s.entries {
+		if e.cert.usableAt(s.now()) {
+			return true
+		}
+	}
+	return false
+}
+
 // Get waits for a valid certificate for id, ahead of prefetches and renewals.
 // One that nobody holds is kept until it is due for renewal.
 func (s *Store) Get(ctx context.Context, id string) (*Certificate, error) {

@@ -140,6 +140,9 @@ func (p *Proxy) Run(ctx context.Context) error {
 	return err
 }
 
+// HasCertificate reports whether the proxy holds a valid certificate for any identity.
+func (p *Proxy) HasCertificate() bool { return p.certs.HasCertificate() }
+
 func (p *Proxy) waitFor(what string) { p.waitingFor.Store(&what) }
 
 // drain takes no new work, and waits for the connections that are open.

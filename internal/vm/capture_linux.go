@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"time"
 
 	"github.com/ambientd/ambientd/netns"
@@ -19,12 +18,12 @@ const repairInterval = 2 * time.Second
 //
 // It starts once the machine has a certificate, so that a bad bundle does not cut the machine off.
 // It leaves the rules in place, so that no traffic escapes while the proxy restarts. Release removes them.
-func (m *Machine) Capture(ctx context.Context, log *slog.Logger) error {
+func (m *Machine) Capture(ctx context.Context, hasCertificate func() bool, log *slog.Logger) error {
 	for _, warning := range m.Warnings {
 		log.Warn(warning)
 	}
 	return onHost(func(r *redirect.Redirector, host *netns.NS) error {
-		for !m.joined() {
+		for !m.joined(hasCertificate) {
 			select {
 			case <-ctx.Done():
 				return nil
@@ -51,11 +50,6 @@ func (m *Machine) Capture(ctx context.Context, log *slog.Logger) error {
 			}
 		}
 	})
-}
-
-func (m *Machine) joined() bool {
-	_, err := os.Stat(m.certificate)
-	return m.certificate == "" || err == nil
 }
 
 // Release takes this machine out of the mesh by removing the capture rules.

@@ -85,6 +85,13 @@ func Load(ctx context.Context, dir string, environ []string) (*Machine, error) {
 	return m, nil
 }
 
+// joined cannot go by the file alone: a certificate may be the Istio agent's, come from an SDS socket
+// that the proxy found by itself, or have failed to be saved.
+func (m *Machine) joined(hasCertificate func() bool) bool {
+	_, err := os.Stat(m.certificate)
+	return m.certificate == "" || err == nil || hasCertificate()
+}
+
 func readSettings(dir string, environ []string) (settings, error) {
 	path := filepath.Join(dir, "cluster.env")
 	text, err := os.ReadFile(path)

@@ -7,8 +7,11 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/ambientd/ambientd/internal/ca/catest"
+	"github.com/ambientd/ambientd/internal/controlconn"
+	"github.com/ambientd/ambientd/internal/identity"
 	"github.com/ambientd/ambientd/internal/vm/bundle"
 )
 
@@ -58,6 +61,24 @@ func TestIstiosBundleIsRead(t *testing.T) {
 	if len(m.Warnings) != 1 || !strings.Contains(m.Warnings[0], "ISTIO_INBOUND_PORTS") {
 		t.Errorf("warnings %q", m.Warnings)
 	}
+}
+
+func TestMachineJoinsWithACertificateThatItDidNotSave(t *testing.T) {
+	const id = "spiffe://td/ns/shop/sa/db"
+	leaf := catest.NewRoot("root").Leaf(id, time.Now().Add(-time.Minute), time.Hour)
+	dir := catest.WriteFiles(t, t.TempDir(), map[string][]byte{
+		"cluster.env": []byte("PILOT_ADDRESS=127.0.0.1:1\nINSTANCE_IP=192.0.2.7\n"),
+		"key.pem":     leaf.KeyPEM(), "cert-chain.pem": leaf.ChainPEM(), "root-cert.pem": leaf.RootPEM(),
+	})
+	m := catest.Must(Load(t.Context(), dir, []string{"OUTPUT_CERTS=" + dir}))
+	// The missing root file stops any fetch before it dials.
+	certs := catest.Must(identity.New(identity.Options{CA: controlconn.Options{Address: "127.0.0.1:1", RootCA: "missing"}, OutputDir: dir}))
+	catest.Start(t, certs.Run)
+	if m.joined(certs.HasCertificate) {
+		t.Error("capture would start before there is a certificate")
+	}
+	certs.Hold(id)
+	catest.Eventually(t, "capture to start", func() bool { return m.joined(certs.HasCertificate) })
 }
 
 func TestBadSettingsAreNamed(t *testing.T) {
