@@ -54,6 +54,8 @@ type Store struct {
 	entries    map[string]*entry
 	running    int           // fetches in flight
 	generation *string       // what the CA says that new certificates look like, or nil
+	announced  string        // the last generation that control named
+	sameCA     bool          // whether that control has proved to be the CA
 	fetched    chan struct{} // closed and replaced when a fetch ends or an entry goes
 }
 
@@ -176,12 +178,13 @@ func (s *Store) Get(ctx context.Context, id string) (*Certificate, error) {
 // Adopt renews every certificate that is not of the CA's given generation (see pki.Generation), and returns when
 // none is left. That is how a step of a root rotation reaches this proxy at once.
 // The generation is expected of new certificates until ctx ends.
-// It does nothing unless the certificates come from the CA at that address.
+// It does nothing unless the certificates come from the CA of the control at that address.
 func (s *Store) Adopt(ctx context.Context, address, generation string) error {
-	if ca, ok := s.source.(interface{ address() string }); !ok || ca.address() != address {
+	s.mu.Lock()
+	if !s.issuedBy(address, generation) {
+		s.mu.Unlock()
 		return nil
 	}
-	s.mu.Lock()
 	s.generation = &generation
 	s.mu.Unlock()
 	context.AfterFunc(ctx, func() {
@@ -199,6 +202,22 @@ func (s *Store) Adopt(ctx context.Context, address, generation string) error {
 		s.awaitFetch(ctx)
 	}
 	return ctx.Err()
+}
+
+// issuedBy reports whether the control that announces generation is this store's CA. One control can have
+// two addresses, so a certificate of a generation that it has announced counts too. The caller holds mu.
+func (s *Store) issuedBy(address, generation string) bool {
+	ca, ok := s.source.(interface{ address() string })
+	if !ok {
+		return false
+	}
+	for _, e := range s.entries {
+		if e.cert != nil && (e.cert.generation == generation || e.cert.generation == s.announced) {
+			s.sameCA = true
+		}
+	}
+	s.announced = generation
+	return s.sameCA || ca.address() == address
 }
 
 // behind counts a first fetch in flight too, since its answer may predate the generation. The caller holds mu.

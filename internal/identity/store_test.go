@@ -234,3 +234,19 @@ func TestAdoptWaitsUntilEveryCertificateIsOfTheNewGeneration(t *testing.T) {
 		}
 	})
 }
+
+func TestAdoptKnowsItsCAUnderAnotherAddress(t *testing.T) {
+	withIssuer(t, func(t *testing.T, i *issuer) {
+		adopt := func(root *catest.Cert) {
+			i.set(func() { i.root = root })
+			catest.WantError(t, i.Adopt(t.Context(), "alias:1", pki.Generation(root.Chain[0].SubjectKeyId, root.Roots())), "")
+		}
+		adopt(catest.NewRoot("first"))
+		i.Hold(webID)
+		synctest.Wait()
+		next := catest.NewRoot("next")
+		if adopt(next); !i.Lookup(webID).RootCerts[0].Equal(next.Chain[0]) {
+			t.Error("the step is confirmed, but the certificate has the old root")
+		}
+	})
+}
