@@ -89,7 +89,10 @@ func checkNames(r ca.Request) error {
 		exact = exact && name.Value == "" // the Istio agent sends an empty organization
 	}
 	for _, e := range c.Extensions {
-		exact = exact && e.Id.Equal(subjectAltName)
+		// crypto/x509 skips the kinds of name that it does not know, and a signer may copy them.
+		var names []asn1.RawValue
+		rest, err := asn1.Unmarshal(e.Value, &names)
+		exact = exact && e.Id.Equal(subjectAltName) && err == nil && len(rest) == 0 && len(names) == len(r.URIs)+len(r.DNSNames)+len(r.IPs)
 	}
 	if !exact {
 		return fmt.Errorf("%w: a forwarded request must name exactly %v, with no subject and no other extension", ca.ErrRefused, r.URIs)
