@@ -41,6 +41,8 @@ type Authenticator struct {
 	ClusterID string
 	// VerifyChain checks a client's certificate chain against the current roots.
 	VerifyChain func(chain []*x509.Certificate) error
+	// AdmitCertificate, if set, can refuse the holder of a sound certificate, whose token is then tried.
+	AdmitCertificate func(Caller) error
 	// VerifyToken checks a bearer token.
 	VerifyToken func(ctx context.Context, token string) (Caller, error)
 }
@@ -48,6 +50,9 @@ type Authenticator struct {
 // Authenticate returns the caller of a gRPC method, or a gRPC status that says why each credential was refused.
 func (a *Authenticator) Authenticate(ctx context.Context) (Caller, error) {
 	caller, certErr := a.byCertificate(ctx)
+	if certErr == nil && a.AdmitCertificate != nil {
+		certErr = a.AdmitCertificate(caller)
+	}
 	if certErr == nil {
 		return caller, nil
 	}

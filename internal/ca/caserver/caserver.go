@@ -125,8 +125,11 @@ func New(o Options) (*Server, error) {
 	s.reporter = newReporter(s)
 	s.grpc = grpc.NewServer(append(server.GRPCOptions(), grpc.Creds(credentials.NewTLS(s.serving.TLSConfig())), grpc.WaitForHandlers(true))...)
 	s.xds.Register(s.grpc)
+	// Only a VM may trade one certificate for the next. Otherwise a node could keep the identity of any pod it once ran.
+	renewal := *auth
+	renewal.AdmitCertificate = s.registry.CheckAccount
 	caapi.RegisterIstioCertificateServiceServer(s.grpc, ca.NewService(ca.ServiceOptions{
-		Authority: s.authority, Authenticate: auth.Authenticate, TrustDomain: o.TrustDomain,
+		Authority: s.authority, Authenticate: renewal.Authenticate, TrustDomain: o.TrustDomain,
 		NodeAccounts: o.TrustedNodeAccounts, RunsOn: o.RunsOn, TTL: o.TTL, MaxTTL: o.MaxTTL,
 		Issued: s.reporter.issued, Registerer: o.Registerer, Log: o.Log,
 	}))

@@ -2,6 +2,7 @@ package caserver
 
 import (
 	"context"
+	"crypto/tls"
 	"crypto/x509"
 	"log/slog"
 	"net"
@@ -122,6 +123,27 @@ func TestCallersAreAuthenticatedOverTLS(t *testing.T) {
 		c.join(identity.Options{CA: conn, Shared: true}, "istio-system", nil).refused(t, webID, reason)
 	}
 	catest.Eventually(t, "only the good proxy on xDS", func() bool { return len(c.XDS().Proxies()) == 1 })
+}
+
+func TestOnlyAVMRenewsWithItsCertificateAlone(t *testing.T) {
+	t.Parallel()
+	const entry = `{apiVersion: networking.istio.io/v1, kind: WorkloadEntry, metadata: {namespace: shop, name: old},
+  spec: {address: 192.0.2.8, serviceAccount: old}}`
+	o := options(t, t.TempDir())
+	manifests := catest.WriteFiles(t, t.TempDir(), map[string][]byte{"vms.yaml": []byte(group + "\n---\n" + entry)})
+	o.Cluster = catest.Must(cluster.New(cluster.Config{Manifests: manifests, StateDir: o.StateDir}))
+	c := start(t, o)
+	for account, refusal := range map[string]string{"db": "", "old": "", "web": "only a VM may renew"} {
+		id := c.id("shop", account)
+		conn := c.conn(authn.Caller{Namespace: "shop", ServiceAccount: account}, time.Hour)
+		cert := c.join(identity.Options{CA: conn}, "shop", nil).hold(t, id)
+		conn.Token, conn.Enrolled = "", func() (*tls.Certificate, []*x509.Certificate) { return cert.TLS, cert.RootCerts }
+		if renewing := c.join(identity.Options{CA: conn}, "shop", nil); refusal == "" {
+			renewing.hold(t, id)
+		} else {
+			renewing.refused(t, id, refusal)
+		}
+	}
 }
 
 func TestPluggedInCAIsUsedOrStopsTheStart(t *testing.T) {

@@ -4,6 +4,7 @@ package registry
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"log/slog"
 	"maps"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/ambientd/ambientd/internal/ca/authn"
 	"github.com/ambientd/ambientd/internal/cluster"
 	"github.com/ambientd/ambientd/internal/cluster/crd"
 	"github.com/ambientd/ambientd/internal/xds/server"
@@ -34,6 +36,7 @@ type Registry struct {
 	cluster *cluster.Client
 	groups  *cluster.Informer[*crd.WorkloadGroup]
 	entries *cluster.Informer[*crd.WorkloadEntry]
+	written *cluster.Informer[*crd.WorkloadEntry] // by users
 	log     *slog.Logger
 	wake    chan struct{}
 
@@ -53,6 +56,7 @@ func New(c *cluster.Client, log *slog.Logger) *Registry {
 		cluster: c,
 		groups:  cluster.Watch(c, cluster.WorkloadGroups, cluster.Filter{}),
 		entries: cluster.Watch(c, cluster.WorkloadEntries, cluster.Filter{Labels: registeredLabel}),
+		written: cluster.Watch(c, cluster.WorkloadEntries, cluster.Filter{Labels: "!" + registeredLabel}),
 		log:     log,
 		wake:    make(chan struct{}, 1),
 		vms:     map[string]*connection{},
@@ -93,6 +97,19 @@ func (r *Registry) Admit(ctx context.Context, p server.Proxy) error {
 	default:
 	}
 	return nil
+}
+
+// CheckAccount returns an error unless a WorkloadGroup or a WorkloadEntry gives the caller's account to VMs.
+func (r *Registry) CheckAccount(caller authn.Caller) error {
+	is := func(namespace, account string) bool {
+		return namespace == caller.Namespace && cmp.Or(account, "default") == caller.ServiceAccount
+	}
+	inGroup := func(g *crd.WorkloadGroup) bool { return is(g.Namespace, g.Spec.GetTemplate().GetServiceAccount()) }
+	inEntry := func(e *crd.WorkloadEntry) bool { return is(e.Namespace, e.Spec.GetServiceAccount()) }
+	if slices.ContainsFunc(r.groups.List(), inGroup) || slices.ContainsFunc(r.written.List(), inEntry) {
+		return nil
+	}
+	return fmt.Errorf("only a VM may renew with it, and no WorkloadGroup or WorkloadEntry has the account %s", caller.Account())
 }
 
 func (r *Registry) groupOf(p server.Proxy) (*crd.WorkloadGroup, error) {
