@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"runtime/debug"
 	"strings"
 	"time"
 
@@ -44,6 +45,10 @@ func newControlCommand() *cobra.Command {
 			httpListener, err := net.Listen("tcp", httpListen)
 			if err != nil {
 				return fmt.Errorf("--http-listen: %w", err)
+			}
+			// Nearly all of the heap is a cache that lives long, and Go's default would double it.
+			if os.Getenv("GOGC") == "" {
+				debug.SetGCPercent(50)
 			}
 			return server.Run(cmd.Context(), grpcListener, httpListener)
 		},
