@@ -83,3 +83,7 @@ fuzz:
 .PHONY: h2spec
 h2spec:
 	$(GO) test -tags h2spec ./hbone -v -count=1 -run H2spec
+
+.PHONY: generate-demo
+generate-demo: build
+	{ echo '$$ make demo'; bin/ambientctl demo; } | awk -f docs/terminal.awk > docs/demo.svg

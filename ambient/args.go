@@ -113,7 +113,7 @@ type AmbientArgs struct {
 func DefaultArgs() AmbientArgs {
 	return AmbientArgs{
 		Membership:       membership.Default(),
-		Backend:          redirect.Auto,
+		Backend:          redirect.NFTables,
 		DNSCapture:       true,
 		IPv6:             true,
 		ProbeIPv4:        redirect.DefaultProbeIPv4,

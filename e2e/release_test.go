@@ -3,7 +3,9 @@
 package e2e
 
 import (
+	"cmp"
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -42,7 +44,8 @@ func (c *cluster) installFull() {
 func (c *cluster) install(values ...string) {
 	c.t.Helper()
 	shared.full = false
-	c.helmInstall(release, chart, append([]string{"image.tag=" + shared.tag}, values...)...)
+	backend := cmp.Or(os.Getenv("AMBIENTD_TEST_BACKEND"), "nftables")
+	c.helmInstall(release, chart, append([]string{"image.tag=" + shared.tag, "agent.backend=" + backend}, values...)...)
 }
 
 func (c *cluster) helmInstall(name, path string, values ...string) {
