@@ -181,6 +181,18 @@ func TestAStaticPodGoesByItsConfigHashAndOutlivesItsMirror(t *testing.T) {
 	equal(t, "restarts of its proxy", n.proxy.timesStopped(p), 0)
 }
 
+func TestAMirrorPodCannotStandInForAnotherPod(t *testing.T) {
+	n := runningNode(t)
+	p := n.enrolledPod("web")
+	mirror := n.createPod("plain/mirror", annotated(corev1.MirrorPodAnnotationKey, p.uid), annotated(configHashAnnotation, p.uid))
+	n.settle()
+	equal(t, "a connection beside the mirror", p.dialOut(), outbound)
+	n.api.remove(mirror.key())
+	n.settle()
+	equal(t, "a connection after the mirror has gone", p.dialOut(), outbound)
+	equal(t, "restarts of its proxy", n.proxy.timesStopped(p), 0)
+}
+
 func TestWithoutAProxyAddFailsClosedAndThePodIsPending(t *testing.T) {
 	n := newNode(t)
 	n.start()

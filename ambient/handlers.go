@@ -88,6 +88,12 @@ func (h *K8sHandlers) podChanged(before, after *corev1.Pod) {
 
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if before != nil && h.claimsAnotherLocked(before) {
+		before = nil
+	}
+	if after != nil && h.claimsAnotherLocked(after) {
+		after = nil
+	}
 	if before != nil && (after == nil || sandboxUID(before) != sandboxUID(after)) {
 		if p := h.records[sandboxUID(before)]; p != nil {
 			p.deleted.Store(true)
@@ -103,6 +109,13 @@ func (h *K8sHandlers) podChanged(before, after *corev1.Pod) {
 			h.dirty.Add(p.uid)
 		}
 	}
+}
+
+// claimsAnotherLocked reports whether pod is a mirror whose hash is the UID of another pod.
+// Anyone who can create a pod can write that annotation.
+func (h *K8sHandlers) claimsAnotherLocked(pod *corev1.Pod) bool {
+	p := h.records[sandboxUID(pod)]
+	return isMirror(pod) && p != nil && p.name() != pod.Namespace+"/"+pod.Name
 }
 
 // differs compares two trimmed pods. Most of a kubelet's updates change nothing that is left in them.
