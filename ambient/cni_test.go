@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -337,6 +338,33 @@ func TestAddTakesBackANamespaceFoundByAnotherPodsStaleAddress(t *testing.T) {
 			} else {
 				owner.awaitOutside()
 			}
+		})
+	}
+}
+
+// No ADD reaches the agent for a pod in an excluded namespace, so none takes its namespace back.
+func TestAnExcludedPodCapturedByAnotherPodsStaleAddressIsFreed(t *testing.T) {
+	for _, knownFirst := range []bool{true, false} {
+		t.Run(fmt.Sprint("its address is known first=", knownFirst), func(t *testing.T) {
+			n := runningNode(t)
+			owner := n.createPod("kube-system/dns").newSandbox()
+			n.api.patch(owner.key(), `{"status":{"podIP":"192.0.2.9"}}`)
+			stale := n.createPod("mesh/stale")
+			stale.ip, stale.ns = owner.ip, owner.ns
+			stale.reportRunning().awaitAnnotation(status.Enabled)
+			if knownFirst {
+				owner.reportRunning()
+			}
+			n.settle()
+
+			stale.ip = netip.Addr{}
+			must(t, stale.newSandbox().add())
+			stale.reportRunning().awaitEnrolled()
+			n.settle()
+			owner.reportRunning()
+			n.settle()
+			equal(t, "the excluded pod's tables", tables(t, owner.ns), "")
+			owner.awaitOutside()
 		})
 	}
 }

@@ -42,6 +42,8 @@ type K8sHandlers struct {
 	hostFault atomic.Pointer[error]
 	// uninstalling makes every pod a non-member.
 	uninstalling atomic.Bool
+	// abandoned counts the namespaces that a search found, and that were captured and then let go.
+	abandoned atomic.Uint64
 
 	// mu guards the two maps. It is taken after a pod's lock, never before.
 	mu      sync.Mutex

@@ -46,8 +46,8 @@ type podRecord struct {
 	captured bool
 	// awaitsAdd says that the pod's next sandbox should come through the plugin.
 	awaitsAdd bool
-	// surveyed says that a non-member with no sandbox in hand needs no further search.
-	surveyed bool
+	// surveyed spares a non-member with no sandbox in hand a further search, while it is current.
+	surveyed survey
 	// announced holds the last message of each kind of Event, so that none repeats.
 	announced map[string]string
 }

@@ -80,7 +80,8 @@ func (h *K8sHandlers) converge(ctx context.Context, p *podRecord, found *searchR
 		p.captured = false
 		return outcome{state: status.StateOutside}, nil
 	}
-	if !p.decision.Member && h.isSettledOutside(p) {
+	now := survey{fmt.Sprint(statusIPs(pod)), h.abandoned.Load()}
+	if !p.decision.Member && h.isSettledOutside(p, now) {
 		return outcome{state: status.StateOutside}, nil
 	}
 
@@ -112,25 +113,33 @@ func (h *K8sHandlers) converge(ctx context.Context, p *podRecord, found *searchR
 		h.release(ctx, p.uid)
 	}
 	p.captured, p.awaitsAdd = false, false
-	p.surveyed = len(statusIPs(pod)) > 0
+	p.surveyed = now
 	return outcome{state: status.StateOutside}, nil
+}
+
+// survey is what a search for a non-member's namespace depended on. A member's
+// stale address can lead the agent to capture a namespace that is not its own,
+// and the real owner must then look again, or it keeps rules with no proxy.
+type survey struct {
+	ips       string
+	abandoned uint64
 }
 
 // isSettledOutside reports whether a non-member is known to hold no rules,
 // which spares the sweep from entering or searching for its namespace.
-func (h *K8sHandlers) isSettledOutside(p *podRecord) bool {
+func (h *K8sHandlers) isSettledOutside(p *podRecord, now survey) bool {
 	if p.captured || p.last().state != status.StateOutside {
 		return false
 	}
 	if p.sandbox == nil {
-		return p.surveyed
+		return p.surveyed == now
 	}
 	if !p.sandbox.clean {
 		return false
 	}
 	if !p.sandbox.isMounted() {
 		h.dropSandbox(p)
-		p.surveyed = true
+		p.surveyed = now
 	}
 	return true
 }

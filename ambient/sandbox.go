@@ -189,6 +189,9 @@ func (h *K8sHandlers) dropSandbox(p *podRecord) {
 		delete(h.owners, id)
 	}
 	h.mu.Unlock()
+	if p.sandbox.cni == nil && p.sandbox.applied != nil {
+		h.abandoned.Add(1)
+	}
 	p.sandbox.close()
 	p.sandbox = nil
 }
