@@ -110,13 +110,10 @@ WorkloadEntry, in any of kubectl's spellings.`,
 			return err
 		}
 		p := newPrinter(cmd.OutOrStdout())
-		for _, report := range v.Reports {
-			if report.Kind != w.kind || report.Object.GetNamespace() != w.namespace || report.Object.GetName() != w.name || report.Problem == "" {
-				continue
-			} else if !report.Accepted {
-				return refusal(fmt.Sprintf("%s is not accepted: %s", &w, printable(report.Problem)))
-			}
-			p.linef("%s %s", p.warn("Note:"), report.Problem)
+		if problem, accepted := w.report(v); !accepted {
+			return refusal(fmt.Sprintf("%s is not accepted: %s", &w, printable(problem)))
+		} else if problem != "" {
+			p.linef("%s %s", p.warn("Note:"), problem)
 		}
 		p.linef("%s %s %d of %d proxies.", &w, map[bool]string{true: "is gone from", false: "has reached"}[w.deletion], w.have, w.of)
 		return p.err
@@ -144,6 +141,16 @@ func (w *awaited) parse(text, namespace string) error {
 	return fmt.Errorf("%q is not AuthorizationPolicy, PeerAuthentication, Service, ServiceEntry, Pod or WorkloadEntry", parts[0])
 }
 
+// report says how control takes the object.
+func (w *awaited) report(v *view) (problem string, accepted bool) {
+	for _, r := range v.Reports {
+		if r.Kind == w.kind && r.Object.GetNamespace() == w.namespace && r.Object.GetName() == w.name {
+			return r.Problem, r.Accepted
+		}
+	}
+	return "", true
+}
+
 // check compares each proxy with what the objects translate to now.
 func (w *awaited) check(ctx context.Context, v *view) (string, error) {
 	if v.guessed != nil && slices.ContainsFunc(v.parts.Controls, func(in live.Instance) bool { return in.Ready }) {
@@ -154,6 +161,9 @@ func (w *awaited) check(ctx context.Context, v *view) (string, error) {
 		return "", err
 	}
 	want := w.traces(expected, v.RootNamespace())
+	if _, accepted := w.report(v); accepted && len(want) == 0 && w.record != "" && !w.deletion {
+		return w.String() + " to mean something to a proxy: it has no address yet, or is meant for a waypoint or another revision", nil
+	}
 	proxies := live.Serving(v.parts.Proxies)
 	var behind []string
 	for _, answer := range live.Ask(ctx, proxies, func(ctx context.Context, in live.Instance) ([]string, error) {

@@ -81,7 +81,7 @@ func (r *Report) judgePod(object *corev1.Pod, namespace *corev1.Namespace, node 
 		problem("RulesMissing", "it is annotated as enrolled, but its capture rules are gone, so its traffic is plaintext", recreate)
 	case pod.Rules == status.RulesDiffer:
 		problem("RulesDiffer", "its capture rules have been changed", recreate)
-	case strings.Contains(strings.ToLower(strings.Join(seen.Problems, " ")), "already in use"):
+	case slices.ContainsFunc(seen.Problems, isPortClash):
 		problem("PortTaken", "a program in the pod holds one of the proxy's ports", "Move the program off ports 15001, 15006, 15008 and 15053, or unenroll the pod.")
 	case pod.Annotation == "":
 		problem("NotEnrolled", "it is labelled, but has not been enrolled, so its traffic is plaintext", "Check the node's agent.")
@@ -101,6 +101,11 @@ func (r *Report) judgePod(object *corev1.Pod, namespace *corev1.Namespace, node 
 			"Make the application reconnect, or restart the pod.")
 	}
 	r.Pods = append(r.Pods, pod)
+}
+
+// isPortClash knows the agent's words for it, and the kernel's as a proxy passes them on.
+func isPortClash(problem string) bool {
+	return strings.Contains(problem, "which the proxy needs") || strings.Contains(problem, "already in use")
 }
 
 // readProxy fills in what the node's proxy says, and returns the state of the certificate in its words.
