@@ -77,16 +77,18 @@ func (r *Report) judgePod(object *corev1.Pod, namespace *corev1.Namespace, node 
 		problem("NoAgent", "it is labelled, but its node has no agent", "Let the agent's DaemonSet run on node "+pod.Node+".")
 	case object.Status.PodIP == "" && len(object.Status.PodIPs) == 0 && len(seen.Problems) == 0:
 		// It has no network yet, and will be enrolled as it gets one.
-	case pod.Rules == status.RulesAbsent && pod.Annotation != "":
-		problem("RulesMissing", "it is annotated as enrolled, but its capture rules are gone, so its traffic is plaintext", recreate)
+	case pod.Rules == status.RulesAbsent && (pod.Annotation != "" || seen.State == status.StateBroken):
+		problem("RulesMissing", "it was enrolled, but its capture rules are gone, so its traffic is plaintext", recreate)
 	case pod.Rules == status.RulesDiffer:
 		problem("RulesDiffer", "its capture rules have been changed", recreate)
 	case slices.ContainsFunc(seen.Problems, isPortClash):
 		problem("PortTaken", "a program in the pod holds one of the proxy's ports", "Move the program off ports 15001, 15006, 15008 and 15053, or unenroll the pod.")
-	case pod.Annotation == "":
+	case pod.Annotation == "" && pod.Rules != status.RulesCorrect:
 		problem("NotEnrolled", "it is labelled, but has not been enrolled, so its traffic is plaintext", "Check the node's agent.")
 	case pod.Annotation == status.Pending || pod.Listeners == "missing":
 		problem("NotServed", "it is captured, but no proxy listens in it, so its connections fail", "Check the node's proxy.")
+	case pod.Annotation == "":
+		problem("NotEnrolled", "it is captured, but not annotated, so its peers send it plaintext", "Check that the agent can patch pods/status.")
 	case seen.State != "" && seen.State != status.StateEnrolled:
 		problem("NotEnrolled", "the agent reports it as "+string(seen.State), recreate)
 	case pod.Certificate == "unavailable" || pod.Certificate == "pending" || pod.Certificate == "none" && !node.Proxy.Istio:
