@@ -51,10 +51,9 @@ func startIstioCNI(t *testing.T, b *bed) map[string]*istioCNI {
 
 	agents := map[string]*istioCNI{}
 	for _, node := range nodes {
-		// A test's own directory has too long a name for a socket.
-		dir, err := os.MkdirTemp("", "istio-cni-")
-		must(t, err)
-		t.Cleanup(func() { os.RemoveAll(dir) })
+		// The lab outlasts the proxies, which put a lost socket back.
+		dir := filepath.Join(b.Dir, "istio-cni-"+node)
+		must(t, os.Mkdir(dir, 0o700))
 		a := &istioCNI{node: node, dir: dir}
 		agents[node] = a
 		must(t, errors.Join(
