@@ -38,12 +38,15 @@ it did and the answer is no: a fault found, an expectation missed, a timeout.`,
 	root.AddCommand(
 		newCACommand(g),
 		newDemoCommand(),
+		newDoctorCommand(g),
+		newGraphCommand(g),
 		newEnrollCommand(g),
 		newExplainCommand(g),
 		newSandboxCommand(g),
 		newStatusCommand(g),
 		newUnenrollCommand(g),
 		newWaitCommand(g),
+		newTopCommand(g),
 		newVMCommand(g),
 	)
 	return root

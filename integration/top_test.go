@@ -1,0 +1,53 @@
+package integration
+
+import (
+	"encoding/xml"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/ambientd/ambientd/integration/harness"
+)
+
+func unexpectedOutput(r harness.Result) error {
+	return fmt.Errorf("status %d:\n%s%s", r.Status, r.Stdout, r.Stderr)
+}
+
+func TestTopAndGraphMarkEachPairAndCountItOnce(t *testing.T) {
+	t.Parallel()
+	m := harness.Up(t, harness.Options{Manifests: harness.Namespace("shop", true) + harness.Namespace("old", false) +
+		harness.Pod("shop/web", "node-1") + harness.Pod("shop/ads", "node-1") + harness.Pod("old/cron", "node-1") + harness.Pod("shop/db", "node-2") + `---
+apiVersion: security.istio.io/v1
+kind: AuthorizationPolicy
+metadata: {namespace: shop, name: no-ads}
+spec: {action: DENY, rules: [{from: [{source: {principals: [cluster.local/ns/shop/sa/ads]}}]}]}
+`})
+	m.Echo("shop/db", 8080)
+	db := m.Addr("shop/db", 8080)
+	for _, from := range []string{"shop/web", "old/cron"} {
+		if err := harness.Exchange(m.Dial(from, db), 1, 1000); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if m.Ping("shop/ads", db) == nil {
+		t.Fatal("the policy let shop/ads in")
+	}
+	table := regexp.MustCompile(`^SOURCE.*\nold/cron +shop/db +plaintext +[01] +1 .*\nshop/ads +shop/db +denied +0 +1 .*\nshop/web +shop/db +mTLS +[01] +1 .*\n$`)
+	m.Eventually("top to show three pairs", func() error {
+		if got := m.TryCtl("top", "-A", "--interval=100ms"); !table.MatchString(got.Stdout) {
+			return unexpectedOutput(got)
+		}
+		return nil
+	})
+	if dot := m.Ctl("graph", "-n", "old", "-o", "dot"); !strings.Contains(dot, `"old/cron" -> "shop/db" [label="plaintext"`) || strings.Contains(dot, "web") {
+		t.Errorf("the graph of one namespace is:\n%s", dot)
+	}
+	var svg struct {
+		Edges []string `xml:"g>text"`
+	}
+	if err := xml.Unmarshal([]byte(m.Ctl("graph", "-A")), &svg); err != nil || !slices.Equal(svg.Edges, []string{"plaintext", "denied", "mTLS"}) {
+		t.Errorf("the SVG has the edges %v: %v", svg.Edges, err)
+	}
+}

@@ -1,0 +1,98 @@
+// Package doctor looks for what would keep a mesh from working, before or after
+// it is installed, and names a remedy for each finding.
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/live"
+	"github.com/ambientd/ambientd/internal/sandbox"
+)
+
+// Facts is what the checks read.
+type Facts struct {
+	Now time.Time
+	// Version is that of the program that asks.
+	Version    string
+	Parts      live.Parts
+	Nodes      []*corev1.Node
+	Pods       []*corev1.Pod
+	ConfigMaps []*corev1.ConfigMap
+	Agents     []live.Answer[*status.Node]
+	Proxies    []live.Answer[*live.Dump]
+	Controls   []live.Answer[sandbox.Metrics]
+	// Unread says what could not be listed, and Manifests what is wrong in the sandbox's files.
+	Unread, Manifests []error
+}
+
+// Gather collects the facts. It changes nothing.
+func Gather(ctx context.Context, mesh *live.Mesh, version string) (*Facts, error) {
+	parts, err := mesh.Parts(ctx)
+	if err != nil {
+		return nil, err
+	}
+	f := &Facts{Now: time.Now(), Version: version, Parts: parts}
+	f.Nodes = list(ctx, f, mesh, cluster.Nodes, cluster.Filter{})
+	f.Pods = list(ctx, f, mesh, cluster.Pods, cluster.Filter{})
+	f.ConfigMaps = list(ctx, f, mesh, cluster.ConfigMaps, cluster.Filter{Name: "cilium-config"})
+	f.Manifests = mesh.Cluster.Problems()
+	askable := func(instances []live.Instance, istioToo bool) []live.Instance {
+		return slices.DeleteFunc(slices.Clone(instances), func(in live.Instance) bool { return !in.Running || in.Istio && !istioToo })
+	}
+	f.Agents = live.Ask(ctx, askable(parts.Agents, false), mesh.AgentStatus)
+	f.Proxies = live.Ask(ctx, askable(parts.Proxies, true), mesh.ConfigDump)
+	f.Controls = live.Ask(ctx, askable(parts.Controls, false), mesh.Metrics)
+	return f, ctx.Err()
+}
+
+func list[T cluster.Object](ctx context.Context, f *Facts, mesh *live.Mesh, kind cluster.Kind[T], filter cluster.Filter) []T {
+	objects, err := cluster.List(ctx, mesh.Cluster, kind, filter)
+	if err != nil {
+		f.Unread = append(f.Unread, fmt.Errorf("listing every %s: %w", kind, err))
+	}
+	return objects
+}
+
+// Finding is one thing to put right. Unless it is a fault, it is a warning.
+type Finding struct {
+	Fault   bool   `json:"fault"`
+	Problem string `json:"problem"`
+	Remedy  string `json:"remedy"`
+}
+
+// Check is the outcome of one kind of check.
+type Check struct {
+	Name     string    `json:"name"`
+	Findings []Finding `json:"findings"`
+}
+
+func (c *Check) fault(remedy, layout string, args ...any) {
+	c.Findings = append(c.Findings, Finding{true, fmt.Sprintf(layout, args...), remedy})
+}
+
+func (c *Check) warn(remedy, layout string, args ...any) {
+	c.Findings = append(c.Findings, Finding{false, fmt.Sprintf(layout, args...), remedy})
+}
+
+// Examine runs every check.
+func Examine(f *Facts) (checks []Check) {
+	for _, each := range []struct {
+		name string
+		run  func(*Check, *Facts)
+	}{
+		{"access", checkAccess}, {"nodes", checkNodes}, {"primary CNI", checkCNI}, {"sidecars", checkSidecars},
+		{"parts", checkParts}, {"certificates", checkCertificates}, {"versions", checkVersions},
+	} {
+		c := Check{Name: each.name, Findings: []Finding{}}
+		each.run(&c, f)
+		checks = append(checks, c)
+	}
+	return checks
+}
