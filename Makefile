@@ -87,3 +87,23 @@ h2spec:
 .PHONY: generate-demo
 generate-demo: build
 	{ echo '$$ make demo'; bin/ambientctl demo; } | awk -f docs/terminal.awk > docs/demo.svg
+
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
+
+# Needs helm. The sandbox runs only on Linux, so other systems get only ambientctl.
+.PHONY: dist
+dist: IMAGE = localhost/ambientd:$(VERSION)
+dist: image
+	rm -rf dist/release dist/stage
+	mkdir -p dist/release
+	for platform in $(PLATFORMS); do \
+		os=$${platform%/*} arch=$${platform#*/}; name=ambientd-$(VERSION)-$$os-$$arch; \
+		programs=./cmd/ambientctl; [ $$os != linux ] || programs=./cmd/...; \
+		GOOS=$$os GOARCH=$$arch $(GO) build -tags $(TAGS) -o dist/stage/$$name/ \
+			-ldflags '$(LDFLAGS) -X github.com/ambientd/ambientd/internal/version.imageTag=$(VERSION)' $$programs && \
+		cp LICENSE dist/stage/$$name/ && tar -C dist/stage -czf dist/release/$$name.tar.gz $$name || exit; \
+	done
+	cp dist/ambientd.tar dist/release/ambientd-$(VERSION)-image.tar
+	helm package charts/ambientd -d dist/release --app-version $(VERSION) \
+		--version $(if $(filter v%,$(VERSION)),$(VERSION:v%=%),0.0.0-g$(VERSION))
+	cd dist/release && $(if $(shell command -v sha256sum),sha256sum,shasum -a 256) ambientd-* > SHA256SUMS
