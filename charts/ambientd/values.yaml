@@ -44,6 +44,15 @@ networkPolicy: false
 # A ResourceQuota that admits critical pods outside kube-system. Unset: on for gke.
 resourceQuota: null
 
+monitoring:
+  # A PodMonitor and a PrometheusRule, for the Prometheus Operator.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap that Grafana's sidecar loads.
+  dashboard: false
+  # Labels for all three, such as the one by which your Prometheus selects them.
+  labels: {}
+
 agent:
   enabled: null
   # Each entry has a podSelector and a namespaceSelector. Unset: the label istio.io/dataplane-mode=ambient.
