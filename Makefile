@@ -15,9 +15,12 @@ RACE := $(if $(shell command -v $(shell $(GO) env CC)),1,0)
 build:
 	$(GO) build -tags $(TAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
 
+# "go test ./..." also compiles packages without tests, and so all of Helm under -race.
+TESTED = $(shell $(GO) list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./...)
+
 .PHONY: test
 test:
-	CGO_ENABLED=$(RACE) $(GO) test $(if $(filter 1,$(RACE)),-race) -timeout 20m $(TESTFLAGS) ./...
+	CGO_ENABLED=$(RACE) $(GO) test $(if $(filter 1,$(RACE)),-race) -timeout 20m $(TESTFLAGS) $(TESTED)
 
 .PHONY: lint
 lint:
@@ -107,3 +110,8 @@ dist: image
 	helm package charts/ambientd -d dist/release --app-version $(VERSION) \
 		--version $(if $(filter v%,$(VERSION)),$(VERSION:v%=%),0.0.0-g$(VERSION))
 	cd dist/release && $(if $(shell command -v sha256sum),sha256sum,shasum -a 256) ambientd-* > SHA256SUMS
+
+.PHONY: generate-reference
+generate: generate-reference
+generate-reference:
+	$(GO) test ./integration -run TestReference -update-reference

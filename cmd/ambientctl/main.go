@@ -5,6 +5,7 @@ import (
 	"os"
 
 	"github.com/ambientd/ambientd/internal/cli"
+	"github.com/ambientd/ambientd/internal/helm"
 )
 
-func main() { os.Exit(cli.Main(os.Args[1:])) }
+func main() { os.Exit(cli.Main(os.Args[1:], helm.Run)) }

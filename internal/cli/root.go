@@ -12,10 +12,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ambientd/ambientd/internal/install"
 	"github.com/ambientd/ambientd/internal/version"
 )
 
-func newRootCommand() *cobra.Command {
+func newRootCommand(helm install.Runner) *cobra.Command {
 	g := newGlobals()
 	root := &cobra.Command{
 		Use:   "ambientctl",
@@ -40,6 +41,7 @@ it did and the answer is no: a fault found, an expectation missed, a timeout.`,
 		newDemoCommand(),
 		newDoctorCommand(g),
 		newGraphCommand(g),
+		newInstallCommand(g, helm),
 		newEnrollCommand(g),
 		newExplainCommand(g),
 		newSandboxCommand(g),
@@ -47,6 +49,8 @@ it did and the answer is no: a fault found, an expectation missed, a timeout.`,
 		newUnenrollCommand(g),
 		newWaitCommand(g),
 		newTopCommand(g),
+		newUninstallCommand(g, helm),
+		newUpgradeCommand(g, helm),
 		newVMCommand(g),
 	)
 	return root
@@ -70,10 +74,10 @@ func (r refusal) Error() string { return string(r) }
 
 // Main runs ambientctl and returns its exit status. SIGINT, SIGTERM and SIGHUP
 // cancel the command's context.
-func Main(args []string) int {
+func Main(args []string, helm install.Runner) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
-	root := newRootCommand()
+	root := newRootCommand(helm)
 	root.SetArgs(args)
 	err := root.ExecuteContext(ctx)
 	if status, ok := errors.AsType[exitStatus](err); ok {

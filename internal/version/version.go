@@ -17,3 +17,10 @@ func String() string {
 	}
 	return "dev"
 }
+
+// imageTag is set by "make dist".
+var imageTag string
+
+// ImageTag returns the tag of the image that was released with this program,
+// or "" if it is not part of a release.
+func ImageTag() string { return imageTag }

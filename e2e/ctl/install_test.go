@@ -1,0 +1,51 @@
+//go:build e2e
+
+// These tests run the built ambientctl against a real API server with no nodes.
+package ctl_test
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/ambientd/ambientd/e2e/lab"
+	"github.com/ambientd/ambientd/integration/harness"
+)
+
+func TestMain(m *testing.M) { harness.Main(m) }
+
+func TestInstallUpgradeAndUninstallMakeAnOrdinaryHelmRelease(t *testing.T) {
+	program := filepath.Join(harness.Binaries(t), "ambientctl")
+	c := lab.New(t, lab.Options{APIOnly: true})
+	expect := func(status int, want string, command ...string) {
+		t.Helper()
+		got := harness.Run(t, c.Command(t.Context(), command[0], command[1:]...))
+		if got.Status != status || !strings.Contains(got.Stdout+got.Stderr, want) {
+			t.Fatalf("%v: want status %d and %q, got %d:\n%.2000s\n%s", command, status, want, got.Status, got.Stdout, got.Stderr)
+		}
+	}
+	file := filepath.Join(t.TempDir(), "values.yaml")
+	if err := os.WriteFile(file, []byte("control: {replicas: 3}"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if err := c.Apply(t.Context(), `{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "a", "labels": {"microk8s.io/cluster": "true"}}}`); err != nil {
+		t.Fatal(err)
+	}
+
+	expect(0, "/var/snap/microk8s", program, "install", "--dry-run")
+	expect(1, "has no release", program, "upgrade")
+	expect(1, "dnsCaptur", program, "install", "--set", "agent.dnsCaptur=false")
+	expect(0, "is deployed", program, "install", "--wait=false", "-f", file, "--revision", "1")
+	expect(1, "ambientctl upgrade", program, "install")
+	// No pod can become ready here.
+	expect(2, "gave up", program, "upgrade", "--timeout=2s")
+	expect(0, "is deployed", program, "upgrade", "--wait=false", "--set", "logLevel=debug")
+	expect(0, `{"control":{"replicas":3},"logLevel":"debug","platform":"microk8s","preset":"full","revision":"1"}`,
+		"helm", "get", "values", "ambientd", "-n", "istio-system", "-o", "json")
+	expect(0, "", "helm", "rollback", "ambientd", "1", "-n", "istio-system")
+	expect(0, "kind: DaemonSet", program, "uninstall", "--dry-run")
+	expect(0, "is uninstalled", program, "uninstall", "--no-hooks", "--wait=false")
+	expect(0, "No resources", "kubectl", "get", "daemonsets,deployments", "-A")
+	expect(1, "has no release", program, "uninstall")
+}
