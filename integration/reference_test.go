@@ -1,0 +1,65 @@
+package integration
+
+import (
+	"flag"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/ambientd/ambientd/charts"
+	"github.com/ambientd/ambientd/integration/harness"
+)
+
+var updateReference = flag.Bool("update-reference", false, "write docs/reference.md")
+
+func TestReferenceMatchesTheProgramsAndTheChart(t *testing.T) {
+	t.Parallel()
+	var page strings.Builder
+	page.WriteString("# Reference\n\n`make generate` writes this page from the programs' help and the chart. The proxy's settings are in [proxy.md](proxy.md).\n")
+	describeCommand(t, &page, "ambientctl")
+	describeCommand(t, &page, "ambientd")
+	values, err := fs.ReadFile(charts.Ambientd(), "values.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	fmt.Fprintf(&page, "\n## Chart values\n\n```yaml\n%s```\n", values)
+
+	const path = "../docs/reference.md"
+	if *updateReference {
+		if err := os.WriteFile(path, []byte(page.String()), 0o644); err != nil {
+			t.Fatal(err)
+		}
+	}
+	got, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if diff := cmp.Diff(page.String(), string(got)); diff != "" {
+		t.Errorf("docs/reference.md is stale; run `make generate-reference` (-want +got):\n%s", diff)
+	}
+}
+
+func describeCommand(t *testing.T, page *strings.Builder, words ...string) {
+	cmd := exec.Command(filepath.Join(harness.Binaries(t), words[0]), append(words[1:len(words):len(words)], "--help")...)
+	cmd.Env = []string{} // Some defaults come from the environment.
+	help, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("%v: %v", words, err)
+	}
+	own, _, _ := strings.Cut(string(help), "\nGlobal Flags:")
+	fmt.Fprintf(page, "\n%s %s\n\n```text\n%s\n```\n", strings.Repeat("#", min(len(words), 2)+1), strings.Join(words, " "), strings.TrimSpace(own))
+	_, list, _ := strings.Cut(own, "Available Commands:\n")
+	list, _, _ = strings.Cut(list, "\n\n")
+	for _, match := range regexp.MustCompile(`(?m)^  (\S+)`).FindAllStringSubmatch(list, -1) {
+		if name := match[1]; name != "help" && name != "completion" {
+			describeCommand(t, page, append(words[:len(words):len(words)], name)...)
+		}
+	}
+}
