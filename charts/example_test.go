@@ -9,5 +9,5 @@ import (
 
 func ExampleAmbientd() {
 	fmt.Println(fs.Glob(charts.Ambientd(), "templates/_*"))
-	// Output: [templates/_helpers.tpl templates/_pod.tpl] <nil>
+	// Output: [templates/_agent.tpl templates/_helpers.tpl templates/_pod.tpl] <nil>
 }

@@ -156,3 +156,46 @@ func TestRestartingTheAgentOrControlDisturbsNoConnection(t *testing.T) {
 	}
 	load.finish()
 }
+
+func TestAKilledProxyFailsClosedUntilItIsBack(t *testing.T) {
+	m := harness.Up(t, harness.Options{Manifests: upgradeMesh})
+	servers := map[string]*harness.Server{}
+	for _, pod := range []string{"shop/web", "shop/db", "outside/legacy"} {
+		servers[pod] = m.Echo(pod, upgradeEcho)
+	}
+	paths := [][2]string{{"shop/web", "shop/db"}, {"shop/db", "shop/web"}, {"shop/web", "outside/legacy"}, {"outside/legacy", "shop/web"}}
+	var open []*net.TCPConn
+	for _, path := range paths {
+		open = append(open, m.Dial(path[0], m.Addr(path[1], upgradeEcho)))
+		if err := harness.Exchange(open[len(open)-1], 0, 16); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if err := m.Sandbox.Stop(t.Context(), sandbox.Proxy, "node-1"); err != nil {
+		t.Fatal(err)
+	}
+	for i, path := range paths {
+		_ = open[i].SetDeadline(time.Now().Add(harness.Patience))
+		if _, err := open[i].Read(make([]byte, 1)); !errors.Is(err, syscall.ECONNRESET) {
+			t.Errorf("%v: the open connection saw %v, want a reset", path, err)
+		}
+		before := len(servers[path[1]].Clients())
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second) // eBPF capture refuses nothing, and only drops
+		if conn, err := m.Sandbox.Dial(ctx, path[0], "tcp", m.Addr(path[1], upgradeEcho)); err == nil {
+			_ = conn.SetDeadline(time.Now().Add(time.Second))
+			_, _ = conn.Read(make([]byte, 1))
+			conn.Close()
+		}
+		if cancel(); len(servers[path[1]].Clients()) != before {
+			t.Errorf("%v: a connection got through with no proxy", path)
+		}
+	}
+	start := time.Now()
+	m.Restart(sandbox.Proxy, sandbox.RestartOptions{Node: "node-1"})
+	for _, path := range paths {
+		if err := m.Ping(path[0], m.Addr(path[1], upgradeEcho)); err != nil {
+			t.Errorf("%v: the first connection after the proxy's return: %v", path, err)
+		}
+	}
+	t.Logf("every path worked %s after the proxy was started", time.Since(start))
+}
