@@ -115,3 +115,7 @@ dist: image
 generate: generate-reference
 generate-reference:
 	$(GO) test ./integration -run TestReference -update-reference
+
+.PHONY: generate-charts
+generate-charts:
+	cp $(addprefix bench/out/,$(notdir $(wildcard docs/charts/*.svg))) docs/charts/
