@@ -34,6 +34,10 @@ func runIdle(ctx context.Context, t *testbed, connections int) (readings, error)
 	if err != nil {
 		return nil, err
 	}
+	// A proxy may still be giving back what its start needed.
+	if err := sleep(ctx, 2*t.options.duration); err != nil {
+		return nil, err
+	}
 	// Code that is paged in on first use is no cost of a connection.
 	before, err := proxies.memory("RssAnon")
 	if err != nil {
@@ -42,7 +46,7 @@ func runIdle(ctx context.Context, t *testbed, connections int) (readings, error)
 	if _, err := t.openConnections(ctx, across, connections); err != nil {
 		return nil, err
 	}
-	if err := sleep(ctx, t.options.duration); err != nil {
+	if err := sleep(ctx, 2*t.options.duration); err != nil {
 		return nil, err
 	}
 	after, err := proxies.memory("RssAnon")
