@@ -100,7 +100,7 @@ func TestDeleteModeEvictsWithinTheDisruptionBudget(t *testing.T) {
 	equal(t, "the pod exists", p.object().Name, "web")
 
 	n.api.setFault(nil)
-	p.awaitEvent("DeleteBrokenPod", "no capture rules")
+	p.awaitEvent("DeleteBrokenPod", "capture has drifted")
 	equal(t, "the pod exists", p.object().Name, "")
 	equal(t, "evictions counted", n.repairs(RepairByDeleting, causeRules, "success"), 1)
 	bystander.awaitEnrolled()
@@ -110,7 +110,7 @@ func TestLabelModeMarksABrokenPodUntilItIsWholeAgain(t *testing.T) {
 	n := runningNode(t, inMode(RepairByLabeling))
 	p := n.enrolledPod("web")
 	flushRules(t, p.ns)
-	p.awaitEvent("LabelBrokenPod", "no capture rules")
+	p.awaitEvent("LabelBrokenPod", "capture has drifted")
 	equal(t, "the label", p.object().Labels["cni.istio.io/uninitialized"], "true")
 	equal(t, "the annotation", p.annotation(), "")
 	equal(t, "a connection", p.dialOut(), direct)
@@ -128,7 +128,7 @@ func TestWithRepairOffDriftIsOnlyReported(t *testing.T) {
 	n := runningNode(t, inMode(RepairOff))
 	p := n.enrolledPod("web")
 	flushRules(t, p.ns)
-	p.awaitEvent("CaptureBroken", "no capture rules")
+	p.awaitEvent("CaptureBroken", "capture has drifted")
 	p.awaitAnnotation("")
 	equal(t, "a connection", p.dialOut(), direct)
 }
