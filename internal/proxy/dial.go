@@ -3,12 +3,19 @@ package proxy
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"os"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/loop"
+)
+
+const (
+	firstUnprivileged, firstEphemeral = 1024, 32768
+	// maxPortTries is how many ports below the ephemeral ones are tried before the kernel picks.
+	maxPortTries = 8
 )
 
 // dial is one TCP connect from inside a pod, on a shard's loop.
@@ -21,13 +28,18 @@ type dial struct {
 }
 
 // start connects to an address, and calls done now or later. If from has an
-// address, that is the source, and its port is the one to try first.
+// address, that is the source, and its port is the first of several low ones to try.
 func (d *dial) start(sh *shard, from, to netip.AddrPort, done func(fd int, err error)) {
 	d.shard, d.to, d.done = sh, to, done
 	err := d.connect(from)
-	if from.Port() != 0 && (errors.Is(err, unix.EADDRINUSE) || errors.Is(err, unix.EADDRNOTAVAIL)) {
+	for tries := 1; from.Port() != 0 && (errors.Is(err, unix.EADDRINUSE) || errors.Is(err, unix.EADDRNOTAVAIL)); tries++ {
 		unix.Close(d.fd)
-		err = d.connect(netip.AddrPortFrom(from.Addr(), 0))
+		port := firstUnprivileged + rand.N[uint16](firstEphemeral-firstUnprivileged)
+		if tries == maxPortTries {
+			port = 0
+		}
+		from = netip.AddrPortFrom(from.Addr(), port)
+		err = d.connect(from)
 	}
 	pending := false
 	if err == nil { // over loopback the whole handshake has already happened

@@ -128,7 +128,6 @@ func (in *inbound) dialFrom() netip.AddrPort {
 	// A plaintext client's own connection has the same two addresses and the same
 	// destination port as ours. If the source ports met too, the kernel would take
 	// them for one connection, so ours stays below the range that clients use.
-	const firstEphemeral, firstUnprivileged = 32768, 1024
 	if port := in.Source.Port(); in.stream == nil && port >= firstEphemeral {
 		return netip.AddrPortFrom(client, firstUnprivileged+(port-firstEphemeral)%(firstEphemeral-firstUnprivileged))
 	}
