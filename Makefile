@@ -1,6 +1,6 @@
 GO ?= go
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
-LDFLAGS := -s -w -X github.com/ambientd/ambientd/internal/version.stamped=$(VERSION)
+LDFLAGS := -s -w -X github.com/ambientd/ambientd/internal/sys/version.stamped=$(VERSION)
 # gRPC's tracing links html/template, which stops the linker from dropping any
 # unused method. Without it the programs are a quarter smaller, in memory too.
 TAGS := grpcnotrace
@@ -31,7 +31,7 @@ lint:
 .PHONY: generate generate-xds
 generate: generate-xds
 generate-xds:
-	protoc --go_out=. --go_opt=paths=source_relative internal/xds/workload/*.proto internal/xds/security/*.proto
+	protoc --go_out=. --go_opt=paths=source_relative internal/mesh/xds/workload/*.proto internal/mesh/xds/security/*.proto
 
 DIST ?= dist
 IMAGE ?= localhost/ambientd:dev
@@ -43,7 +43,7 @@ image:
 		GOOS=linux GOARCH=$$arch $(GO) build -tags $(TAGS) -ldflags '$(LDFLAGS)' -o $(DIST)/$$arch/ \
 			./cmd/ambientd ./cmd/ambient-proxy ./cmd/ambient-cni || exit; \
 	done
-	$(GO) run ./internal/image/mkimage -name $(IMAGE) -version $(VERSION) -o $(DIST)/ambientd.tar $(addprefix $(DIST)/,$(ARCHES))
+	$(GO) run ./tools/image/mkimage -name $(IMAGE) -version $(VERSION) -o $(DIST)/ambientd.tar $(addprefix $(DIST)/,$(ARCHES))
 
 .PHONY: e2e
 e2e: build
@@ -65,14 +65,14 @@ bench: build
 .PHONY: generate-ca
 generate: generate-ca
 generate-ca:
-	$(GO) generate ./internal/ca/caapi
+	$(GO) generate ./internal/mesh/caapi
 
 SOAKTIME ?= 30m
 SEED ?= 1
 
 .PHONY: soak
 soak:
-	$(GO) test ./integration/soak -v -count=1 -timeout 0 -soak.duration=$(SOAKTIME) -soak.seed=$(SEED)
+	$(GO) test ./e2e/sandbox/soak -v -count=1 -timeout 0 -soak.duration=$(SOAKTIME) -soak.seed=$(SEED)
 
 # Go fuzzes one target at a time. FUZZTIME is for each of them.
 FUZZTIME ?= 30s
@@ -104,7 +104,7 @@ dist: image
 		os=$${platform%/*} arch=$${platform#*/}; name=ambientd-$(VERSION)-$$os-$$arch; \
 		programs=./cmd/ambientctl; [ $$os != linux ] || programs=./cmd/...; \
 		GOOS=$$os GOARCH=$$arch $(GO) build -tags $(TAGS) -o $(DIST)/stage/$$name/ \
-			-ldflags '$(LDFLAGS) -X github.com/ambientd/ambientd/internal/version.imageTag=$(VERSION)' $$programs && \
+			-ldflags '$(LDFLAGS) -X github.com/ambientd/ambientd/internal/sys/version.imageTag=$(VERSION)' $$programs && \
 		cp LICENSE $(DIST)/stage/$$name/ && tar -C $(DIST)/stage -czf $(DIST)/release/$$name.tar.gz $$name || exit; \
 	done
 	cp $(DIST)/ambientd.tar $(DIST)/release/ambientd-$(VERSION)-image.tar
@@ -115,7 +115,7 @@ dist: image
 .PHONY: generate-reference
 generate: generate-reference
 generate-reference:
-	$(GO) test ./integration -run TestReference -update-reference
+	$(GO) test ./e2e/sandbox -run TestReference -update-reference
 
 .PHONY: generate-charts
 generate-charts:

@@ -1,7 +1,7 @@
 package ambient
 
 import (
-	"github.com/ambientd/ambientd/internal/podcapture"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 

@@ -15,7 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/ambientd/ambientd/ambient/membership"
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/netns/redirect"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
@@ -176,8 +176,8 @@ func (a *AmbientArgs) validate() error {
 	return errors.Join(problems...)
 }
 
-func (a *AmbientArgs) connect() (*cluster.Client, error) {
-	return cluster.New(cluster.Config{
+func (a *AmbientArgs) connect() (*kube.Client, error) {
+	return kube.New(kube.Config{
 		Kubeconfig: a.Kubeconfig,
 		Manifests:  a.Manifests,
 		StateDir:   a.StateDir,

@@ -8,7 +8,8 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
@@ -152,7 +153,7 @@ func (c *cleaner) removeAnnotations(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	pods, err := cluster.List(ctx, client, cluster.Pods, cluster.Filter{Node: c.args.NodeName})
+	pods, err := kube.List(ctx, client, resource.Pods, resource.Filter{Node: c.args.NodeName})
 	if err != nil {
 		return err
 	}
@@ -168,7 +169,7 @@ func (c *cleaner) removeAnnotations(ctx context.Context) error {
 		if !isAnnotated(pod) || c.isCaptured(found.found[sandboxUID(pod)]) {
 			continue
 		}
-		patch := cluster.Metadata{Annotations: map[string]*string{status.Annotation: nil}}
+		patch := kube.Metadata{Annotations: map[string]*string{status.Annotation: nil}}
 		if err := client.PatchPod(ctx, pod.Namespace, pod.Name, pod.UID, patch); err != nil && !isPodGone(err) {
 			return err
 		}

@@ -14,7 +14,7 @@ import (
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/cniserver"
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )

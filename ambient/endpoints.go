@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/net/netutil"
 
-	"github.com/ambientd/ambientd/internal/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/nodesock"
 )
 
 const (

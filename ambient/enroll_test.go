@@ -14,9 +14,9 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/nstest"
-	"github.com/ambientd/ambientd/internal/podcapture"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/nstest"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 

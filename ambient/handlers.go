@@ -14,7 +14,8 @@ import (
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/ambientd/ambientd/ambient/membership"
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/netns"
 )
 
@@ -27,9 +28,9 @@ type K8sHandlers struct {
 	metrics   *metrics
 	dataplane *MeshDataplane
 
-	client     *cluster.Client
-	pods       *cluster.Informer[*corev1.Pod]
-	namespaces *cluster.Informer[*corev1.Namespace]
+	client     *kube.Client
+	pods       *kube.Informer[*corev1.Pod]
+	namespaces *kube.Informer[*corev1.Namespace]
 
 	// dirty holds pods to reconcile, and unpublished those whose API object lags their outcome.
 	dirty, unpublished workqueue.TypedRateLimitingInterface[string]
@@ -52,13 +53,13 @@ type K8sHandlers struct {
 	owners map[netns.ID]string
 }
 
-func newK8sHandlers(args *AmbientArgs, client *cluster.Client) *K8sHandlers {
+func newK8sHandlers(args *AmbientArgs, client *kube.Client) *K8sHandlers {
 	h := &K8sHandlers{
 		args:        args,
 		log:         args.Logger,
 		client:      client,
-		pods:        cluster.Watch(client, cluster.Pods, cluster.Filter{Node: args.NodeName}),
-		namespaces:  cluster.Watch(client, cluster.Namespaces, cluster.Filter{}),
+		pods:        kube.Watch(client, resource.Pods, resource.Filter{Node: args.NodeName}),
+		namespaces:  kube.Watch(client, resource.Namespaces, resource.Filter{}),
 		dirty:       newQueue(),
 		unpublished: newQueue(),
 		created:     time.Now(),

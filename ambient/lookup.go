@@ -11,7 +11,8 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/cniserver"
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
 const (
@@ -93,7 +94,7 @@ func (h *K8sHandlers) lockPod(ctx context.Context, call cniserver.Sandbox, names
 func (h *K8sHandlers) fetch(ctx context.Context, call cniserver.Sandbox) (*podRecord, *corev1.Namespace, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchLimit)
 	defer cancel()
-	pod, err := cluster.Get(ctx, h.client, cluster.Pods, call.PodNamespace, call.PodName)
+	pod, err := kube.Get(ctx, h.client, resource.Pods, call.PodNamespace, call.PodName)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -114,7 +115,7 @@ func (h *K8sHandlers) fetch(ctx context.Context, call cniserver.Sandbox) (*podRe
 func (h *K8sHandlers) fetchNamespace(ctx context.Context, name string) (*corev1.Namespace, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchLimit)
 	defer cancel()
-	namespace, err := cluster.Get(ctx, h.client, cluster.Namespaces, "", name)
+	namespace, err := kube.Get(ctx, h.client, resource.Namespaces, "", name)
 	if err != nil {
 		return nil, err
 	}

@@ -11,7 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
 // nodeWatch follows the agent's own Node and DaemonSet. The watches stand from
@@ -20,9 +21,9 @@ import (
 type nodeWatch struct {
 	args   *AmbientArgs
 	log    *slog.Logger
-	client *cluster.Client
+	client *kube.Client
 
-	nodes *cluster.Informer[*corev1.Node]
+	nodes *kube.Informer[*corev1.Node]
 	// daemonSet is the last version seen; deleted says that it has gone since.
 	daemonSet atomic.Pointer[appsv1.DaemonSet]
 	deleted   atomic.Bool
@@ -30,16 +31,16 @@ type nodeWatch struct {
 	retryTaintAt time.Time
 }
 
-func newNodeWatch(args *AmbientArgs, client *cluster.Client) *nodeWatch {
+func newNodeWatch(args *AmbientArgs, client *kube.Client) *nodeWatch {
 	w := &nodeWatch{args: args, log: args.Logger, client: client}
 	if args.Taint != "" || args.DaemonSet != "" {
-		w.nodes = cluster.Watch(client, cluster.Nodes, cluster.Filter{Name: args.NodeName})
+		w.nodes = kube.Watch(client, resource.Nodes, resource.Filter{Name: args.NodeName})
 		w.nodes.Trim(func(node *corev1.Node) {
 			node.ObjectMeta, node.Status = trimMeta(node.ObjectMeta), corev1.NodeStatus{}
 		})
 	}
 	if args.DaemonSet != "" {
-		daemonSets := cluster.Watch(client, cluster.DaemonSets, cluster.Filter{Namespace: args.Namespace, Name: args.DaemonSet})
+		daemonSets := kube.Watch(client, resource.DaemonSets, resource.Filter{Namespace: args.Namespace, Name: args.DaemonSet})
 		daemonSets.OnChange(func(_, after *appsv1.DaemonSet) {
 			if after != nil {
 				w.daemonSet.Store(after)
@@ -88,7 +89,7 @@ func (w *nodeWatch) removed(ctx context.Context) string {
 	// The signal to stop can overtake a watch event, so ask once more.
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
-	if live, err := cluster.Get(ctx, w.client, cluster.DaemonSets, daemonSet.Namespace, daemonSet.Name); err == nil {
+	if live, err := kube.Get(ctx, w.client, resource.DaemonSets, daemonSet.Namespace, daemonSet.Name); err == nil {
 		daemonSet, deleted = live, false
 	} else if apierrors.IsNotFound(err) {
 		deleted = true
@@ -96,7 +97,7 @@ func (w *nodeWatch) removed(ctx context.Context) string {
 	if deleted || daemonSet.DeletionTimestamp != nil {
 		return "its DaemonSet was deleted"
 	}
-	if live, err := cluster.Get(ctx, w.client, cluster.Nodes, "", w.args.NodeName); err == nil {
+	if live, err := kube.Get(ctx, w.client, resource.Nodes, "", w.args.NodeName); err == nil {
 		node = live
 	}
 	if node != nil && !selectsNode(&daemonSet.Spec.Template.Spec, node) {

@@ -13,7 +13,7 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/internal/podcapture"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
 )
 
 const configHashAnnotation = "kubernetes.io/config.hash"

@@ -10,7 +10,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
 )
 
 const (
@@ -56,8 +56,8 @@ func (h *K8sHandlers) needsPublishing(pod *corev1.Pod, want outcome) bool {
 	return patch.Annotations != nil || patch.Labels != nil || h.shouldEvict(pod, want)
 }
 
-func (h *K8sHandlers) patchFor(pod *corev1.Pod, want outcome) cluster.Metadata {
-	var patch cluster.Metadata
+func (h *K8sHandlers) patchFor(pod *corev1.Pod, want outcome) kube.Metadata {
+	var patch kube.Metadata
 	if have, present := pod.Annotations[status.Annotation]; want.annotation == "" && present {
 		patch.Annotations = map[string]*string{status.Annotation: nil}
 	} else if have != want.annotation {

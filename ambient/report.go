@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/internal/version"
+	"github.com/ambientd/ambientd/internal/sys/version"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestARestartWithASlowAPIServerLosesNoProbe(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/cniserver"
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestEveryEndOfAPodReleasesItsNamespaceAndProxy(t *testing.T) {

@@ -17,8 +17,8 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/podcapture"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestTheStatusSocketReportsWhatTheKernelHolds(t *testing.T) {

@@ -5,8 +5,8 @@ import (
 	"testing"
 
 	"github.com/ambientd/ambientd/ambient/internal/tripwire"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/nstest"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/nstest"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ambientd/ambientd/integration/harness"
+	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 )
 
 func TestMain(m *testing.M) {

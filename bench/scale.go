@@ -17,9 +17,9 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 
+	"github.com/ambientd/ambientd/internal/control/xdsserver"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 	"github.com/ambientd/ambientd/internal/sandbox"
-	"github.com/ambientd/ambientd/internal/xds/server"
-	"github.com/ambientd/ambientd/internal/xds/workload"
 )
 
 var (
@@ -50,7 +50,7 @@ func runScale(ctx context.Context, t *testbed) (readings, error) {
 	if err := os.WriteFile(rootFile, root, 0o600); err != nil {
 		return nil, err
 	}
-	xds := server.New(server.Options{Registerer: prometheus.NewRegistry(), Log: slog.New(slog.DiscardHandler)})
+	xds := xdsserver.New(xdsserver.Options{Registerer: prometheus.NewRegistry(), Log: slog.New(slog.DiscardHandler)})
 	if err := xds.Update(largeCluster(t.options.workloads)...); err != nil {
 		return nil, err
 	}
@@ -59,7 +59,7 @@ func runScale(ctx context.Context, t *testbed) (readings, error) {
 	if err != nil {
 		return nil, err
 	}
-	rpc := grpc.NewServer(append(server.GRPCOptions(), grpc.Creds(credentials.NewServerTLSFromCert(&certificate)))...)
+	rpc := grpc.NewServer(append(xdsserver.GRPCOptions(), grpc.Creds(credentials.NewServerTLSFromCert(&certificate)))...)
 	xds.Register(rpc)
 
 	var serving sync.WaitGroup
@@ -97,15 +97,15 @@ func runScale(ctx context.Context, t *testbed) (readings, error) {
 
 // largeCluster has 10 pods for each Service, 100 for each node and 1,000 for each
 // namespace.
-func largeCluster(workloads int) []server.Change {
+func largeCluster(workloads int) []xdsserver.Change {
 	ip := func(first byte, n int) []byte { return []byte{first, byte(n >> 16), byte(n >> 8), byte(n)} }
 	ports := []*workload.Port{{ServicePort: 80, TargetPort: 8080}}
-	var changes []server.Change
+	var changes []xdsserver.Change
 	for i := range workloads {
 		app, namespace := fmt.Sprint("application-", i/10), fmt.Sprint("namespace-", i/1000)
 		hostname := app + "." + namespace + ".svc.cluster.local"
 		if i%10 == 0 {
-			changes = append(changes, server.Change{Type: server.Address, Name: namespace + "/" + hostname, Message: &workload.Address{
+			changes = append(changes, xdsserver.Change{Type: xdsserver.Address, Name: namespace + "/" + hostname, Message: &workload.Address{
 				Type: &workload.Address_Service{Service: &workload.Service{
 					Name: app, Namespace: namespace, Hostname: hostname, Ports: ports,
 					Addresses: []*workload.NetworkAddress{{Address: ip(100, 64<<16+i/10)}},
@@ -114,7 +114,7 @@ func largeCluster(workloads int) []server.Change {
 		}
 		name := fmt.Sprintf("%s-7d9f8b6c5d-%05x", app, i)
 		uid := "Kubernetes//Pod/" + namespace + "/" + name
-		changes = append(changes, server.Change{Type: server.Address, Name: uid, Message: &workload.Address{
+		changes = append(changes, xdsserver.Change{Type: xdsserver.Address, Name: uid, Message: &workload.Address{
 			Type: &workload.Address_Workload{Workload: &workload.Workload{
 				Uid: uid, Name: name, Namespace: namespace, Addresses: [][]byte{ip(10, i+1)},
 				TunnelProtocol: workload.TunnelProtocol_HBONE, ServiceAccount: app, Node: fmt.Sprint("worker-", i%(workloads/100+1)),

@@ -13,8 +13,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/pace"
 	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const clientPod = "bench/client"

@@ -13,7 +13,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/ambientd/ambientd/internal/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/nodesock"
 )
 
 const (

@@ -20,8 +20,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/internal/identity"
-	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/proxy/identity"
+	"github.com/ambientd/ambientd/internal/sys/promtext"
 )
 
 const (
@@ -225,7 +225,7 @@ func (vm *machine) tunnelled(reporter, netns, probe, address string) error {
 	}
 	defer resp.Body.Close()
 	text, err := io.ReadAll(resp.Body)
-	if sandbox.ParseMetrics(string(text)).Sum("istio_tcp_connections_opened_total", "reporter="+reporter, "connection_security_policy=mutual_tls") == 0 {
+	if promtext.Parse(string(text)).Sum("istio_tcp_connections_opened_total", "reporter="+reporter, "connection_security_policy=mutual_tls") == 0 {
 		return errors.Join(err, errors.New("the call did not go through a tunnel"))
 	}
 	return nil

@@ -17,7 +17,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/internal/image"
+	"github.com/ambientd/ambientd/tools/image"
 )
 
 // shared is the one cluster that all the tests use, one after another. Each test

@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/internal/image"
+	"github.com/ambientd/ambientd/tools/image"
 )
 
 const istioCNIPods = "app.kubernetes.io/name=istio-cni"

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/ambientd/ambientd/internal/tlsrecord"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 )
 
 // maxTries is how often a request is sent when tunnels refuse it unread.

@@ -8,8 +8,8 @@ import (
 	"net/http"
 	"strings"
 
-	"github.com/ambientd/ambientd/internal/tlsrecord"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 )
 
 // engine is the event loop under a Dialer or a Server. Only that loop touches

@@ -8,7 +8,7 @@ import (
 	"net"
 
 	"github.com/ambientd/ambientd/hbone"
-	"github.com/ambientd/ambientd/internal/testcert"
+	"github.com/ambientd/ambientd/internal/testkit/testcert"
 )
 
 func Example() {

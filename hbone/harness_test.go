@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/hbone"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/testcert"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/testcert"
 )
 
 const (

@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/ambientd/ambientd/hbone"
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 // The peers here are net/http's own HTTP/2 client and server.

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 )
 
 // Options are the limits of a Dialer or a Server. Zero stands for the default.

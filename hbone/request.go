@@ -7,7 +7,7 @@ import (
 	"net"
 	"net/http"
 
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 )
 
 // Request asks for a stream. Only its first answer counts.

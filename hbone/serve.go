@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/tlsrecord"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 )
 
 const (

@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/nodesock"
 )
 
 const (

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
 

@@ -16,9 +16,9 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/nodesock"
-	"github.com/ambientd/ambientd/internal/nstest"
+	"github.com/ambientd/ambientd/internal/sys/nodesock"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/nstest"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
 

@@ -5,7 +5,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/ambientd/ambientd/internal/pace"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
 

@@ -12,7 +12,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/nodesock"
 )
 
 // maxConns bounds the proxies, and the peers that have yet to say hello.

@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
 

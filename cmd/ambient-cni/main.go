@@ -9,7 +9,7 @@ import (
 	cniversion "github.com/containernetworking/cni/pkg/version"
 
 	"github.com/ambientd/ambientd/cniserver"
-	"github.com/ambientd/ambientd/internal/version"
+	"github.com/ambientd/ambientd/internal/sys/version"
 )
 
 func main() {

@@ -20,9 +20,9 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/ambientd/ambientd/cniserver"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/nodesock"
-	"github.com/ambientd/ambientd/internal/nstest"
+	"github.com/ambientd/ambientd/internal/sys/nodesock"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/nstest"
 )
 
 const patience = time.Minute

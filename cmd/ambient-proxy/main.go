@@ -12,12 +12,12 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/ambientd/ambientd/internal/heaptrim"
 	"github.com/ambientd/ambientd/internal/proxy"
-	"github.com/ambientd/ambientd/internal/proxyenv"
-	"github.com/ambientd/ambientd/internal/telemetry"
-	"github.com/ambientd/ambientd/internal/version"
-	"github.com/ambientd/ambientd/internal/vm"
+	"github.com/ambientd/ambientd/internal/proxy/env"
+	"github.com/ambientd/ambientd/internal/proxy/telemetry"
+	"github.com/ambientd/ambientd/internal/proxy/vm"
+	"github.com/ambientd/ambientd/internal/sys/heaptrim"
+	"github.com/ambientd/ambientd/internal/sys/version"
 )
 
 const usage = `Usage: ambient-proxy [proxy | vm [DIR] | vm-leave | version | help]
@@ -69,7 +69,7 @@ func runVM(args []string) error {
 
 // run serves until a signal comes. machine is nil unless this is a VM.
 func run(environ []string, machine *vm.Machine) error {
-	config, err := proxyenv.Parse(environ)
+	config, err := env.Parse(environ)
 	if err != nil {
 		return err
 	}

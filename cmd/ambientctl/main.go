@@ -4,8 +4,8 @@ package main
 import (
 	"os"
 
-	"github.com/ambientd/ambientd/internal/cli"
-	"github.com/ambientd/ambientd/internal/helm"
+	"github.com/ambientd/ambientd/internal/ctl/cli"
+	"github.com/ambientd/ambientd/internal/ctl/helm"
 )
 
 func main() { os.Exit(cli.Main(os.Args[1:], helm.Run)) }

@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ambientd/ambientd/ambient"
-	"github.com/ambientd/ambientd/internal/heaptrim"
+	"github.com/ambientd/ambientd/internal/sys/heaptrim"
 )
 
 func newAgentCommand() *cobra.Command {

@@ -17,8 +17,8 @@ import (
 	"github.com/ambientd/ambientd/ambient"
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/cniserver"
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/cniinstall"
+	"github.com/ambientd/ambientd/internal/agent/cniinstall"
+	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 
@@ -29,7 +29,7 @@ type agentFlags struct {
 	variables map[string]string
 
 	args    ambient.AmbientArgs
-	cluster cluster.Config
+	cluster kube.Config
 
 	selectors, excluded, backend, repairMode, repairLabel, onUninstall string
 	cniSocket, binDir, confDir, binary                                 string

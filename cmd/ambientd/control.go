@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/ambientd/ambientd/internal/control"
-	"github.com/ambientd/ambientd/internal/translate"
+	"github.com/ambientd/ambientd/internal/control/translate"
 )
 
 func newControlCommand() *cobra.Command {

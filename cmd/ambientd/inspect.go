@@ -16,8 +16,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/internal/podcapture"
-	"github.com/ambientd/ambientd/internal/probe"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
+	"github.com/ambientd/ambientd/internal/sys/probe"
 	"github.com/ambientd/ambientd/netns"
 )
 

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/klog/v2"
 
-	"github.com/ambientd/ambientd/internal/version"
+	"github.com/ambientd/ambientd/internal/sys/version"
 )
 
 func main() {

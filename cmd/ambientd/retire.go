@@ -12,14 +12,15 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
 // The chart runs this before an uninstall. Helm would otherwise delete the
 // agents' permissions and the proxies while the agents still need both.
 func newRetireCommand() *cobra.Command {
 	var (
-		config  cluster.Config
+		config  kube.Config
 		timeout time.Duration
 	)
 	cmd := &cobra.Command{
@@ -29,7 +30,7 @@ func newRetireCommand() *cobra.Command {
 		Args:   cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			config.Log = logger(cmd)
-			client, err := cluster.New(config)
+			client, err := kube.New(config)
 			if err != nil {
 				return err
 			}
@@ -43,20 +44,20 @@ func newRetireCommand() *cobra.Command {
 	return cmd
 }
 
-func retire(ctx context.Context, client *cluster.Client, log *slog.Logger, namespace, name string) error {
-	daemonSet, err := cluster.Get(ctx, client, cluster.DaemonSets, namespace, name)
+func retire(ctx context.Context, client *kube.Client, log *slog.Logger, namespace, name string) error {
+	daemonSet, err := kube.Get(ctx, client, resource.DaemonSets, namespace, name)
 	if err == nil {
-		err = cluster.Delete(ctx, client, cluster.DaemonSets, namespace, name)
+		err = kube.Delete(ctx, client, resource.DaemonSets, namespace, name)
 	}
 	if apierrors.IsNotFound(err) {
 		return nil
 	} else if err != nil {
 		return fmt.Errorf("delete the DaemonSet %s/%s: %w", namespace, name, err)
 	}
-	agents := cluster.Filter{Namespace: namespace, Labels: metav1.FormatLabelSelector(daemonSet.Spec.Selector)}
+	agents := resource.Filter{Namespace: namespace, Labels: metav1.FormatLabelSelector(daemonSet.Spec.Selector)}
 	var nodes []string
 	err = wait.PollUntilContextCancel(ctx, 500*time.Millisecond, true, func(ctx context.Context) (bool, error) {
-		pods, err := cluster.List(ctx, client, cluster.Pods, agents)
+		pods, err := kube.List(ctx, client, resource.Pods, agents)
 		if err != nil {
 			log.Warn("cannot list the agents", "error", err)
 			return false, nil

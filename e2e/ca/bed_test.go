@@ -18,14 +18,14 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/internal/ca/caserver"
-	"github.com/ambientd/ambientd/internal/ca/catest"
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/controlconn"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/identity"
+	"github.com/ambientd/ambientd/internal/control"
+	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/xds/client"
+	"github.com/ambientd/ambientd/internal/proxy/controlconn"
+	"github.com/ambientd/ambientd/internal/proxy/identity"
+	"github.com/ambientd/ambientd/internal/proxy/xdsclient"
+	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 const (
@@ -104,15 +104,15 @@ func (b *bed) proxyToken(audience string) string {
 	return catest.Must(b.PodToken(b.t.Context(), b.pod(system, "ztunnel", "n1"), audience))
 }
 
-func (b *bed) client() *cluster.Client {
-	return catest.Must(cluster.New(cluster.Config{Kubeconfig: b.kubeconfig}))
+func (b *bed) client() *kube.Client {
+	return catest.Must(kube.New(kube.Config{Kubeconfig: b.kubeconfig}))
 }
 
 // replica starts one replica of control's TLS port, as the leader.
-func (b *bed) replica(o caserver.Options) (*caserver.Server, controlconn.Options) {
+func (b *bed) replica(o control.CAOptions) (*control.CAServer, controlconn.Options) {
 	o.Cluster, o.Log = b.client(), slog.New(slog.NewTextHandler(b.t.Output(), nil))
 	o.RunsOn = func(node, _, account string) bool { return node == "n1" && account == "web" }
-	server, lis := catest.Must(caserver.New(o)), catest.Must(net.Listen("tcp", "127.0.0.1:0"))
+	server, lis := catest.Must(control.NewCAServer(o)), catest.Must(net.Listen("tcp", "127.0.0.1:0"))
 	server.XDS().MarkSynced()
 	catest.Start(b.t, o.Cluster.Run)
 	catest.Start(b.t, server.Lead)
@@ -125,7 +125,7 @@ func (b *bed) replica(o caserver.Options) (*caserver.Server, controlconn.Options
 type proxy struct {
 	*identity.Store
 	t    *testing.T
-	xds  *client.Client
+	xds  *xdsclient.Client
 	mesh *mesh.Store
 }
 
@@ -133,7 +133,7 @@ type proxy struct {
 func (b *bed) proxy(conn controlconn.Options, token string) proxy {
 	conn.Token = token
 	p := proxy{Store: catest.Must(identity.New(identity.Options{CA: conn, Shared: true})), t: b.t, mesh: mesh.NewStore()}
-	p.xds = catest.Must(client.New(client.Options{Conn: conn, PodName: "p", PodNamespace: system, InstanceIP: "10.0.0.3", NodeName: "n1", Trust: p.Store}, p.mesh))
+	p.xds = catest.Must(xdsclient.New(xdsclient.Options{Conn: conn, PodName: "p", PodNamespace: system, InstanceIP: "10.0.0.3", NodeName: "n1", Trust: p.Store}, p.mesh))
 	catest.Start(b.t, p.Run)
 	catest.Start(b.t, p.xds.Run)
 	return p

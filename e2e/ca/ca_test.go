@@ -20,13 +20,13 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/internal/ca"
-	"github.com/ambientd/ambientd/internal/ca/caserver"
-	"github.com/ambientd/ambientd/internal/ca/catest"
-	"github.com/ambientd/ambientd/internal/ca/kube"
-	"github.com/ambientd/ambientd/internal/controlconn"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/pki"
+	"github.com/ambientd/ambientd/internal/control"
+	"github.com/ambientd/ambientd/internal/control/ca"
+	"github.com/ambientd/ambientd/internal/control/ca/kubeca"
+	"github.com/ambientd/ambientd/internal/mesh/pki"
+	"github.com/ambientd/ambientd/internal/proxy/controlconn"
+	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestCA(t *testing.T) {
@@ -38,7 +38,7 @@ func TestCA(t *testing.T) {
 }
 
 func tokensAreReviewed(b *bed) {
-	_, conn := b.replica(caserver.Options{})
+	_, conn := b.replica(control.CAOptions{})
 	good := b.proxy(conn, b.proxyToken("istio-ca"))
 	good.hold(webID)
 	good.refused(dbID, "no pod of that account is on node n1")
@@ -52,15 +52,15 @@ func tokensAreReviewed(b *bed) {
 	token := catest.Must(b.PodToken(b.t.Context(), gone, "istio-ca"))
 	b.must(b.Client.CoreV1().Pods(system).Delete(b.t.Context(), gone.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}))
 	expect.Eventually(b.t, "the API server to notice", func() bool {
-		_, err := kube.TokenReviewer{Cluster: b.client(), Audiences: []string{"istio-ca"}}.Verify(b.t.Context(), token)
+		_, err := kubeca.TokenReviewer{Cluster: b.client(), Audiences: []string{"istio-ca"}}.Verify(b.t.Context(), token)
 		return err != nil
 	})
 	b.proxy(conn, token).refused(webID, "the API server refused it")
 }
 
 func replicasShareARoot(b *bed) {
-	first, firstConn := b.replica(caserver.Options{Replica: "first"})
-	second, secondConn := b.replica(caserver.Options{Replica: "second"})
+	first, firstConn := b.replica(control.CAOptions{Replica: "first"})
+	second, secondConn := b.replica(control.CAOptions{Replica: "second"})
 	if firstConn.RootCA != secondConn.RootCA {
 		b.t.Fatal("the replicas have different roots")
 	}
@@ -71,7 +71,7 @@ func replicasShareARoot(b *bed) {
 
 	ctx, cancel := context.WithTimeout(b.t.Context(), 4*time.Minute)
 	defer cancel()
-	store := kube.Store{Cluster: b.client(), Namespace: system, Secret: kube.SelfMadeSecret}
+	store := kubeca.Store{Cluster: b.client(), Namespace: system, Secret: kubeca.SelfMadeSecret}
 	b.must((&ca.Rotation{Store: store, Progress: func(ca.Step, []string) {}}).Run(ctx))
 	_, err := two.VerifyClient(two.Lookup(webID), []*x509.Certificate{one.Lookup(webID).TLS.Leaf})
 	b.must(err)
@@ -84,30 +84,30 @@ func deletedRootIsNotReplaced(b *bed) {
 	secrets, ctx := b.Client.CoreV1().Secrets(system), b.t.Context()
 	b.t.Run("with a replica running", func(t *testing.T) {
 		b := b.on(t)
-		_, conn := b.replica(caserver.Options{})
+		_, conn := b.replica(control.CAOptions{})
 		catest.Must(b.Client.CoreV1().ConfigMaps(system).Create(ctx, &corev1.ConfigMap{
-			ObjectMeta: metav1.ObjectMeta{Name: kube.RootsConfigMap}, Data: map[string]string{ca.RootsFile: conn.RootCA},
+			ObjectMeta: metav1.ObjectMeta{Name: kubeca.RootsConfigMap}, Data: map[string]string{ca.RootsFile: conn.RootCA},
 		}, metav1.CreateOptions{}))
-		b.must(secrets.Delete(ctx, kube.SelfMadeSecret, metav1.DeleteOptions{}))
-		if _, fresh := b.replica(caserver.Options{}); fresh.RootCA != conn.RootCA {
+		b.must(secrets.Delete(ctx, kubeca.SelfMadeSecret, metav1.DeleteOptions{}))
+		if _, fresh := b.replica(control.CAOptions{}); fresh.RootCA != conn.RootCA {
 			t.Error("a fresh leader has another root")
 		}
 	})
 
-	b.must(secrets.Delete(ctx, kube.SelfMadeSecret, metav1.DeleteOptions{}))
+	b.must(secrets.Delete(ctx, kubeca.SelfMadeSecret, metav1.DeleteOptions{}))
 	log := catest.Must(os.Create(filepath.Join(b.t.TempDir(), "log")))
 	defer log.Close()
-	stop := catest.Start(b.t, catest.Must(caserver.New(caserver.Options{Cluster: b.client(), Log: slog.New(slog.NewTextHandler(log, nil))})).Lead)
+	stop := catest.Start(b.t, catest.Must(control.NewCAServer(control.CAOptions{Cluster: b.client(), Log: slog.New(slog.NewTextHandler(log, nil))})).Lead)
 	defer stop()
 	exists := func() bool {
-		_, err := secrets.Get(ctx, kube.SelfMadeSecret, metav1.GetOptions{})
+		_, err := secrets.Get(ctx, kubeca.SelfMadeSecret, metav1.GetOptions{})
 		return err == nil
 	}
 	expect.Eventually(b.t, "a refusal", func() bool { return strings.Contains(string(catest.Must(os.ReadFile(log.Name()))), "would split") })
 	if exists() {
 		b.t.Error("a root was made although the mesh trusts another")
 	}
-	b.must(b.Client.CoreV1().ConfigMaps(system).Delete(ctx, kube.RootsConfigMap, metav1.DeleteOptions{}))
+	b.must(b.Client.CoreV1().ConfigMaps(system).Delete(ctx, kubeca.RootsConfigMap, metav1.DeleteOptions{}))
 	expect.Eventually(b.t, "a fresh start", exists)
 }
 
@@ -156,7 +156,7 @@ func outsideSignerIssues(b *bed) {
 	runSigner(b, issuer, &verdict)
 
 	roots := filepath.Join(catest.WriteFiles(b.t, b.t.TempDir(), issuer.Files()), ca.RootsFile)
-	_, conn := b.replica(caserver.Options{SignerName: signerName, SignerRoots: roots, SignerApprove: true})
+	_, conn := b.replica(control.CAOptions{SignerName: signerName, SignerRoots: roots, SignerApprove: true})
 	cert := b.proxy(conn, b.proxyToken("istio-ca")).hold(webID)
 	if len(cert.TLS.Certificate) != 2 || time.Until(cert.TLS.Leaf.NotAfter) > 5*time.Minute {
 		b.t.Errorf("got %d certificates, valid until %v", len(cert.TLS.Certificate), cert.TLS.Leaf.NotAfter)
@@ -177,7 +177,7 @@ func outsideSignerIssues(b *bed) {
 	} {
 		verdict.Store(c.verdict)
 		_, csr, _ := pki.NewRequest(&x509.CertificateRequest{URIs: uris, DNSNames: c.dnsNames})
-		signer := kube.Signer{Cluster: b.client(), Name: signerName, Timeout: c.timeout, Log: slog.Default()}
+		signer := kubeca.Signer{Cluster: b.client(), Name: signerName, Timeout: c.timeout, Log: slog.Default()}
 		_, err := signer.Sign(b.t.Context(), ca.Request{CSR: catest.Must(ca.ParseCSR(csr)), URIs: uris, TTL: time.Minute})
 		expect.Error(b.t, err, c.want)
 	}
@@ -205,7 +205,7 @@ func TestIstiodServesOurClientsAndSharesItsRoot(t *testing.T) {
 		}
 	})
 
-	_, conn = b.replica(caserver.Options{})
+	_, conn = b.replica(control.CAOptions{})
 	ours := b.proxy(conn, b.proxyToken("istio-ca")).hold(webID)
 	_, err = theirs.VerifyClient(theirs.Lookup(webID), []*x509.Certificate{ours.TLS.Leaf})
 	b.must(err)

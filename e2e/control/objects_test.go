@@ -18,8 +18,8 @@ import (
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/translate/corpus"
+	"github.com/ambientd/ambientd/internal/testkit/corpus"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 var resourceOf = map[string]schema.GroupResource{

@@ -20,9 +20,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/translate"
-	"github.com/ambientd/ambientd/internal/translate/corpus"
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/testkit/corpus"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 var (

@@ -12,11 +12,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/internal/control/mirror"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/translate"
-	"github.com/ambientd/ambientd/internal/translate/corpus"
-	"github.com/ambientd/ambientd/internal/xds/security"
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/mesh/xds/security"
+	"github.com/ambientd/ambientd/internal/testkit/corpus"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/mirror"
 )
 
 func awaitResources(t *testing.T, m *mirror.Mirror, what string, met func(translate.Resources) bool) {

@@ -18,13 +18,14 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	api "github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/translate/corpus"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/testkit/corpus"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 // client reaches the API server, which is in another network namespace, through a relay.
-func (c *cluster) client(t *testing.T) *api.Client {
+func (c *cluster) client(t *testing.T) *kube.Client {
 	target, err := url.Parse(c.Config.Host)
 	expect.NoError(t, err)
 	relay := httputil.NewSingleHostReverseProxy(target)
@@ -35,7 +36,7 @@ func (c *cluster) client(t *testing.T) *api.Client {
 	kubeconfig := filepath.Join(t.TempDir(), "kubeconfig")
 	expect.NoError(t, os.WriteFile(kubeconfig, fmt.Appendf(nil,
 		"{current-context: c, contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: %q}}]}", server.URL), 0o600))
-	client, err := api.New(api.Config{Kubeconfig: kubeconfig, Writer: "test"})
+	client, err := kube.New(kube.Config{Kubeconfig: kubeconfig, Writer: "test"})
 	expect.NoError(t, err)
 	var wg sync.WaitGroup
 	wg.Go(func() { _ = client.Run(t.Context()) })
@@ -51,7 +52,7 @@ func TestWritesReachOnlyTheObjectThatWasMeant(t *testing.T) {
 		{"Pod": "a/there", "spec": corpus.Fields{"nodeName": "n2"}},
 	}})
 	client := c.client(t)
-	pods := api.Watch(client, api.Pods, api.Filter{Node: "n1"})
+	pods := kube.Watch(client, resource.Pods, resource.Filter{Node: "n1"})
 	expect.NoError(t, client.WaitForSync(ctx))
 	if n := len(pods.List()); n != 1 {
 		t.Fatalf("the node's informer has %d pods", n)
@@ -60,7 +61,7 @@ func TestWritesReachOnlyTheObjectThatWasMeant(t *testing.T) {
 	predecessor := pod.DeepCopy()
 	predecessor.UID = "00000000-0000-0000-0000-000000000000"
 
-	change := api.Metadata{Labels: map[string]*string{"l": new("1")}, Annotations: map[string]*string{"a": new("2")}}
+	change := kube.Metadata{Labels: map[string]*string{"l": new("1")}, Annotations: map[string]*string{"a": new("2")}}
 	if err := client.PatchPod(ctx, "a", "here", predecessor.UID, change); !apierrors.IsConflict(err) {
 		t.Errorf("a patch for another UID gave %v", err)
 	}
@@ -93,7 +94,7 @@ func TestWritesReachOnlyTheObjectThatWasMeant(t *testing.T) {
 	_, err := c.Kubectl(ctx, "-n", "a", "delete", "pdb", "b")
 	expect.NoError(t, err)
 	expect.NoError(t, client.Evict(ctx, pod))
-	if got, err := api.Get(ctx, client, api.Pods, "a", "here"); err != nil || got.DeletionTimestamp == nil {
+	if got, err := kube.Get(ctx, client, resource.Pods, "a", "here"); err != nil || got.DeletionTimestamp == nil {
 		t.Errorf("the evicted pod is not being deleted (%v)", err)
 	}
 }

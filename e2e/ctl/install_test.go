@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/integration/harness"
+	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 )
 
 func TestMain(m *testing.M) { harness.Main(m) }

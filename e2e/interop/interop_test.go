@@ -15,10 +15,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/integration/harness"
-	"github.com/ambientd/ambientd/integration/scenario"
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/e2e/sandbox/harness"
+	"github.com/ambientd/ambientd/e2e/sandbox/scenario"
 	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 const system = "istio-system"

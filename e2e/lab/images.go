@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/ambientd/ambientd/internal/image"
+	"github.com/ambientd/ambientd/tools/image"
 )
 
 // ProbeImage holds the test client and server, e2e/cmd/probe, as /probe, which

@@ -14,7 +14,7 @@ import (
 	k8slabels "k8s.io/apimachinery/pkg/labels"
 	"sigs.k8s.io/yaml"
 
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 // A rule leaves out "for", which would make the test wait for an hour.

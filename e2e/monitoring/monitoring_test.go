@@ -16,10 +16,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ambientd/ambientd/integration/harness"
-	"github.com/ambientd/ambientd/internal/ca/catest"
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestMain(m *testing.M) { harness.Main(m) }

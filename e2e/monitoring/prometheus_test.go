@@ -16,8 +16,8 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/ambientd/ambientd/integration/harness"
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/e2e/sandbox/harness"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 type labels = map[string]string

@@ -22,17 +22,16 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/ambientd/ambientd/internal/ca/caserver"
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/translate"
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/kube"
 )
 
 // Options configure one replica.
 type Options struct {
-	Cluster cluster.Config
+	Cluster kube.Config
 	Mesh    translate.Options
 	// CA holds the settings for certificates. New fills in those that the other options imply.
-	CA caserver.Options
+	CA CAOptions
 	// Name tells this replica from the others.
 	Name string
 	Log  *slog.Logger
@@ -42,8 +41,8 @@ type Options struct {
 type Server struct {
 	log      *slog.Logger
 	registry *prometheus.Registry
-	cluster  *cluster.Client
-	ca       *caserver.Server
+	cluster  *kube.Client
+	ca       *CAServer
 	feed     *feed
 	elector  *elector
 	roots    *rootPublisher
@@ -58,7 +57,7 @@ func New(o Options) (*Server, error) {
 
 	o.Cluster.Writer, o.Cluster.Log = "ambientd-control", o.Log
 	var err error
-	if s.cluster, err = cluster.New(o.Cluster); err != nil {
+	if s.cluster, err = kube.New(o.Cluster); err != nil {
 		return nil, err
 	}
 	m := newMetrics(s.registry, s.cluster)
@@ -67,7 +66,7 @@ func New(o Options) (*Server, error) {
 	o.CA.Cluster, o.CA.StateDir, o.CA.Replica = s.cluster, o.Cluster.StateDir, o.Name
 	o.CA.Namespace, o.CA.TrustDomain, o.CA.ClusterID = o.Mesh.SystemNamespace, o.Mesh.TrustDomain, o.Mesh.ClusterID
 	o.CA.RunsOn, o.CA.Registerer, o.CA.Log = s.feed.runsOn, s.registry, o.Log
-	if s.ca, err = caserver.New(o.CA); err != nil {
+	if s.ca, err = NewCAServer(o.CA); err != nil {
 		return nil, err
 	}
 	s.elector = &elector{cluster: s.cluster, namespace: o.Mesh.SystemNamespace, name: o.Name, leading: m.leader, log: o.Log}

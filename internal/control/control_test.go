@@ -21,13 +21,15 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/ambientd/ambientd/internal/ca"
-	"github.com/ambientd/ambientd/internal/ca/authn"
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/control/mirror"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/translate"
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/control/authn"
+	"github.com/ambientd/ambientd/internal/control/ca"
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/manifests"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/mirror"
 )
 
 const (
@@ -64,7 +66,7 @@ func (f *fixture) write(name, text string) {
 
 func (f *fixture) start() {
 	f.Helper()
-	server, err := New(Options{Cluster: cluster.Config{Manifests: f.dir, StateDir: f.state}, Name: "only", Log: slog.New(slog.NewTextHandler(f.Output(), nil))})
+	server, err := New(Options{Cluster: kube.Config{Manifests: f.dir, StateDir: f.state}, Name: "only", Log: slog.New(slog.NewTextHandler(f.Output(), nil))})
 	expect.NoError(f, err)
 	grpcListener, err := net.Listen("tcp", "127.0.0.1:0")
 	expect.NoError(f, err)
@@ -133,10 +135,10 @@ func (f *fixture) awaitServed(what string, met func(translate.Resources) bool) (
 	return resources
 }
 
-func (f *fixture) awaitState(what string, met func(*cluster.Snapshot) bool) {
+func (f *fixture) awaitState(what string, met func(*manifests.Snapshot) bool) {
 	f.Helper()
 	f.await(what, func() error {
-		snapshot, err := cluster.LoadWithState(f.dir, f.state)
+		snapshot, err := manifests.LoadWithState(f.dir, f.state)
 		if err == nil && !met(snapshot) {
 			err = errors.New("not yet")
 		}
@@ -193,14 +195,14 @@ func TestEntryKeepsItsAllocatedAddressesThroughARestart(t *testing.T) {
 
 func TestProblemIsReportedOnItsObjectUntilItIsMended(t *testing.T) {
 	f := newFixture(t, map[string]string{"policy.yaml": strings.Replace(denyPolicy, `"80"`, "http", 1)})
-	condition := func(reason, message string) func(*cluster.Snapshot) bool {
-		return func(s *cluster.Snapshot) bool {
-			conditions := cluster.Objects(s, cluster.AuthorizationPolicies)[0].Status.Conditions
+	condition := func(reason, message string) func(*manifests.Snapshot) bool {
+		return func(s *manifests.Snapshot) bool {
+			conditions := manifests.Objects(s, resource.AuthorizationPolicies)[0].Status.Conditions
 			return len(conditions) == 1 && conditions[0].Reason == reason && strings.HasPrefix(conditions[0].Message, message)
 		}
 	}
 	f.awaitState("the status names the value", condition("UnsupportedValue", `invalid port "http"`))
-	f.awaitState("there is an event", func(s *cluster.Snapshot) bool { return len(cluster.Objects(s, cluster.Events)) == 1 })
+	f.awaitState("there is an event", func(s *manifests.Snapshot) bool { return len(manifests.Objects(s, resource.Events)) == 1 })
 	f.awaitPage("/metrics", "\nambientd_control_objects_with_problems 1\n")
 
 	f.write("policy.yaml", denyPolicy)
@@ -213,8 +215,8 @@ func TestNewNamespaceGetsTheRoot(t *testing.T) {
 	root, err := os.ReadFile(filepath.Join(f.state, "root-cert.pem"))
 	expect.NoError(f, err)
 	f.write("pod.yaml", podManifest)
-	f.awaitState("both namespaces have it", func(s *cluster.Snapshot) bool {
-		maps := cluster.Objects(s, cluster.ConfigMaps)
+	f.awaitState("both namespaces have it", func(s *manifests.Snapshot) bool {
+		maps := manifests.Objects(s, resource.ConfigMaps)
 		return len(maps) == 2 && maps[0].Data[ca.RootsFile] == string(root) && maps[1].Data[ca.RootsFile] == string(root)
 	})
 }

@@ -11,11 +11,12 @@ import (
 	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/cluster/crd"
-	"github.com/ambientd/ambientd/internal/pace"
-	"github.com/ambientd/ambientd/internal/translate"
-	"github.com/ambientd/ambientd/internal/xds/server"
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/control/xdsserver"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/crd"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // stuckAfter is far beyond the time that translating the largest cluster takes.
@@ -24,8 +25,8 @@ const stuckAfter = 5 * time.Minute
 // feed carries changes from the informers through the translator to the xDS
 // server. Changes that arrive during one flush share the next.
 type feed struct {
-	namespaces     *cluster.Informer[*corev1.Namespace]
-	serviceEntries *cluster.Informer[*crd.ServiceEntry]
+	namespaces     *kube.Informer[*corev1.Namespace]
+	serviceEntries *kube.Informer[*crd.ServiceEntry]
 	metrics        *metrics
 
 	changed pace.Signal
@@ -40,7 +41,7 @@ type feed struct {
 	configChanged bool // since the last flush
 }
 
-func newFeed(c *cluster.Client, options translate.Options, m *metrics) *feed {
+func newFeed(c *kube.Client, options translate.Options, m *metrics) *feed {
 	f := &feed{
 		metrics:        m,
 		changed:        pace.NewSignal(),
@@ -49,23 +50,23 @@ func newFeed(c *cluster.Client, options translate.Options, m *metrics) *feed {
 		configChanged:  true,
 	}
 	const config, churn = true, false
-	follow(f, c, cluster.Pods, churn).Trim(translate.TrimPod)
-	follow(f, c, cluster.Nodes, churn).Trim(translate.TrimNode)
-	follow(f, c, cluster.EndpointSlices, churn).Trim(translate.TrimSlice)
-	f.namespaces = follow(f, c, cluster.Namespaces, config)
-	f.serviceEntries = follow(f, c, cluster.ServiceEntries, config)
-	follow(f, c, cluster.Services, config)
-	follow(f, c, cluster.WorkloadEntries, config)
-	follow(f, c, cluster.AuthorizationPolicies, config)
-	follow(f, c, cluster.PeerAuthentications, config)
-	follow(f, c, cluster.Gateways, config)
-	follow(f, c, cluster.GatewayClasses, config)
+	follow(f, c, resource.Pods, churn).Trim(translate.TrimPod)
+	follow(f, c, resource.Nodes, churn).Trim(translate.TrimNode)
+	follow(f, c, resource.EndpointSlices, churn).Trim(translate.TrimSlice)
+	f.namespaces = follow(f, c, resource.Namespaces, config)
+	f.serviceEntries = follow(f, c, resource.ServiceEntries, config)
+	follow(f, c, resource.Services, config)
+	follow(f, c, resource.WorkloadEntries, config)
+	follow(f, c, resource.AuthorizationPolicies, config)
+	follow(f, c, resource.PeerAuthentications, config)
+	follow(f, c, resource.Gateways, config)
+	follow(f, c, resource.GatewayClasses, config)
 	return f
 }
 
-func follow[T cluster.Object](f *feed, c *cluster.Client, kind cluster.Kind[T], isConfig bool) *cluster.Informer[T] {
+func follow[T resource.Object](f *feed, c *kube.Client, kind resource.Kind[T], isConfig bool) *kube.Informer[T] {
 	events := f.metrics.events.WithLabelValues(kind.String())
-	informer := cluster.Watch(c, kind, cluster.Filter{})
+	informer := kube.Watch(c, kind, resource.Filter{})
 	informer.OnChange(func(old, updated T) {
 		var none T
 		if updated == none {
@@ -87,17 +88,17 @@ func follow[T cluster.Object](f *feed, c *cluster.Client, kind cluster.Kind[T], 
 }
 
 // run must start only once the informers have synced.
-func (f *feed) run(ctx context.Context, xds *server.Server, log *slog.Logger) {
+func (f *feed) run(ctx context.Context, xds *xdsserver.Server, log *slog.Logger) {
 	for {
 		start := time.Now()
 		f.flushingSince.Store(&start)
 		resources, configChanged := f.flush()
-		changes := make([]server.Change, 0, len(resources.Addresses)+len(resources.Policies))
+		changes := make([]xdsserver.Change, 0, len(resources.Addresses)+len(resources.Policies))
 		for name, policy := range resources.Policies {
-			changes = append(changes, server.Change{Type: server.Authorization, Name: name, Message: orNil(policy)})
+			changes = append(changes, xdsserver.Change{Type: xdsserver.Authorization, Name: name, Message: orNil(policy)})
 		}
 		for name, address := range resources.Addresses {
-			changes = append(changes, server.Change{Type: server.Address, Name: name, Message: orNil(address)})
+			changes = append(changes, xdsserver.Change{Type: xdsserver.Address, Name: name, Message: orNil(address)})
 		}
 		if err := xds.Update(changes...); err != nil {
 			log.Error("a resource cannot be sent; the others are", "error", err)

@@ -12,8 +12,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/pace"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -28,7 +29,7 @@ const (
 // elector holds a Lease in the way that client-go's leaderelection does. That
 // package links every API group, and the node agent shares this binary.
 type elector struct {
-	cluster   *cluster.Client
+	cluster   *kube.Client
 	namespace string
 	name      string
 	leading   prometheus.Gauge
@@ -111,11 +112,11 @@ func (e *elector) claim(parent context.Context) claimResult {
 }
 
 func (e *elector) tryClaim(ctx context.Context) (claimResult, error) {
-	lease, err := cluster.Get(ctx, e.cluster, cluster.Leases, e.namespace, leaseName)
-	write := cluster.Update[*coordinationv1.Lease]
+	lease, err := kube.Get(ctx, e.cluster, resource.Leases, e.namespace, leaseName)
+	write := kube.Update[*coordinationv1.Lease]
 	if apierrors.IsNotFound(err) {
 		lease = &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Namespace: e.namespace, Name: leaseName}}
-		write = cluster.Create[*coordinationv1.Lease]
+		write = kube.Create[*coordinationv1.Lease]
 	} else if err != nil {
 		return claimUnknown, err
 	}
@@ -132,7 +133,7 @@ func (e *elector) tryClaim(ctx context.Context) (claimResult, error) {
 		spec.LeaseTransitions = new(ptr.Deref(spec.LeaseTransitions, -1) + 1)
 	}
 	spec.RenewTime, spec.LeaseDurationSeconds = &now, new(int32(leaseDuration/time.Second))
-	_, err = write(ctx, e.cluster, cluster.Leases, lease)
+	_, err = write(ctx, e.cluster, resource.Leases, lease)
 	return claimHeld, err
 }
 
@@ -140,10 +141,10 @@ func (e *elector) tryClaim(ctx context.Context) (claimResult, error) {
 func (e *elector) release(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, renewInterval)
 	defer cancel()
-	lease, err := cluster.Get(ctx, e.cluster, cluster.Leases, e.namespace, leaseName)
+	lease, err := kube.Get(ctx, e.cluster, resource.Leases, e.namespace, leaseName)
 	if err == nil && ptr.Deref(lease.Spec.HolderIdentity, "") == e.name {
 		lease.Spec.HolderIdentity = nil
-		_, err = cluster.Update(ctx, e.cluster, cluster.Leases, lease)
+		_, err = kube.Update(ctx, e.cluster, resource.Leases, lease)
 	}
 	if err != nil {
 		e.log.Warn("cannot give up the Lease; it will run out", "error", err)

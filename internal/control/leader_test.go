@@ -13,7 +13,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
 )
 
 // candidate is an elector whose way to the Lease, a symbolic link, can be cut.
@@ -32,7 +32,7 @@ func TestOneReplicaLeadsAtATime(t *testing.T) {
 			if err := os.Symlink(state, c.link); err != nil {
 				t.Fatal(err)
 			}
-			client, err := cluster.New(cluster.Config{Manifests: manifests, StateDir: c.link, Writer: name})
+			client, err := kube.New(kube.Config{Manifests: manifests, StateDir: c.link, Writer: name})
 			if err != nil {
 				t.Fatal(err)
 			}

@@ -4,7 +4,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
 )
 
 type metrics struct {
@@ -16,7 +16,7 @@ type metrics struct {
 	writeErrors *prometheus.CounterVec
 }
 
-func newMetrics(registerer prometheus.Registerer, c *cluster.Client) *metrics {
+func newMetrics(registerer prometheus.Registerer, c *kube.Client) *metrics {
 	with := promauto.With(prometheus.WrapRegistererWithPrefix("ambientd_control_", registerer))
 	with.NewGaugeFunc(prometheus.GaugeOpts{Name: "broken_manifests", Help: "Faults in the manifest directory now."},
 		func() float64 { return float64(len(c.Problems())) })

@@ -9,19 +9,20 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/ambientd/ambientd/internal/ca"
-	"github.com/ambientd/ambientd/internal/ca/kube"
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/pace"
-	"github.com/ambientd/ambientd/internal/translate"
+	"github.com/ambientd/ambientd/internal/control/ca"
+	"github.com/ambientd/ambientd/internal/control/ca/kubeca"
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // rootPublisher keeps the trusted roots in a ConfigMap in every namespace, where
 // pods mount them to verify control.
 type rootPublisher struct {
-	cluster    *cluster.Client
-	namespaces *cluster.Informer[*corev1.Namespace]
-	configMaps *cluster.Informer[*corev1.ConfigMap]
+	cluster    *kube.Client
+	namespaces *kube.Informer[*corev1.Namespace]
+	configMaps *kube.Informer[*corev1.ConfigMap]
 	mesh       translate.Options
 	roots      func() (pem []byte, changed <-chan struct{})
 	wake       pace.Signal
@@ -29,11 +30,11 @@ type rootPublisher struct {
 	log        *slog.Logger
 }
 
-func newRootPublisher(c *cluster.Client, namespaces *cluster.Informer[*corev1.Namespace], mesh translate.Options,
+func newRootPublisher(c *kube.Client, namespaces *kube.Informer[*corev1.Namespace], mesh translate.Options,
 	roots func() ([]byte, <-chan struct{}), m *metrics, log *slog.Logger,
 ) *rootPublisher {
 	p := &rootPublisher{cluster: c, namespaces: namespaces, mesh: mesh, roots: roots, wake: pace.NewSignal(), metrics: m, log: log}
-	p.configMaps = cluster.Watch(c, cluster.ConfigMaps, cluster.Filter{Name: kube.RootsConfigMap})
+	p.configMaps = kube.Watch(c, resource.ConfigMaps, resource.Filter{Name: kubeca.RootsConfigMap})
 	p.configMaps.OnChange(func(_, _ *corev1.ConfigMap) { p.wake.Raise() })
 	namespaces.OnChange(func(_, _ *corev1.Namespace) { p.wake.Raise() })
 	return p
@@ -77,22 +78,22 @@ func (p *rootPublisher) pass(ctx context.Context) bool {
 		}
 		p.metrics.writeErrors.WithLabelValues("root").Inc()
 		if failed++; failed == 1 {
-			p.log.Warn("cannot publish the root; retrying", "configmap", namespace+"/"+kube.RootsConfigMap, "error", err)
+			p.log.Warn("cannot publish the root; retrying", "configmap", namespace+"/"+kubeca.RootsConfigMap, "error", err)
 		}
 	}
 	return failed == 0
 }
 
 func (p *rootPublisher) publish(ctx context.Context, namespace, roots string) error {
-	current, exists := p.configMaps.Get(namespace, kube.RootsConfigMap)
+	current, exists := p.configMaps.Get(namespace, kubeca.RootsConfigMap)
 	if exists && current.Data[ca.RootsFile] == roots {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
 	if !exists {
-		_, err := cluster.Create(ctx, p.cluster, cluster.ConfigMaps, &corev1.ConfigMap{
-			ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: kube.RootsConfigMap, Labels: map[string]string{"istio.io/config": "true"}},
+		_, err := kube.Create(ctx, p.cluster, resource.ConfigMaps, &corev1.ConfigMap{
+			ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: kubeca.RootsConfigMap, Labels: map[string]string{"istio.io/config": "true"}},
 			Data:       map[string]string{ca.RootsFile: roots},
 		})
 		return err
@@ -102,6 +103,6 @@ func (p *rootPublisher) publish(ctx context.Context, namespace, roots string) er
 		updated.Data = map[string]string{}
 	}
 	updated.Data[ca.RootsFile] = roots
-	_, err := cluster.Update(ctx, p.cluster, cluster.ConfigMaps, updated)
+	_, err := kube.Update(ctx, p.cluster, resource.ConfigMaps, updated)
 	return err
 }

@@ -13,9 +13,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/cluster/crd"
-	"github.com/ambientd/ambientd/internal/translate"
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/crd"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
 const (
@@ -26,7 +27,7 @@ const (
 
 // statusWriter tells users how the mesh took their objects.
 type statusWriter struct {
-	cluster *cluster.Client
+	cluster *kube.Client
 	feed    *feed
 	mesh    translate.Options
 	metrics *metrics
@@ -86,7 +87,7 @@ func (w *statusWriter) write(ctx context.Context) {
 		}
 		for _, a := range translate.Allocate(w.mesh, w.feed.serviceEntries.List()) {
 			try("addresses", a.Entry, func(ctx context.Context) error {
-				return cluster.PatchStatusIfUnchanged(ctx, w.cluster, cluster.ServiceEntries, a.Entry, map[string][]crd.HostAddress{"addresses": a.Addresses})
+				return kube.PatchStatusIfUnchanged(ctx, w.cluster, resource.ServiceEntries, a.Entry, map[string][]crd.HostAddress{"addresses": a.Addresses})
 			})
 		}
 		if reports, current := w.feed.reports(); current {
@@ -102,18 +103,18 @@ func (w *statusWriter) write(ctx context.Context) {
 func (w *statusWriter) writeCondition(ctx context.Context, r translate.Report) error {
 	switch o := r.Object.(type) {
 	case *crd.AuthorizationPolicy:
-		return setCondition(ctx, w.cluster, cluster.AuthorizationPolicies, o, r)
+		return setCondition(ctx, w.cluster, resource.AuthorizationPolicies, o, r)
 	case *crd.PeerAuthentication:
-		return setCondition(ctx, w.cluster, cluster.PeerAuthentications, o, r)
+		return setCondition(ctx, w.cluster, resource.PeerAuthentications, o, r)
 	case *crd.ServiceEntry:
-		return setCondition(ctx, w.cluster, cluster.ServiceEntries, o, r)
+		return setCondition(ctx, w.cluster, resource.ServiceEntries, o, r)
 	case *crd.WorkloadEntry:
-		return setCondition(ctx, w.cluster, cluster.WorkloadEntries, o, r)
+		return setCondition(ctx, w.cluster, resource.WorkloadEntries, o, r)
 	}
 	return nil
 }
 
-func setCondition[S proto.Message](ctx context.Context, c *cluster.Client, kind cluster.Kind[*crd.Istio[S]], o *crd.Istio[S], r translate.Report) error {
+func setCondition[S proto.Message](ctx context.Context, c *kube.Client, kind resource.Kind[*crd.Istio[S]], o *crd.Istio[S], r translate.Report) error {
 	want := crd.Condition{
 		Type:               conditionAccepted,
 		Status:             string(metav1.ConditionFalse),
@@ -134,12 +135,12 @@ func setCondition[S proto.Message](ctx context.Context, c *cluster.Client, kind 
 			return nil
 		}
 		conditions[i] = want
-	} else if r.Problem == "" && r.Kind == cluster.WorkloadEntries.String() {
+	} else if r.Problem == "" && r.Kind == resource.WorkloadEntries.String() {
 		return nil // These come and go with machines, and a good one is not worth a write.
 	} else {
 		conditions = append(conditions, want)
 	}
-	return cluster.PatchStatusIfUnchanged(ctx, c, kind, o, map[string][]crd.Condition{"conditions": conditions})
+	return kube.PatchStatusIfUnchanged(ctx, c, kind, o, map[string][]crd.Condition{"conditions": conditions})
 }
 
 func reason(r translate.Report) string {

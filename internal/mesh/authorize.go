@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"strings"
 
-	"github.com/ambientd/ambientd/internal/xds/security"
+	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 )
 
 const identityScheme = "spiffe://"

@@ -13,7 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/xds/security"
+	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 )
 
 type policy = security.Authorization

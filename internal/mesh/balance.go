@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 // maxCachedPools bounds the pools kept for one service. A node's pods share a

@@ -7,7 +7,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
 
 func TestInboundTargets(t *testing.T) {
@@ -93,7 +94,7 @@ func FuzzAuthorityNeverLeavesThePod(f *testing.F) {
 	s := snapshot(f, pod("local", "10.0.0.2"), service("db", "10.96.0.1"))
 	f.Fuzz(func(t *testing.T, authority string) {
 		target, err := s.Accept(mesh.Options{}, mesh.Inbound{Workload: named(s, "local"), Local: addr("10.0.0.2:15008"), Authority: authority})
-		if port := target.Dial.Port(); err == nil && (target.Dial.Addr() != ip("10.0.0.2") || port == 0 || port == mesh.HBONEPort) {
+		if port := target.Dial.Port(); err == nil && (target.Dial.Addr() != ip("10.0.0.2") || port == 0 || port == wellknown.HBONEPort) {
 			t.Errorf("%q reaches %s", authority, target.Dial)
 		}
 	})

@@ -6,7 +6,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 // digest identifies a shared record by its content. The hash is cryptographic

@@ -6,7 +6,8 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
 
 // router decides one outbound connection.
@@ -63,7 +64,7 @@ func (r *router) route(opts Options) (Route, error) {
 func direct(h hop, addressed *Service) (Route, error) {
 	route := Route{Protocol: TCP, Service: addressed, TargetPort: h.port}
 	if h.workload.HBONE {
-		route.Protocol, h.port = HBONE, HBONEPort
+		route.Protocol, h.port = HBONE, wellknown.HBONEPort
 	}
 	return h.complete(route)
 }

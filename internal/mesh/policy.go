@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ambientd/ambientd/internal/xds/security"
+	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 )
 
 // Policy is one authorization policy. It matches if any of its rules does.

@@ -3,14 +3,8 @@ package mesh
 import (
 	"errors"
 	"net/netip"
-)
 
-// The ports on which a proxy listens inside a pod.
-const (
-	OutboundPort = 15001
-	InboundPort  = 15006
-	HBONEPort    = 15008
-	SOCKS5Port   = 15080
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
 
 // The reasons for which Route, Accept and AcceptPlaintext refuse a connection.
@@ -39,7 +33,7 @@ type Options struct {
 }
 
 func (o Options) proxyPort(port uint16) bool {
-	return port == OutboundPort || port == InboundPort || port == HBONEPort || o.SOCKS5 && port == SOCKS5Port
+	return port == wellknown.OutboundPort || port == wellknown.InboundPort || port == wellknown.HBONEPort || o.SOCKS5 && port == wellknown.SOCKS5Port
 }
 
 // Protocol is how bytes reach the next hop.

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 func describe(r mesh.Route) string {

@@ -3,7 +3,7 @@ package mesh
 import (
 	"net/netip"
 
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 // Service is a hostname and virtual IPs for the workloads that list it.

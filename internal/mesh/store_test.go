@@ -14,8 +14,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/xds/security"
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/security"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 func numberedIP(n int) netip.Addr {

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ambientd/ambientd/internal/xds/security"
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/security"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 // Tx is one update of a Store. A method that returns an error has changed

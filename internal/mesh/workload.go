@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 // Workload is one pod, virtual machine or external endpoint.

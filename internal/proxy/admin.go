@@ -7,7 +7,7 @@ import (
 	"net"
 	"strconv"
 
-	"github.com/ambientd/ambientd/internal/admin"
+	"github.com/ambientd/ambientd/internal/proxy/admin"
 )
 
 func (p *Proxy) serveAdmin(ctx context.Context, quit func()) error {

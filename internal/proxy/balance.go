@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 )
 
 // A tunnel lives on one worker, and moves to another as it would to another

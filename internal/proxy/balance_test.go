@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/expect"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestTheHeaviestTunnelThatFitsIsMoved(t *testing.T) {

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/identity"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/pace"
+	"github.com/ambientd/ambientd/internal/proxy/identity"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // policyGrace is how long open connections outlast a policy that their pod

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/loop"
-	"github.com/ambientd/ambientd/internal/sock"
+	"github.com/ambientd/ambientd/internal/datapath/loop"
+	"github.com/ambientd/ambientd/internal/datapath/sock"
 )
 
 const (

@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/dns"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/proxy/dns"
 )
 
 // queryDrain is how long queries in progress may go on after their sockets

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/handover"
-	"github.com/ambientd/ambientd/internal/sock"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/proxy/handover"
 )
 
 const (

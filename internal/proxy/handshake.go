@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/ambientd/ambientd/internal/identity"
+	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/tlsrecord"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/proxy/identity"
 )
 
 type handshakeError struct{ err error }

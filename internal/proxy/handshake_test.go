@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/hbone"
-	"github.com/ambientd/ambientd/internal/nstest"
-	"github.com/ambientd/ambientd/internal/testcert"
+	"github.com/ambientd/ambientd/internal/testkit/nstest"
+	"github.com/ambientd/ambientd/internal/testkit/testcert"
 )
 
 func TestPeersWithoutTheRightCertificateGetNoByteThrough(t *testing.T) {

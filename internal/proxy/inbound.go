@@ -9,10 +9,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/sock"
-	"github.com/ambientd/ambientd/internal/telemetry"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 )
 
 // inbound sets up one connection to the pod, from a tunnel or in plaintext.

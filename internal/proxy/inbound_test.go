@@ -10,15 +10,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/proxyenv"
-	"github.com/ambientd/ambientd/internal/telemetry"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/proxy/env"
+	"github.com/ambientd/ambientd/internal/proxy/telemetry"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
 func TestAClientThatHasGoneNoLongerWaitsForThePodsRecord(t *testing.T) {
-	config, err := proxyenv.Parse([]string{"XDS_ADDRESS=", "CA_ADDRESS=localhost:1", "WORKLOAD_WAIT_TIMEOUT=1h"})
+	config, err := env.Parse([]string{"XDS_ADDRESS=", "CA_ADDRESS=localhost:1", "WORKLOAD_WAIT_TIMEOUT=1h"})
 	expect.NoError(t, err)
 	logs, err := telemetry.OpenLogs(io.Discard, config.Log)
 	expect.NoError(t, err)

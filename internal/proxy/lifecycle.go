@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/handover"
-	"github.com/ambientd/ambientd/internal/pace"
+	"github.com/ambientd/ambientd/internal/proxy/handover"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )

@@ -9,10 +9,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/loop"
-	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/proxyenv"
-	"github.com/ambientd/ambientd/internal/sock"
+	"github.com/ambientd/ambientd/internal/datapath/loop"
+	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/proxy/env"
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
 
 const (
@@ -90,9 +90,9 @@ func (pod *pod) listen() error {
 
 func (pod *pod) openListener(role role) (listenerState, error) {
 	if role == roleSOCKS5 {
-		return pod.bindListener(role, netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), mesh.SOCKS5Port))
+		return pod.bindListener(role, netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), wellknown.SOCKS5Port))
 	}
-	port := [...]uint16{roleOutbound: mesh.OutboundPort, rolePlaintext: mesh.InboundPort, roleHBONE: mesh.HBONEPort}[role]
+	port := [...]uint16{roleOutbound: wellknown.OutboundPort, rolePlaintext: wellknown.InboundPort, roleHBONE: wellknown.HBONEPort}[role]
 	if pod.proxy.config.Sockets.IPv6 {
 		state, err := pod.bindListener(role, netip.AddrPortFrom(netip.IPv6Unspecified(), port))
 		if !errors.Is(err, unix.EAFNOSUPPORT) {
@@ -115,8 +115,8 @@ func (pod *pod) bindListener(role role, address netip.AddrPort) (listenerState, 
 	}
 	// Capture with eBPF needs the option even where the client's address is not kept.
 	refused := sock.SetTransparent(fd, domain)
-	state.Transparent = refused == nil && sockets.OriginalSource != proxyenv.Disabled
-	if refused != nil && sockets.OriginalSource == proxyenv.Required {
+	state.Transparent = refused == nil && sockets.OriginalSource != env.Disabled
+	if refused != nil && sockets.OriginalSource == env.Required {
 		err = errors.Join(err, fmt.Errorf("ENABLE_ORIG_SRC needs CAP_NET_RAW or CAP_NET_ADMIN: %w", refused))
 	}
 	if err == nil {

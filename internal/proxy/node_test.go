@@ -21,14 +21,14 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/hbone"
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/identity"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/nstest"
-	"github.com/ambientd/ambientd/internal/proxyenv"
-	"github.com/ambientd/ambientd/internal/telemetry"
-	"github.com/ambientd/ambientd/internal/testcert"
-	"github.com/ambientd/ambientd/internal/xds/workload"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
+	"github.com/ambientd/ambientd/internal/proxy/env"
+	"github.com/ambientd/ambientd/internal/proxy/identity"
+	"github.com/ambientd/ambientd/internal/proxy/telemetry"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/nstest"
+	"github.com/ambientd/ambientd/internal/testkit/testcert"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
@@ -77,7 +77,7 @@ func (dir fileCertificate) Fetch(_ context.Context, id string) (*identity.Certif
 }
 
 func runChild(dir string) error {
-	config, err := proxyenv.Parse(os.Environ())
+	config, err := env.Parse(os.Environ())
 	if err != nil {
 		return err
 	}

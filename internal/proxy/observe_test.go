@@ -10,8 +10,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/nstest"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/nstest"
 )
 
 func (p *process) get(url string) (string, error) {

@@ -10,10 +10,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/loop"
+	"github.com/ambientd/ambientd/internal/datapath/loop"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/telemetry"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/proxy/telemetry"
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
 
 const (
@@ -54,7 +55,7 @@ type outbound struct {
 func (sh *shard) startOutbound(fd int, client, destination netip.AddrPort, t ticket) {
 	o := &outbound{conn: sh.newConn(path{Source: client, Destination: destination}, t), fd: fd}
 	o.carrier = o
-	if destination.Port() == mesh.OutboundPort && destination.Addr() == client.Addr() {
+	if destination.Port() == wellknown.OutboundPort && destination.Addr() == client.Addr() {
 		o.Abort(mesh.ErrProxyPort) // the proxy would dial itself for ever
 		return
 	}

@@ -14,8 +14,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/expect"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 // The file holds a parcel as version 1 of the format first wrote it, with a

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/tunnel"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )

@@ -6,7 +6,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )

@@ -11,19 +11,19 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/ambientd/ambientd/internal/dns"
-	"github.com/ambientd/ambientd/internal/identity"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/proxyenv"
-	"github.com/ambientd/ambientd/internal/telemetry"
-	"github.com/ambientd/ambientd/internal/tunnel"
-	xdsclient "github.com/ambientd/ambientd/internal/xds/client"
+	"github.com/ambientd/ambientd/internal/proxy/dns"
+	"github.com/ambientd/ambientd/internal/proxy/env"
+	"github.com/ambientd/ambientd/internal/proxy/identity"
+	"github.com/ambientd/ambientd/internal/proxy/telemetry"
+	"github.com/ambientd/ambientd/internal/proxy/xdsclient"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
 // Proxy serves the pods of one node, or in dedicated mode one workload.
 type Proxy struct {
-	config   *proxyenv.Config
+	config   *env.Config
 	logs     *telemetry.Logs
 	log      *slog.Logger
 	registry *prometheus.Registry
@@ -54,7 +54,7 @@ type Proxy struct {
 }
 
 // New wires a proxy and starts nothing.
-func New(config *proxyenv.Config, logs *telemetry.Logs) (*Proxy, error) {
+func New(config *env.Config, logs *telemetry.Logs) (*Proxy, error) {
 	p := &Proxy{
 		config: config, logs: logs, log: logs.Logger("proxy"), registry: prometheus.NewRegistry(),
 		store: mesh.NewStore(), changes: newChanges(), pods: map[string]*pod{},

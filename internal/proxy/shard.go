@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"iter"
 
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/telemetry"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 )
 
 // shard is what one pod has on one worker.

@@ -5,9 +5,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/proxyenv"
-	"github.com/ambientd/ambientd/internal/sock"
-	"github.com/ambientd/ambientd/internal/tunnel"
+	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/proxy/env"
 )
 
 // tcpSocket makes a socket inside the pod. Those that a listener accepts
@@ -24,7 +24,7 @@ func (pod *pod) tcpSocket(domain int) (int, error) {
 	return fd, nil
 }
 
-func configure(fd int, s *proxyenv.Sockets) error {
+func configure(fd int, s *env.Sockets) error {
 	err := errors.Join(sock.SetOption(fd, unix.SOL_TCP, unix.TCP_NODELAY, 1), tunnel.ResetOnClose(fd))
 	if s.Mark != 0 {
 		err = errors.Join(err, sock.SetOption(fd, unix.SOL_SOCKET, unix.SO_MARK, s.Mark))

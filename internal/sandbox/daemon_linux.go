@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/pace"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/ambientd/ambientd/internal/ca/authn"
+	"github.com/ambientd/ambientd/internal/control/authn"
 )
 
 const (

@@ -15,8 +15,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/pace"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const podRetryDelay = 250 * time.Millisecond
@@ -101,7 +102,7 @@ func (s *supervisor) tearDown(p *pod, a attachment) {
 
 // publish reports the pod as running in h, and waits for ctx to end.
 func (s *supervisor) publish(ctx context.Context, p *pod, h *host) error {
-	if err := cluster.PatchStatus(ctx, s.cluster, cluster.Pods, p.object, p.status()); err != nil {
+	if err := kube.PatchStatus(ctx, s.cluster, resource.Pods, p.object, p.status()); err != nil {
 		return fmt.Errorf("writing its status: %w", err)
 	}
 	s.setPodState(p, h, nil)

@@ -19,7 +19,7 @@ import (
 	"path/filepath"
 	"syscall"
 
-	"github.com/ambientd/ambientd/internal/sock"
+	"github.com/ambientd/ambientd/internal/datapath/sock"
 )
 
 const (

@@ -10,7 +10,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/ambientd/ambientd/internal/cluster"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
 // follow reconciles after each change, until ctx ends.
@@ -120,7 +121,7 @@ func (s *supervisor) admit(object *corev1.Pod, requested map[netip.Addr]bool) er
 		if len(s.nodes) > 0 {
 			object.Spec.NodeName = s.nodes[0].name
 		}
-		if err := cluster.PatchSpec(s.ctx, s.cluster, cluster.Pods, object, map[string]string{"nodeName": object.Spec.NodeName}); err != nil {
+		if err := kube.PatchSpec(s.ctx, s.cluster, resource.Pods, object, map[string]string{"nodeName": object.Spec.NodeName}); err != nil {
 			return fmt.Errorf("giving it a node: %w", err)
 		}
 	}
@@ -139,7 +140,7 @@ func (s *supervisor) admit(object *corev1.Pod, requested map[netip.Addr]bool) er
 		s.runPod(ctx, p)
 		if _, ok := s.podObjects.Get(object.Namespace, object.Name); !ok {
 			// A later pod of this name must not inherit its status and annotations.
-			_ = cluster.Delete(s.ctx, s.cluster, cluster.Pods, object.Namespace, object.Name)
+			_ = kube.Delete(s.ctx, s.cluster, resource.Pods, object.Namespace, object.Name)
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()

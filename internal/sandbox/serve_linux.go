@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/pace"
-	"github.com/ambientd/ambientd/internal/sock"
+	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 func (s *supervisor) serve(listener *net.UnixListener) {

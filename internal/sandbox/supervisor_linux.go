@@ -16,8 +16,10 @@ import (
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/pace"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/manifests"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // concurrentPlugins bounds the CNI calls that run at once.
@@ -35,10 +37,10 @@ type supervisor struct {
 	addresses addressPlan
 	hub       *host
 
-	cluster     *cluster.Client
-	nodeObjects *cluster.Informer[*corev1.Node]
-	podObjects  *cluster.Informer[*corev1.Pod]
-	services    *cluster.Informer[*corev1.Service]
+	cluster     *kube.Client
+	nodeObjects *kube.Informer[*corev1.Node]
+	podObjects  *kube.Informer[*corev1.Pod]
+	services    *kube.Informer[*corev1.Service]
 	changed     pace.Signal
 
 	control      *daemon
@@ -123,7 +125,7 @@ func (s *supervisor) run(lifeline *net.UnixConn) error {
 }
 
 func (s *supervisor) start(progress func(string)) error {
-	if _, err := cluster.Load(s.plan.Manifests); err != nil {
+	if _, err := manifests.Load(s.plan.Manifests); err != nil {
 		return err
 	}
 	if err := s.prepareNamespaces(); err != nil {
@@ -193,13 +195,13 @@ func (s *supervisor) watchManifests() (err error) {
 	if err := os.MkdirAll(s.path(clusterName), 0o700); err != nil {
 		return err
 	}
-	s.cluster, err = cluster.New(cluster.Config{Manifests: s.plan.Manifests, StateDir: s.path(clusterName), Writer: "sandbox", Log: s.log})
+	s.cluster, err = kube.New(kube.Config{Manifests: s.plan.Manifests, StateDir: s.path(clusterName), Writer: "sandbox", Log: s.log})
 	if err != nil {
 		return err
 	}
-	s.nodeObjects = cluster.Watch(s.cluster, cluster.Nodes, cluster.Filter{})
-	s.podObjects = cluster.Watch(s.cluster, cluster.Pods, cluster.Filter{})
-	s.services = cluster.Watch(s.cluster, cluster.Services, cluster.Filter{})
+	s.nodeObjects = kube.Watch(s.cluster, resource.Nodes, resource.Filter{})
+	s.podObjects = kube.Watch(s.cluster, resource.Pods, resource.Filter{})
+	s.services = kube.Watch(s.cluster, resource.Services, resource.Filter{})
 	s.nodeObjects.OnChange(func(_, _ *corev1.Node) { s.changed.Raise() })
 	s.podObjects.OnChange(func(_, _ *corev1.Pod) { s.changed.Raise() })
 	s.tasks.Go(func() {

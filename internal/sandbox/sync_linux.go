@@ -13,8 +13,9 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/ambientd/ambientd/internal/cluster"
-	"github.com/ambientd/ambientd/internal/pace"
+	"github.com/ambientd/ambientd/internal/kube/manifests"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const syncTimeout = 2 * time.Minute
@@ -77,11 +78,11 @@ func (s *supervisor) awaitNodes(ctx context.Context) error {
 
 // sync waits until the pods and the proxies have caught up with the manifests.
 func (s *supervisor) sync(ctx context.Context) error {
-	manifests, err := cluster.Load(s.plan.Manifests)
+	snapshot, err := manifests.Load(s.plan.Manifests)
 	if err != nil {
 		return err
 	}
-	wanted := slices.DeleteFunc(cluster.Objects(manifests, cluster.Pods), func(pod *corev1.Pod) bool { return !runnable(pod) })
+	wanted := slices.DeleteFunc(manifests.Objects(snapshot, resource.Pods), func(pod *corev1.Pod) bool { return !runnable(pod) })
 	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
 	for {

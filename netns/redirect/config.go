@@ -6,14 +6,16 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
 
 // The proxy's ports inside a captured namespace.
 const (
-	OutboundPort = 15001
-	InboundPort  = 15006
-	HBONEPort    = 15008
-	DNSPort      = 15053
+	OutboundPort = wellknown.OutboundPort
+	InboundPort  = wellknown.InboundPort
+	HBONEPort    = wellknown.HBONEPort
+	DNSPort      = wellknown.DNSPort
 )
 
 // Packet marks. Only the bits of MarkMask count.
@@ -34,8 +36,8 @@ const nameServerPort = 53
 
 // The source addresses that Istio gives to the kubelet's probes.
 var (
-	DefaultProbeIPv4 = netip.MustParseAddr("169.254.7.127")
-	DefaultProbeIPv6 = netip.MustParseAddr("fd16:9254:7127:1337:ffff:ffff:ffff:ffff")
+	DefaultProbeIPv4 = wellknown.ProbeIPv4
+	DefaultProbeIPv6 = wellknown.ProbeIPv6
 )
 
 // Config says what to capture. The zero value captures all IPv4 TCP, in both directions.

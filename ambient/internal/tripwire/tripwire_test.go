@@ -9,7 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/nstest"
+	"github.com/ambientd/ambientd/internal/testkit/nstest"
 )
 
 func TestMain(m *testing.M) { nstest.Main(m) }

@@ -22,9 +22,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/e2e/lab"
-	"github.com/ambientd/ambientd/internal/control/mirror"
-	"github.com/ambientd/ambientd/internal/controlconn"
-	"github.com/ambientd/ambientd/internal/xds"
+	"github.com/ambientd/ambientd/internal/mesh/xds"
+	"github.com/ambientd/ambientd/internal/proxy/controlconn"
+	"github.com/ambientd/ambientd/internal/testkit/mirror"
 )
 
 // Plane is a running control plane and its simulated proxies.

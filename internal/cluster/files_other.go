@@ -1,8 +1,0 @@
-//go:build !linux
-
-package cluster
-
-import "os"
-
-// excludeWriters needs file leases, which only Linux has.
-func excludeWriters(*os.File) (release func(), err error) { return func() {}, nil }

@@ -1,0 +1,237 @@
+package translate
+
+import (
+	"maps"
+
+	"google.golang.org/protobuf/proto"
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/ambientd/ambientd/internal/kube/crd"
+)
+
+// Set adds an object, or replaces the one of its kind and name.
+func (t *Translator) Set(o metav1.Object) { t.change(o, true) }
+
+// Remove takes away the object of o's kind and name.
+func (t *Translator) Remove(o metav1.Object) { t.change(o, false) }
+
+func (t *Translator) change(o metav1.Object, present bool) {
+	r := refOf(o)
+	owned := present && t.options.Owns(o)
+	switch o := o.(type) {
+	case *corev1.Pod:
+		before, after := t.pods.swap(r, o, present)
+		t.podChanged(r, before, after)
+	case *corev1.Node:
+		t.nodeChanged(o, present)
+	case *corev1.Namespace:
+		t.namespaceChanged(o, present)
+	case *corev1.Service:
+		before, _ := t.services.swap(r, o, present)
+		hostname := t.serviceHostname(r)
+		if (before != nil) != present {
+			t.claimants.update(hostname, source{fromService, r}, present)
+		}
+		t.staleHosts.Insert(hostname)
+	case *discoveryv1.EndpointSlice:
+		before, after := t.slices.swap(r, o, present)
+		t.sliceChanged(r, before, after)
+	case *crd.ServiceEntry:
+		before, after := t.serviceEntries.swap(r, o, owned)
+		t.claimHosts(before, false)
+		t.claimHosts(after, true)
+		t.stale.Insert(source{fromServiceEntry, r})
+	case *crd.WorkloadEntry:
+		t.workloadEntries.swap(r, o, owned)
+		t.stale.Insert(source{fromWorkloadEntry, r})
+	case *crd.AuthorizationPolicy:
+		before, after := t.policies.swap(r, o, owned)
+		t.policyChanged(r, before, after)
+	case *crd.PeerAuthentication:
+		t.peerAuths.swap(r, o, owned)
+		t.peerAuthChanged(r)
+	case *crd.Gateway:
+		t.gateways.swap(r, o, present)
+		t.staleGateways = true
+	case *crd.GatewayClass:
+		if delete(t.classes, o.Name); present {
+			t.classes[o.Name] = o
+		}
+		t.staleGateways = true
+	}
+}
+
+func (t *Translator) podChanged(r ref, before, after *corev1.Pod) {
+	t.stale.Insert(source{fromPod, r})
+	for i, pod := range []*corev1.Pod{before, after} {
+		if pod == nil {
+			continue
+		}
+		if pod.Spec.NodeName != "" {
+			t.podsOnNode.update(pod.Spec.NodeName, r, i == 1)
+		}
+		if gateway := pod.Labels[labelGatewayName]; gateway != "" && t.options.AutoAllowWaypoints && pod.Status.Phase != corev1.PodFailed {
+			t.podsOfGateway.update(ref{r.namespace, gateway}, r, i == 1)
+			t.staleGateways = true
+		}
+	}
+}
+
+// RunsOn reports whether a node has a pod of an account that has not failed. A
+// node's proxy may have the certificates of those accounts and no others.
+func (t *Translator) RunsOn(node, namespace, account string) bool {
+	for _, r := range t.podsOnNode[node] {
+		if r.namespace != namespace {
+			continue
+		}
+		if pod := t.pods.get(r); pod.Spec.ServiceAccountName == account && pod.Status.Phase != corev1.PodFailed {
+			return true
+		}
+	}
+	return false
+}
+
+func (t *Translator) nodeChanged(node *corev1.Node, present bool) {
+	before := t.localities[node.Name]
+	delete(t.localities, node.Name)
+	if l := nodeLocality(node); present && l != nil {
+		t.localities[node.Name] = l
+	}
+	if !proto.Equal(before, t.localities[node.Name]) {
+		for _, pod := range t.podsOnNode[node.Name] {
+			t.stale.Insert(source{fromPod, pod})
+		}
+	}
+}
+
+func (t *Translator) namespaceChanged(o *corev1.Namespace, present bool) {
+	name := o.Name
+	before := t.namespace(name)
+	if delete(t.namespaces, name); present {
+		t.namespaces[name] = o
+	}
+	after := t.namespace(name)
+	if t.allStale || maps.Equal(before.Labels, after.Labels) && maps.Equal(before.Annotations, after.Annotations) {
+		return
+	}
+	if t.options.Discovers(before) != t.options.Discovers(after) {
+		t.stale.Insert(source{kind: fromStrictDefault})
+		markIn(t, fromPolicy, t.policies, name)
+		markIn(t, fromPeerAuth, t.peerAuths, name)
+	}
+	t.staleGateways = true
+	t.markWorkloadsIn(name)
+	for service := range t.services[name] {
+		t.staleHosts.Insert(t.serviceHostname(ref{name, service}))
+	}
+	for _, entry := range t.serviceEntries[name] {
+		t.staleHosts.Insert(entry.Spec.GetHosts()...)
+	}
+}
+
+func (t *Translator) claimHosts(entry *crd.ServiceEntry, add bool) {
+	if entry == nil {
+		return
+	}
+	for hostname := range sets.New(entry.Spec.GetHosts()...) {
+		t.claimants.update(hostname, source{fromServiceEntry, refOf(entry)}, add)
+		t.staleHosts.Insert(hostname)
+	}
+}
+
+func (t *Translator) sliceChanged(r ref, before, after *discoveryv1.EndpointSlice) {
+	t.stale.Insert(source{fromSlice, r})
+	if service, ok := sliceService(before); ok {
+		t.slicesOf.update(service, r.name, false)
+	}
+	if service, ok := sliceService(after); ok {
+		t.slicesOf.update(service, r.name, true)
+	}
+	old, now := podClaims(before), podClaims(after)
+	for claim := range old.SymmetricDifference(now) {
+		t.sliceClaims.update(claim.pod, claim.sliceClaim, now.Has(claim))
+		t.stale.Insert(source{fromPod, claim.pod})
+	}
+}
+
+func (t *Translator) policyChanged(r ref, before, after *crd.AuthorizationPolicy) {
+	t.stale.Insert(source{fromPolicy, r})
+	old, now := attachedBy(before, t.options), attachedBy(after, t.options)
+	if maps.Equal(old, now) {
+		return
+	}
+	t.policyMatcher.remove(r)
+	t.policyMatcher.add(r, r.namespace, now)
+	if r.namespace == t.options.RootNamespace {
+		t.allStale = true
+		return
+	}
+	t.markSelected(r.namespace, old, now)
+}
+
+func (t *Translator) peerAuthChanged(r ref) {
+	t.stale.Insert(source{fromPeerAuth, r}, source{kind: fromStrictDefault})
+	t.peerMatcher.remove(r)
+	t.widePeerAuths.update(r.namespace, r.name, false)
+	if auth := t.peerAuths.get(r); auth != nil && hasSelector(auth) {
+		t.peerMatcher.add(r, r.namespace, auth.Spec.GetSelector().GetMatchLabels())
+	} else if auth != nil {
+		t.widePeerAuths.update(r.namespace, r.name, true)
+	}
+	if r.namespace == t.options.RootNamespace {
+		t.allStale = true
+	}
+	if !t.allStale {
+		markIn(t, fromPeerAuth, t.peerAuths, r.namespace)
+		t.markWorkloadsIn(r.namespace)
+	}
+}
+
+func (t *Translator) markWorkloadsIn(namespace string) {
+	markIn(t, fromPod, t.pods, namespace)
+	markIn(t, fromWorkloadEntry, t.workloadEntries, namespace)
+	markIn(t, fromServiceEntry, t.serviceEntries, namespace)
+}
+
+// markSelected marks the workloads in a namespace that either selector matches.
+func (t *Translator) markSelected(namespace string, a, b map[string]string) {
+	if t.allStale || len(a)+len(b) == 0 {
+		return
+	}
+	mark := func(kind sourceKind, name string, labels map[string]string) {
+		if selects(a, labels) || selects(b, labels) {
+			t.stale.Insert(source{kind, ref{namespace, name}})
+		}
+	}
+	for name, pod := range t.pods[namespace] {
+		mark(fromPod, name, pod.Labels)
+	}
+	for name, entry := range t.workloadEntries[namespace] {
+		mark(fromWorkloadEntry, name, entryLabels(entry))
+	}
+	for name, entry := range t.serviceEntries[namespace] {
+		mark(fromServiceEntry, name, entry.Labels)
+	}
+}
+
+// markMembers marks the workloads that are, or may become, endpoints of s.
+func (t *Translator) markMembers(s *service) {
+	if s == nil || t.allStale {
+		return
+	}
+	t.markSelected(s.source.namespace, s.selector, nil)
+	if s.source.kind == fromServiceEntry {
+		t.stale.Insert(s.source)
+		return
+	}
+	for _, name := range t.slicesOf[s.source.ref] {
+		slice := ref{s.source.namespace, name}
+		t.stale.Insert(source{fromSlice, slice})
+		for claim := range podClaims(t.slices.get(slice)) {
+			t.stale.Insert(source{fromPod, claim.pod})
+		}
+	}
+}

@@ -1,0 +1,192 @@
+package translate
+
+import (
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
+)
+
+const (
+	annotationRedirection = "ambient.istio.io/redirection"
+	labelTunnel           = "networking.istio.io/tunnel"
+	labelWorkloadName     = "service.istio.io/workload-name"
+)
+
+func (t *Translator) podUID(r ref) string {
+	return t.options.ClusterID + "//Pod/" + r.namespace + "/" + r.name
+}
+
+// podWorkload returns nil for a pod that has no address, or has given it up.
+func (t *Translator) podWorkload(pod *corev1.Pod) *workload.Workload {
+	var ips []string
+	for _, ip := range pod.Status.PodIPs {
+		ips = append(ips, ip.IP)
+	}
+	if len(ips) == 0 {
+		ips = []string{pod.Status.PodIP}
+	}
+	addresses := parseAddresses(ips)
+	if addresses == nil || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed {
+		return nil
+	}
+	w := &workload.Workload{
+		Uid:            t.podUID(refOf(pod)),
+		Addresses:      addresses,
+		Network:        t.network,
+		ServiceAccount: pod.Spec.ServiceAccountName,
+		Node:           pod.Spec.NodeName,
+		Locality:       t.localities[pod.Spec.NodeName],
+		WorkloadName:   firstLabel(pod.Labels, ownerName(pod), labelWorkloadName),
+	}
+	if pod.DeletionTimestamp != nil || !slices.ContainsFunc(pod.Status.Conditions, isReady) {
+		w.Status = workload.WorkloadStatus_UNHEALTHY
+	}
+	if pod.Spec.HostNetwork {
+		w.NetworkMode = workload.NetworkMode_HOST_NETWORK
+	}
+	services := t.serviceMatcher.match(pod.Namespace, pod.Labels)
+	for _, claim := range t.sliceClaims[refOf(pod)] {
+		if s := t.kubernetesService(claim.service); s != nil && claim.uid == pod.UID && !slices.Contains(services, s) {
+			services = append(services, s)
+		}
+	}
+	w.Services = memberships(services, func(s *service, port servicePort) (uint32, bool) {
+		if port.targetName != "" {
+			return containerPort(pod, port.targetName)
+		}
+		if number, ok := containerPort(pod, port.name); ok && s.source.kind == fromServiceEntry {
+			return number, true
+		}
+		return port.target, true
+	})
+	t.finishWorkload(w, &pod.ObjectMeta, t.bindWorkload(w, pod.Namespace, pod.Labels), services)
+	return w
+}
+
+func isReady(c corev1.PodCondition) bool {
+	return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
+}
+
+// finishWorkload fills in what pods and entries derive alike from their metadata.
+func (t *Translator) finishWorkload(w *workload.Workload, meta *metav1.ObjectMeta, via *waypoint, services []*service) {
+	w.Name, w.Namespace = meta.Name, meta.Namespace
+	w.ClusterId, w.TrustDomain = t.options.ClusterID, t.trustDomain()
+	w.NetworkGateway = t.networkGatewayOf(w.Network)
+	w.WorkloadType = workload.WorkloadType_POD
+	w.CanonicalName = firstLabel(meta.Labels, w.WorkloadName, "service.istio.io/canonical-name", "app.kubernetes.io/name", "app")
+	w.CanonicalRevision = firstLabel(meta.Labels, "latest", "service.istio.io/canonical-revision", "app.kubernetes.io/version", "version")
+	w.NativeTunnel = slices.Contains(strings.Split(meta.Labels[labelTunnel], ","), "http")
+	if w.NativeTunnel || meta.Annotations[annotationRedirection] == "enabled" {
+		w.TunnelProtocol = workload.TunnelProtocol_HBONE
+	}
+	w.AuthorizationPolicies = slices.Concat(
+		t.selectorPolicies(meta.Namespace, meta.Labels),
+		t.peerPolicies(meta.Namespace, meta.Labels),
+		waypointPolicyNames(via, services))
+}
+
+// memberships maps each service's ports to a workload's. A port for which
+// target has no answer is left out.
+func memberships(services []*service, target func(*service, servicePort) (uint32, bool)) map[string]*workload.PortList {
+	if len(services) == 0 {
+		return nil
+	}
+	out := make(map[string]*workload.PortList, len(services))
+	for _, s := range services {
+		list := &workload.PortList{}
+		for _, port := range s.ports {
+			if number, ok := target(s, port); ok {
+				list.Ports = append(list.Ports, &workload.Port{ServicePort: port.number, TargetPort: number})
+			}
+		}
+		out[s.key] = list
+	}
+	return out
+}
+
+// parseAddresses returns nil unless every address is valid.
+func parseAddresses(ips []string) (out [][]byte) {
+	for _, ip := range ips {
+		addr, err := netip.ParseAddr(ip)
+		if err != nil {
+			return nil
+		}
+		out = append(out, addr.AsSlice())
+	}
+	return out
+}
+
+// namedPorts returns the TCP ports that have a name, in the order in which a name is looked up.
+func namedPorts(pod *corev1.Pod) (ports []corev1.ContainerPort) {
+	add := func(c *corev1.Container) {
+		for _, port := range c.Ports {
+			if port.Name != "" && isTCP(port.Protocol) {
+				ports = append(ports, port)
+			}
+		}
+	}
+	for i := range pod.Spec.Containers {
+		add(&pod.Spec.Containers[i])
+	}
+	for i := range pod.Spec.InitContainers {
+		if c := &pod.Spec.InitContainers[i]; c.RestartPolicy != nil && *c.RestartPolicy == corev1.ContainerRestartPolicyAlways {
+			add(c)
+		}
+	}
+	return ports
+}
+
+func isTCP(protocol corev1.Protocol) bool { return protocol == corev1.ProtocolTCP || protocol == "" }
+
+func containerPort(pod *corev1.Pod, name string) (uint32, bool) {
+	for _, port := range namedPorts(pod) {
+		if port.Name == name {
+			return uint32(port.ContainerPort), true
+		}
+	}
+	return 0, false
+}
+
+var scheduledJob = regexp.MustCompile(`^(.+)-\d{8,10}$`)
+
+// ownerName returns the name of what the user made: a Deployment, say, and not its ReplicaSet.
+func ownerName(pod *corev1.Pod) string {
+	owner := metav1.GetControllerOfNoCopy(pod)
+	if pod.GenerateName == "" || owner == nil {
+		return pod.Name
+	}
+	switch owner.Kind {
+	case "ReplicaSet":
+		for _, label := range []string{"pod-template-hash", "rollouts-pod-template-hash"} {
+			if name, ok := strings.CutSuffix(owner.Name, "-"+pod.Labels[label]); ok && name != "" {
+				return name
+			}
+		}
+	case "ReplicationController":
+		if name := pod.Labels["deploymentconfig"]; name != "" {
+			return name
+		}
+	case "Job":
+		if m := scheduledJob.FindStringSubmatch(owner.Name); m != nil {
+			return m[1]
+		}
+	}
+	return owner.Name
+}
+
+func nodeLocality(node *corev1.Node) *workload.Locality {
+	return locality(node.Labels[corev1.LabelTopologyRegion], node.Labels[corev1.LabelTopologyZone], node.Labels["topology.istio.io/subzone"])
+}
+
+func locality(region, zone, subzone string) *workload.Locality {
+	if region == "" && zone == "" && subzone == "" {
+		return nil
+	}
+	return &workload.Locality{Region: region, Zone: zone, Subzone: subzone}
+}

@@ -1,0 +1,107 @@
+package translate
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/ambientd/ambientd/internal/kube/crd"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
+)
+
+// Report tells how the mesh took an object.
+type Report struct {
+	Kind   string
+	Object metav1.Object
+	// Accepted is false when the object, as it was written, plays no part.
+	Accepted bool
+	// Problem is empty when the object has all the effect that it asks for.
+	Problem string
+}
+
+// Reports covers each of Istio's objects that is meant for the proxies, and each
+// Service that has a problem. Call it after Flush. Its cost does not grow with pods.
+func (t *Translator) Reports() (out []Report) {
+	add := func(kind string, o metav1.Object, accepted bool, notes ...string) {
+		if t.discovered(o.GetNamespace()) {
+			out = append(out, Report{kind, o, accepted, strings.Join(notes, "; ")})
+		}
+	}
+	for policy := range t.policies.sorted() {
+		if !forWaypoint(policy) {
+			sent, notes := authorization(policy, t.options)
+			add("AuthorizationPolicy", policy, sent != nil && policy.SpecError == nil, notes...)
+		}
+	}
+	for auth := range t.peerAuths.sorted() {
+		accepted, notes := t.peerAuthNotes(auth)
+		add("PeerAuthentication", auth, accepted, notes...)
+	}
+	for entry := range t.serviceEntries.sorted() {
+		add("ServiceEntry", entry, len(t.servicesOf(entry)) > 0, t.serviceEntryNotes(entry)...)
+	}
+	for entry := range t.workloadEntries.sorted() {
+		if err := checkWorkloadEntry(entry); err != nil {
+			add("WorkloadEntry", entry, false, err.Error())
+		} else {
+			add("WorkloadEntry", entry, true)
+		}
+	}
+	for service := range t.services.sorted() {
+		if _, err := t.bindService(&workload.Service{}, service); err != nil {
+			add("Service", service, true, err.Error())
+		}
+	}
+	return out
+}
+
+func (t *Translator) peerAuthNotes(auth *crd.PeerAuthentication) (accepted bool, notes []string) {
+	wide := t.namespaceWide(auth.Namespace)
+	switch {
+	case hasSelector(auth) && auth.Namespace == t.options.RootNamespace:
+		return false, []string{"a selector has no effect in the root namespace"}
+	case !hasSelector(auth) && wide != auth:
+		return false, []string{fmt.Sprintf("the older PeerAuthentication %s sets the mode of this namespace", wide.Name)}
+	case auth.SpecError != nil:
+		return false, []string{fmt.Sprintf("%v, so it counts as STRICT on every port", unreadError(auth.Unread, auth.SpecError))}
+	case !hasSelector(auth) && len(auth.Spec.GetPortLevelMtls()) > 0:
+		return true, []string{"portLevelMtls has no effect without a selector"}
+	}
+	for port := range auth.Spec.GetPortLevelMtls() {
+		if !validPort(port) {
+			notes = append(notes, fmt.Sprintf("port %d is not from 1 to 65535", port))
+		}
+	}
+	slices.Sort(notes)
+	return true, notes
+}
+
+func (t *Translator) serviceEntryNotes(entry *crd.ServiceEntry) (notes []string) {
+	if err := checkServiceEntry(entry); err != nil {
+		return []string{err.Error()}
+	}
+	if t.visibility(entry.Namespace) == visibleToNone {
+		return []string{"the mesh's serviceEntryVisibility is NONE for this namespace"}
+	}
+	for _, host := range entry.Spec.GetHosts() {
+		if s := inNamespace(t.resolved[host], entry.Namespace); s != nil && s.source.kind == fromService {
+			notes = append(notes, fmt.Sprintf("host %s belongs to the Service %s", host, s.source.name))
+		} else if s != nil && s.source.name != entry.Name {
+			notes = append(notes, fmt.Sprintf("host %s belongs to the older ServiceEntry %s", host, s.source.name))
+		}
+	}
+	if _, err := t.bindService(&workload.Service{}, entry); err != nil {
+		notes = append(notes, err.Error())
+	}
+	return notes
+}
+
+// decoderPosition is where in the JSON form a fault lies, which no user has seen.
+var decoderPosition = regexp.MustCompile(`^proto:.\(line \d+:\d+\): `)
+
+func unreadError(fields []string, cause error) error {
+	return fmt.Errorf("cannot read %s (%s)", strings.Join(fields, ", "), decoderPosition.ReplaceAllString(cause.Error(), ""))
+}

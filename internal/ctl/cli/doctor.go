@@ -1,0 +1,150 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ambientd/ambientd/internal/ctl/doctor"
+	"github.com/ambientd/ambientd/internal/ctl/live"
+	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/sys/version"
+)
+
+func newDoctorCommand(g *globals) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check a cluster before or after installing, and name the remedies",
+		Long: `Check the nodes, the primary CNI, sidecars, the mesh's parts, certificates and
+versions. The exit status is 2 for a fault, and 0 if there are only warnings.
+
+Before the mesh is installed, only --image can show what a node's kernel can do.
+It runs a short-lived pod in kube-system, or in the namespace that -n gives.
+With --sandbox and none running, doctor tries this machine in a throw-away one.`,
+		Args: cobra.NoArgs,
+	}
+	var trial live.KernelTrial
+	out, flags := addOutputFlag(cmd), cmd.Flags()
+	bundle := flags.String("bundle", "", "also write a support archive (tar.gz), without keys or tokens, to this new `file`")
+	flags.StringVar(&trial.Image, "image", "", "try each kind of kernel, in a pod that runs this ambientd `image`")
+	flags.StringArrayVar(&trial.PullSecrets, "image-pull-secret", nil, "a `Secret` with which to pull that image")
+	flags.DurationVar(&trial.Timeout, "timeout", 2*time.Minute, "how long to wait for such a pod")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		ctx := cmd.Context()
+		if trial.Image != "" && g.sandbox() != nil {
+			return errors.New("--image is for clusters: the sandbox's agents have tried this machine's kernel")
+		}
+		mesh, err := g.mesh(ctx)
+		if errors.Is(err, sandbox.ErrNotRunning) {
+			fmt.Fprintln(cmd.ErrOrStderr(), "No sandbox is running, so this tries the machine in a throw-away one.")
+			var remove func()
+			if mesh, remove, err = throwAwaySandbox(ctx); err == nil {
+				defer remove()
+			}
+		}
+		if err != nil {
+			return err
+		}
+		facts, err := doctor.Gather(ctx, mesh, version.String())
+		if err != nil {
+			return err
+		}
+		if trial.Image != "" {
+			trial.Namespace = cmp.Or(g.overrides.Context.Namespace, "kube-system")
+			stop := showProgress(cmd, func(context.Context) string { return "the pods that try the kernels" })
+			facts.TryKernels(ctx, mesh, trial)
+			if stop(); ctx.Err() != nil {
+				return ctx.Err()
+			}
+		}
+		checks := doctor.Examine(facts)
+		if err := out.print(cmd, checks, func(p *printer) { printChecks(p, checks) }); err != nil {
+			return err
+		}
+		if *bundle != "" {
+			if err := writeBundle(cmd, *bundle, mesh, facts); err != nil {
+				return err
+			}
+		}
+		if slices.ContainsFunc(checks, doctor.Check.HasFault) {
+			return exitNo
+		}
+		return nil
+	}
+	return cmd
+}
+
+// throwAwaySandbox starts one enrolled pod, which takes all that the sandbox needs of a machine.
+func throwAwaySandbox(ctx context.Context) (mesh *live.Mesh, remove func(), err error) {
+	const pod = `{apiVersion: v1, kind: Pod, metadata: {name: trial, labels: {istio.io/dataplane-mode: ambient}}, spec: {nodeName: this-machine}}`
+	dir, err := os.MkdirTemp("", "ambientd-doctor-")
+	if err != nil {
+		return nil, nil, err
+	}
+	config := sandbox.Config{Manifests: dir, StateDir: filepath.Join(dir, ".state"), Attached: true}
+	sb := sandbox.Open(config.StateDir)
+	remove = func() {
+		_ = sb.Down(context.WithoutCancel(ctx)) // It ends with this process anyway.
+		os.RemoveAll(dir)
+	}
+	if err = os.WriteFile(filepath.Join(dir, "pod.yaml"), []byte(pod), 0o600); err == nil {
+		var running *sandbox.Sandbox
+		if running, err = sandbox.Up(ctx, config); err == nil {
+			sb = running
+			mesh, err = live.InSandbox(ctx, sb)
+		}
+	}
+	if err != nil {
+		remove()
+		return nil, nil, refusal("this machine cannot run the sandbox: " + err.Error())
+	}
+	return mesh, remove, nil
+}
+
+func writeBundle(cmd *cobra.Command, path string, mesh *live.Mesh, facts *doctor.Facts) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return fmt.Errorf("creating the bundle: %w", err)
+	}
+	stop := showProgress(cmd, func(context.Context) string { return "the parts' logs and metrics" })
+	err = errors.Join(doctor.WriteBundle(cmd.Context(), file, mesh, facts), file.Close())
+	if stop(); err != nil {
+		return fmt.Errorf("writing the bundle: %w", errors.Join(err, os.Remove(path)))
+	}
+	fmt.Fprintln(cmd.ErrOrStderr(), "Wrote", path)
+	return nil
+}
+
+func printChecks(p *printer, checks []doctor.Check) {
+	for _, check := range checks {
+		seen := strings.Join(check.Seen, "; ")
+		switch {
+		case len(check.Findings) == 0 && seen == "":
+			p.linef("%s     %s", p.good("ok"), check.Name)
+		case len(check.Findings) == 0:
+			p.linef("%s     %s: %s", p.good("ok"), check.Name, seen)
+		case seen != "":
+			p.linef("note   %s: %s", check.Name, seen)
+		}
+		for i, finding := range check.Findings {
+			if i == screenful {
+				p.linef("       and %d more (see -o yaml)", len(check.Findings)-i)
+				break
+			}
+			mark := p.warn("warn ")
+			if finding.Fault {
+				mark = p.bad("FAULT")
+			}
+			p.linef("%s  %s: %s", mark, check.Name, finding.Problem)
+			p.linef("       %s", finding.Remedy)
+		}
+	}
+}

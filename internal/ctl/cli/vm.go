@@ -1,0 +1,185 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	authenticationv1 "k8s.io/api/authentication/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+
+	"github.com/ambientd/ambientd/internal/control/authn"
+	"github.com/ambientd/ambientd/internal/control/ca"
+	"github.com/ambientd/ambientd/internal/control/ca/kubeca"
+	"github.com/ambientd/ambientd/internal/ctl/bundle"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sandbox"
+)
+
+func newVMCommand(g *globals) *cobra.Command {
+	cmd := &cobra.Command{Use: "vm", Short: "Bring machines outside Kubernetes into the mesh"}
+	cmd.AddCommand(newBundleCommand(g))
+	return cmd
+}
+
+type bundleRequest struct {
+	bundle.Bundle
+	output, address, controlNamespace, audience string
+	excludePorts                                []uint
+	variables                                   []string
+	tokenTTL                                    time.Duration
+}
+
+func newBundleCommand(g *globals) *cobra.Command {
+	var r bundleRequest
+	cmd := &cobra.Command{
+		Use:   "bundle [NAMESPACE/]GROUP --control HOST:PORT -o DIR",
+		Short: "Write the files with which a VM joins a WorkloadGroup",
+		Long: `Write the files with which a VM joins a WorkloadGroup: the mesh's root, a
+short-lived token, the settings and a systemd unit.
+
+The VM trades the token for a certificate and renews with that, so the token has
+to be valid only at the first start.`,
+		Args: cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			var qualified bool
+			if r.Namespace, r.Group, qualified = strings.Cut(args[0], "/"); !qualified {
+				r.Namespace, r.Group = g.namespace(), args[0]
+			}
+			if err := r.readFlags(); err != nil {
+				return err
+			}
+			var err error
+			if sb := g.sandbox(); sb != nil {
+				err = r.fromSandbox(cmd.Context(), sb)
+			} else {
+				err = r.fromCluster(cmd.Context(), g)
+			}
+			if err != nil {
+				return err
+			}
+			if err := r.Write(r.output); err != nil {
+				return err
+			}
+			fmt.Fprintf(cmd.OutOrStdout(), `Wrote %s. Copy it to /etc/ambientd on the VM, and ambient-proxy to /usr/local/bin. Then, as root:
+  systemctl enable --now /etc/ambientd/ambient-proxy.service
+`, r.output)
+			if r.Token != "" {
+				fmt.Fprintf(cmd.OutOrStdout(), "The token is a secret, and lasts %v.\n", r.tokenTTL)
+			}
+			return nil
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVarP(&r.output, "output", "o", "", "the `directory` to write")
+	flags.StringVar(&r.Control, "control", "", "the `host:port` at which the VM reaches control's port 15012")
+	flags.StringVar(&r.ServerName, "server-name", "", "a `name` in control's certificate (default istiod.CONTROL-NAMESPACE.svc)")
+	flags.StringVar(&r.controlNamespace, "control-namespace", "istio-system", "the `namespace` in which control runs")
+	flags.StringVar(&r.address, "address", "", "the VM's `IP` (default: the one from which it reaches control)")
+	flags.StringVar(&r.ClusterID, "cluster-id", "Kubernetes", "control's --cluster-id")
+	flags.StringVar(&r.audience, "token-audience", "istio-ca", "one of control's --token-audiences")
+	flags.DurationVar(&r.tokenTTL, "token-ttl", time.Hour, "how long the token lasts; 0 writes none, for a VM that has one from its platform")
+	flags.BoolVar(&r.DNS, "capture-dns", true, "answer the mesh's names on the VM")
+	flags.UintSliceVar(&r.excludePorts, "exclude-port", nil, "a local `port` that is not captured, besides SSH")
+	flags.StringArrayVar(&r.variables, "env", nil, "another `NAME=VALUE` for the proxy")
+	return cmd
+}
+
+func (r *bundleRequest) readFlags() error {
+	if r.output == "" || r.Control == "" {
+		return errors.New("--output and --control are required")
+	}
+	if r.tokenTTL < 0 {
+		return errors.New("--token-ttl cannot be negative")
+	}
+	r.ServerName = cmp.Or(r.ServerName, "istiod."+r.controlNamespace+".svc")
+	if r.address != "" {
+		var err error
+		if r.Address, err = netip.ParseAddr(r.address); err != nil {
+			return fmt.Errorf("--address: %w", err)
+		}
+	}
+	for _, port := range r.excludePorts {
+		if port == 0 || port > 65535 {
+			return fmt.Errorf("--exclude-port: %d is not a port", port)
+		}
+		r.ExcludePorts = append(r.ExcludePorts, strconv.Itoa(int(port)))
+	}
+	r.Extra = map[string]string{}
+	for _, variable := range r.variables {
+		name, value, ok := strings.Cut(variable, "=")
+		if !ok {
+			return errors.New("--env takes NAME=VALUE")
+		}
+		r.Extra[name] = value
+	}
+	return nil
+}
+
+func (r *bundleRequest) readGroup(ctx context.Context, config kube.Config) (*kube.Client, error) {
+	client, err := kube.New(config)
+	if err != nil {
+		return nil, err
+	}
+	group, err := kube.Get(ctx, client, resource.WorkloadGroups, r.Namespace, r.Group)
+	if err == nil {
+		err = group.SpecError
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read WorkloadGroup %s/%s: %w", r.Namespace, r.Group, err)
+	}
+	r.ServiceAccount = cmp.Or(group.Spec.GetTemplate().GetServiceAccount(), "default")
+	r.Network = group.Spec.GetTemplate().GetNetwork()
+	return client, nil
+}
+
+func (r *bundleRequest) fromSandbox(ctx context.Context, sb *sandbox.Sandbox) error {
+	info, err := sb.Info(ctx)
+	if err != nil {
+		return err
+	}
+	if _, err := r.readGroup(ctx, kube.Config{Manifests: info.Manifests, StateDir: info.ClusterState, Writer: "ambientctl"}); err != nil {
+		return err
+	}
+	if r.Roots, err = os.ReadFile(filepath.Join(info.ClusterState, ca.RootsFile)); err != nil || r.tokenTTL == 0 {
+		return err
+	}
+	r.Token, err = authn.MintToken(info.ClusterState, authn.Caller{Namespace: r.Namespace, ServiceAccount: r.ServiceAccount}, r.tokenTTL)
+	return err
+}
+
+func (r *bundleRequest) fromCluster(ctx context.Context, g *globals) error {
+	client, err := r.readGroup(ctx, kube.Config{Kubeconfig: g.loading.ExplicitPath, Context: g.overrides.CurrentContext})
+	if err != nil {
+		return err
+	}
+	roots, err := kube.Get(ctx, client, resource.ConfigMaps, r.controlNamespace, kubeca.RootsConfigMap)
+	if err != nil {
+		return fmt.Errorf("read the mesh's root (is control running in namespace %s?): %w", r.controlNamespace, err)
+	}
+	if r.Roots = []byte(roots.Data[ca.RootsFile]); r.tokenTTL == 0 {
+		return nil
+	}
+	core, err := corev1client.NewForConfig(client.REST())
+	if err != nil {
+		return err
+	}
+	token, err := core.ServiceAccounts(r.Namespace).CreateToken(ctx, r.ServiceAccount, &authenticationv1.TokenRequest{
+		Spec: authenticationv1.TokenRequestSpec{Audiences: []string{r.audience}, ExpirationSeconds: new(int64(r.tokenTTL / time.Second))},
+	}, metav1.CreateOptions{})
+	if err != nil {
+		return fmt.Errorf("get a token for service account %s/%s: %w", r.Namespace, r.ServiceAccount, err)
+	}
+	r.Token = token.Status.Token
+	return nil
+}

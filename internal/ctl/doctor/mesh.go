@@ -1,0 +1,197 @@
+package doctor
+
+import (
+	"bytes"
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/duration"
+
+	"github.com/ambientd/ambientd/internal/ctl/live"
+)
+
+const caNotice = 30 * 24 * time.Hour
+
+func checkAccess(c *Check, f *Facts) {
+	for _, err := range slices.Concat(f.Unread, failures(f.Agents), failures(f.Proxies), failures(f.Controls)) {
+		c.fault("Run doctor again with the right to list it, and to use pods/exec and pods/portforward beside the mesh.", "checks are incomplete: %v", err)
+	}
+}
+
+func failures[T any](answers []live.Answer[T]) (errs []error) {
+	for _, answer := range answers {
+		if answer.Err != nil {
+			errs = append(errs, answer.Err)
+		}
+	}
+	return errs
+}
+
+func checkParts(c *Check, f *Facts) {
+	for _, err := range f.Manifests {
+		c.fault("Correct the file. Its last good content applies meanwhile.", "%v", err)
+	}
+	all := f.Parts.All()
+	if len(all) == 0 {
+		c.warn(`Run "ambientctl install".`, "no mesh is installed")
+	}
+	for _, in := range all {
+		if in.Istio {
+			c.saw("Istio's %s", in.Part)
+		} else {
+			c.saw("ambientd's %s", in.Part)
+		}
+		switch {
+		case in.Ready || in.Pod != nil && in.Pod.DeletionTimestamp != nil:
+		case in.Pod == nil:
+			c.fault(`Read its log, and run "ambientctl sandbox restart `+string(in.Part)+`".`, "%s is not ready", in)
+		default:
+			c.fault(`Run "kubectl describe" and "kubectl logs" on -n `+in.Namespace+" pod/"+in.Name+".", "%s is not ready%s", in, live.WhyWaiting(in.Pod))
+		}
+	}
+	for _, agent := range live.Serving(f.Parts.Agents) {
+		if _, ok := live.OnNode(f.Parts.Proxies, agent.Node); !ok && !agent.Istio {
+			c.fault("Give the agent and the proxy the same nodeSelector and tolerations.", "%s has an agent and no proxy", agent.Node)
+		}
+	}
+}
+
+// checkMesh passes on the problems that status finds and no other check does.
+// Those that a rollout or a starting pod also causes are only warnings.
+func checkMesh(c *Check, f *Facts) {
+	if f.Survey == nil {
+		return
+	}
+	for _, found := range f.Survey.Findings {
+		report := c.fault
+		switch found.Code {
+		case "RulesMissing", "RulesDiffer", "PortTaken", "ConfigRefused":
+		case "NoAgent":
+			if len(f.Parts.Agents) == 0 {
+				continue // Labels may precede an install.
+			}
+		case "NotEnrolled", "StillCaptured", "NotServed", "ProxyDisconnected", "ControlElsewhere":
+			report = c.warn
+		case "ControlDown":
+			if len(f.Parts.Controls) > 0 {
+				continue
+			}
+		default:
+			continue
+		}
+		report(found.Remedy, "%s: %s", found.Subject, found.Cause)
+	}
+}
+
+// A replica with no root serves nothing, so only its log can say why.
+func rootIsLost(ctx context.Context, mesh *live.Mesh, controls []live.Instance) bool {
+	if slices.ContainsFunc(controls, func(in live.Instance) bool { return in.Ready || in.Istio }) {
+		return false
+	}
+	logs := live.Ask(ctx, controls, func(ctx context.Context, in live.Instance) ([]byte, error) { return mesh.Log(ctx, in, false) })
+	return slices.ContainsFunc(logs, func(log live.Answer[[]byte]) bool {
+		return bytes.LastIndex(log.Value, []byte("a new one would split it")) > bytes.LastIndex(log.Value, []byte("CA loaded"))
+	})
+}
+
+func checkCertificates(c *Check, f *Facts) {
+	if f.RootLost {
+		c.fault("Restore it, or start afresh: see docs/certificates.md#if-the-roots-secret-is-deleted.", "control's root is lost, and the mesh still trusts it")
+	}
+	var caLeft []time.Duration
+	for _, control := range f.Controls {
+		for _, sample := range control.Value.Select("ambientd_ca_seconds_left") {
+			caLeft = append(caLeft, time.Duration(sample.Value)*time.Second)
+		}
+	}
+	for _, proxy := range f.Proxies {
+		if proxy.Err != nil {
+			continue
+		}
+		for _, cert := range proxy.Value.Certificates {
+			checkLeaf(c, f.Now, proxy.Instance, cert)
+			// istiod is not asked, but its CA shows in what it signs. Of several roots, the older are on their way out.
+			if len(cert.Roots) > 0 && len(f.Controls) == 0 {
+				newest := slices.MaxFunc(cert.Roots, func(a, b live.Validity) int { return a.NotAfter.Compare(b.NotAfter) })
+				for _, signer := range slices.Concat(cert.Chain[min(1, len(cert.Chain)):], []live.Validity{newest}) {
+					caLeft = append(caLeft, signer.NotAfter.Sub(f.Now))
+				}
+			}
+		}
+	}
+	if len(caLeft) == 0 {
+		c.saw("no CA to check")
+		return
+	}
+	switch left := slices.Min(caLeft); {
+	case left <= 0:
+		c.fault("Replace the CA: see docs/certificates.md.", "the CA has expired, or could not be loaded")
+	case left < caNotice:
+		c.warn("Rotate the CA: see docs/certificates.md.", "the CA expires in %s", duration.HumanDuration(left))
+	default:
+		c.saw("the CA expires in %s", duration.HumanDuration(left))
+	}
+}
+
+func checkLeaf(c *Check, now time.Time, proxy live.Instance, cert live.Certificate) {
+	const remedy = "Check that control is ready and that the proxy can reach it. The proxy's log says why it cannot renew."
+	if len(cert.Chain) == 0 {
+		report := c.fault
+		if cert.State == "Initializing" {
+			report = c.warn
+		}
+		report(remedy, "%s has no certificate for %s (%s)", proxy, cert.Identity, cert.State)
+		return
+	}
+	leaf := cert.Chain[0]
+	if left := leaf.NotAfter.Sub(now); left <= 0 {
+		c.fault(remedy, "%s holds an expired certificate for %s", proxy, cert.Identity)
+	} else if left < leaf.NotAfter.Sub(leaf.NotBefore)/4 {
+		c.warn(remedy, "%s has not renewed %s, which expires in %s", proxy, cert.Identity, duration.HumanDuration(left))
+	}
+}
+
+func checkVersions(c *Check, f *Facts) {
+	const finish = `Let the rollout finish, or run "ambientctl upgrade".`
+	versions := map[string]live.Instance{}
+	for _, agent := range f.Agents {
+		if agent.Err == nil {
+			versions[agent.Value.Version] = agent.Instance
+		}
+	}
+	for _, proxy := range f.Proxies {
+		if proxy.Err == nil && proxy.Value.Version.Product == "ambientd" {
+			versions[strings.TrimPrefix(proxy.Value.Version.Version, "ambientd-")] = proxy.Instance
+		}
+	}
+	var examples []string
+	for _, v := range slices.Sorted(maps.Keys(versions)) {
+		examples = append(examples, versions[v].String()+" runs "+v)
+	}
+	_, same := versions[f.Version]
+	switch images := imagesOf(f.Parts); {
+	case len(versions) > 1:
+		c.warn(finish, "versions differ: %s", strings.Join(examples, ", "))
+	case len(images) > 1: // Control reports no version.
+		c.warn(finish, "the parts run different images: %s", strings.Join(images, ", "))
+	case len(versions) == 1 && !same:
+		c.warn(`Use the mesh's version of ambientctl, or run "ambientctl upgrade".`, "ambientctl is %s, and %s", f.Version, examples[0])
+	case same:
+		c.saw("%s", f.Version)
+	}
+	if slices.ContainsFunc(f.Parts.All(), func(in live.Instance) bool { return in.Istio }) {
+		c.saw("those of Istio's parts are not compared")
+	}
+}
+
+func imagesOf(parts live.Parts) (images []string) {
+	for _, in := range parts.All() {
+		if in.Pod != nil && !in.Istio {
+			images = appendNew(images, in.Pod.Spec.Containers[0].Image)
+		}
+	}
+	return images
+}

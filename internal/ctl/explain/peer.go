@@ -1,0 +1,88 @@
+package explain
+
+import (
+	"cmp"
+	"net/netip"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/ambientd/ambientd/ambient/membership"
+	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/netns/redirect"
+)
+
+func (w *World) peer(of *mesh.Workload, address netip.Addr) Peer {
+	if of == nil {
+		return Peer{Address: address, Capture: "the mesh does not know this address"}
+	}
+	p := Peer{Name: of.String(), Address: address, Node: of.Node, Identity: of.Identity}
+	pod := w.podOf(of)
+	if pod == nil {
+		if p.Captured, p.Capture = of.HBONE && !of.NativeTunnel, "an entry with no proxy"; p.Captured {
+			p.Capture = "an entry with a proxy of its own"
+		}
+		return p
+	}
+	decision := membership.Default().Decide(pod, w.namespace(pod.Namespace))
+	p.Captured, p.Capture = pod.Annotations[status.Annotation] != "", decision.Detail
+	// That a pod has not opted out goes without saying.
+	p.Capture = strings.TrimSuffix(p.Capture, " and the pod matches "+membership.ModeLabel+" notin (none)")
+	switch {
+	case p.Captured && !decision.Member:
+		p.Capture = "its agent has enrolled it"
+	case !p.Captured && decision.Member:
+		p.Capture = "it is labelled, but no agent has enrolled it"
+	}
+	return p
+}
+
+func (w *World) namespace(name string) *corev1.Namespace {
+	return cmp.Or(w.namespaces[name], &corev1.Namespace{})
+}
+
+func (w *World) podOf(of *mesh.Workload) *corev1.Pod {
+	if of == nil || !strings.Contains(of.UID(), "//Pod/") {
+		return nil
+	}
+	return w.pods[of.String()]
+}
+
+func (w *World) annotations(of *mesh.Workload) map[string]string {
+	return cmp.Or(w.podOf(of), &corev1.Pod{}).Annotations
+}
+
+// Fault is what is wrong with a captured pod, which its objects do not show.
+type Fault int
+
+// The faults.
+const (
+	// NotServed is a pod in which no proxy listens.
+	NotServed Fault = iota + 1
+	// RulesBroken is a pod whose capture rules are gone or changed.
+	RulesBroken
+)
+
+// faultOf returns what becomes of a connection at an end that is not in order, or nil.
+func (w *World) faultOf(of *mesh.Workload, end string) *Decision {
+	switch pod := w.podOf(of); {
+	case pod == nil:
+	case w.Faults[key(pod)] == RulesBroken:
+		return &Decision{Verdict: Depends, Reason: "the " + end + `'s capture rules are gone or changed, so plaintext may pass its proxy by; see "ambientctl status"`}
+	case w.Faults[key(pod)] == NotServed || pod.Annotations[status.Annotation] == status.Pending:
+		return &Decision{Verdict: Unreachable, Reason: "the " + end + " is captured, but no proxy serves it"}
+	}
+	return nil
+}
+
+func (w *World) hasSidecar(of *mesh.Workload) bool {
+	_, ok := w.annotations(of)[membership.SidecarAnnotation]
+	return ok
+}
+
+func (w *World) captureOf(of *mesh.Workload) redirect.Config {
+	config, _ := podcapture.Config(redirect.Config{}, w.annotations(of)) // Status reports what cannot be read.
+	return config
+}

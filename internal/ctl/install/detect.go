@@ -1,0 +1,69 @@
+package install
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/ambientd/ambientd/internal/ctl/live"
+)
+
+// Platform returns the chart's platform for a cluster's nodes.
+func Platform(nodes []*corev1.Node) string {
+	for _, node := range nodes {
+		has := func(label string) bool { _, ok := node.Labels[label]; return ok }
+		kubelet := node.Status.NodeInfo.KubeletVersion
+		switch {
+		case has("node.openshift.io/os_id"):
+			return "openshift"
+		case has("cloud.google.com/gke-nodepool") || strings.Contains(kubelet, "-gke."):
+			return "gke"
+		case has("microk8s.io/cluster"):
+			return "microk8s"
+		case has("minikube.k8s.io/name") && strings.HasPrefix(node.Status.NodeInfo.ContainerRuntimeVersion, "docker:"):
+			// Only Docker keeps namespaces elsewhere.
+			return "minikube"
+		case strings.Contains(kubelet, "+k3s") && strings.HasPrefix(node.Name, "k3d-"):
+			return "k3d"
+		case strings.Contains(kubelet, "+k3s"):
+			return "k3s"
+		}
+	}
+	return "default"
+}
+
+// Detect returns the values, as KEY=VALUE, that suit a cluster's nodes and the
+// parts of Istio in it. revision chooses among several istiods.
+func Detect(nodes []*corev1.Node, parts live.Parts, revision string) ([]string, error) {
+	values := []string{"platform=" + Platform(nodes)}
+	istio := func(in live.Instance) bool { return in.Istio }
+	var revisions []string
+	for _, control := range parts.Controls {
+		if !control.Istio {
+			continue
+		}
+		found := cmp.Or(control.Pod.Labels["istio.io/rev"], "default")
+		if found != cmp.Or(revision, "default") {
+			revisions = append(revisions, found)
+			continue
+		}
+		preset := "dataplane"
+		if slices.ContainsFunc(parts.Proxies, istio) {
+			preset = "agent"
+		}
+		return append(values, "preset="+preset, "istioNamespace="+control.Namespace), nil
+	}
+	switch {
+	case len(revisions) > 0:
+		slices.Sort(revisions)
+		return values, fmt.Errorf("no istiod has the revision %q: pass --revision with one of %s, or choose with --preset",
+			cmp.Or(revision, "default"), strings.Join(slices.Compact(revisions), ", "))
+	case slices.ContainsFunc(parts.Proxies, istio):
+		return values, errors.New("ztunnel runs here and istiod does not: choose the parts with --preset")
+	}
+	return append(values, "preset=full"), nil
+}

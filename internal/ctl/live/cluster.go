@@ -1,0 +1,102 @@
+package live
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/probe"
+)
+
+const (
+	nameLabel      = "app.kubernetes.io/name"
+	componentLabel = "app.kubernetes.io/component"
+	agentProgram   = "/usr/local/bin/ambientd"
+
+	// ControlSelector matches the pods and the Service of our control.
+	ControlSelector = nameLabel + "=ambientd," + componentLabel + "=control"
+)
+
+// InCluster returns the mesh of a kubeconfig's cluster. It does not contact the API server.
+func InCluster(kubeconfig, kubeContext string) (*Mesh, error) {
+	client, err := kube.New(kube.Config{Kubeconfig: kubeconfig, Context: kubeContext, Writer: "ambientctl", Timeout: apiTimeout})
+	if err != nil {
+		return nil, err
+	}
+	return &Mesh{Cluster: client, access: clusterAccess{client, client.REST()}}, nil
+}
+
+type clusterAccess struct {
+	client *kube.Client
+	config *rest.Config
+}
+
+func (a clusterAccess) parts(ctx context.Context) (Parts, error) {
+	var parts Parts
+	// Our agent and proxy carry Istio's labels too, for the sake of Istio's tools.
+	const notOurs = "," + nameLabel + "!=ambientd"
+	for _, search := range []struct {
+		part     Part
+		istio    bool
+		selector string
+		into     *[]Instance
+	}{
+		{Agent, false, nameLabel + "=ambientd," + componentLabel + "=agent", &parts.Agents},
+		{Proxy, false, nameLabel + "=ambientd," + componentLabel + "=proxy", &parts.Proxies},
+		{Control, false, ControlSelector, &parts.Controls},
+		{Agent, true, "k8s-app=istio-cni-node" + notOurs, &parts.Agents},
+		{Proxy, true, "app=ztunnel" + notOurs, &parts.Proxies},
+		{Control, true, "app=istiod" + notOurs, &parts.Controls},
+	} {
+		pods, err := kube.List(ctx, a.client, resource.Pods, resource.Filter{Labels: search.selector})
+		if err != nil {
+			return Parts{}, fmt.Errorf("looking for the mesh's pods: %w", err)
+		}
+		for _, pod := range pods {
+			if pod.Spec.NodeName == "" && search.part != Control || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed {
+				continue
+			}
+			*search.into = append(*search.into, Instance{
+				Part: search.part, Namespace: pod.Namespace, Name: pod.Name, Node: pod.Spec.NodeName, Istio: search.istio, Pod: pod,
+				Running: slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.State.Running != nil }),
+				Ready: pod.DeletionTimestamp == nil && slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+					return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
+				}),
+			})
+		}
+		slices.SortStableFunc(*search.into, func(a, b Instance) int {
+			return cmp.Or(cmp.Compare(a.Node, b.Node), b.Pod.CreationTimestamp.Compare(a.Pod.CreationTimestamp.Time))
+		})
+	}
+	return parts, nil
+}
+
+func (a clusterAccess) agentStatus(ctx context.Context, agent Instance) (*status.Node, error) {
+	return askAgent[*status.Node](ctx, a, agent, "status", "-o", "json")
+}
+
+func (a clusterAccess) probe(ctx context.Context, agent Instance, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error) {
+	return askAgent[probe.Result](ctx, a, agent, "probe", "--hold", hold.String(), pod.Namespace+"/"+pod.Name, to.String())
+}
+
+func askAgent[T any](ctx context.Context, a clusterAccess, agent Instance, args ...string) (answer T, err error) {
+	output, err := a.exec(ctx, agent, append([]string{agentProgram}, args...))
+	if err == nil {
+		err = json.Unmarshal(output, &answer)
+	}
+	return answer, err
+}
+
+func (a clusterAccess) clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error) {
+	return askAgent[map[string][]uint16](ctx, a, agent, "clashes", namespace)
+}

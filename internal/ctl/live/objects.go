@@ -1,0 +1,111 @@
+package live
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+)
+
+// Objects returns every object that control translates.
+func (m *Mesh) Objects(ctx context.Context) ([]metav1.Object, error) {
+	var all []metav1.Object
+	for _, list := range []func(context.Context, *kube.Client) ([]metav1.Object, error){
+		lister(resource.Namespaces), lister(resource.Nodes), lister(resource.Pods), lister(resource.Services), lister(resource.EndpointSlices),
+		lister(resource.ServiceEntries), lister(resource.WorkloadEntries), lister(resource.AuthorizationPolicies),
+		lister(resource.PeerAuthentications), lister(resource.Gateways), lister(resource.GatewayClasses),
+	} {
+		objects, err := list(ctx, m.Cluster)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, objects...)
+	}
+	return all, nil
+}
+
+func lister[T resource.Object](kind resource.Kind[T]) func(context.Context, *kube.Client) ([]metav1.Object, error) {
+	return func(ctx context.Context, c *kube.Client) ([]metav1.Object, error) {
+		typed, err := kube.List(ctx, c, kind, resource.Filter{})
+		if err != nil {
+			return nil, fmt.Errorf("listing every %s: %w", kind, err)
+		}
+		objects := make([]metav1.Object, len(typed))
+		for i, o := range typed {
+			objects[i] = o
+		}
+		return objects, nil
+	}
+}
+
+// Settings returns the settings with which control translates. With an error
+// come the defaults.
+func (m *Mesh) Settings(ctx context.Context, parts Parts) (translate.Options, error) {
+	failure := errors.New("no control runs in this cluster")
+	var defaults translate.Options
+	for _, control := range parts.Controls {
+		defaults.SystemNamespace = control.Namespace
+		options, err := m.settingsOf(ctx, control)
+		if err == nil {
+			return options.WithDefaults(), nil
+		}
+		failure = err
+	}
+	return defaults.WithDefaults(), failure
+}
+
+func (m *Mesh) settingsOf(ctx context.Context, control Instance) (translate.Options, error) {
+	if !control.Istio {
+		options, err := getJSON[translate.Options](ctx, m, control, controlPort, "/debug/settings")
+		if err == nil && options.MeshConfig != "" {
+			err = options.ReadMeshConfig([]byte(options.MeshConfig))
+		}
+		return options, err
+	}
+	options := translate.Options{SystemNamespace: control.Namespace, Revision: control.Pod.Labels["istio.io/rev"]}
+	for _, variable := range control.Pod.Spec.Containers[0].Env {
+		if variable.Name == "CLUSTER_ID" {
+			options.ClusterID = variable.Value
+		}
+	}
+	name := "istio"
+	if options.Revision != "" && options.Revision != translate.DefaultRevision {
+		name += "-" + options.Revision
+	}
+	config, err := kube.Get(ctx, m.Cluster, resource.ConfigMaps, control.Namespace, name)
+	if apierrors.IsNotFound(err) {
+		return options, nil
+	} else if err != nil {
+		return options, fmt.Errorf("reading istiod's mesh configuration: %w", err)
+	}
+	err = options.ReadMeshConfig([]byte(config.Data["mesh"]))
+	return options, err
+}
+
+// Foreign lists another product's objects, given their path under /apis. There
+// are none if the cluster lacks the kind, or in the sandbox.
+func Foreign[T any](ctx context.Context, m *Mesh, path string) ([]T, error) {
+	if m.Cluster.Manifests() {
+		return nil, nil
+	}
+	request, err := apiRequest(m.Cluster.REST(), "apis", path)
+	if err != nil {
+		return nil, err
+	}
+	var list struct{ Items []T }
+	page, err := request.Do(ctx).Raw()
+	if err == nil {
+		err = json.Unmarshal(page, &list)
+	}
+	if err != nil && !apierrors.IsNotFound(err) {
+		return nil, fmt.Errorf("listing %s: %w", path, err)
+	}
+	return list.Items, nil
+}

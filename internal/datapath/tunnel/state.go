@@ -1,0 +1,190 @@
+package tunnel
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/net/http2"
+
+	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
+)
+
+// The types here, with session, input, flow and ends, are the format in which
+// connections move between releases. A field may be added if its zero value
+// means what older releases did. None may change its name or its meaning.
+
+// SocketState is a socket at rest. Whoever holds it owns the descriptor.
+type SocketState struct {
+	FD     int
+	Ends   ends
+	Queued []byte
+}
+
+// StreamState is a stream at rest. A parked request has no socket.
+type StreamState struct {
+	Flow   flow
+	Socket SocketState
+}
+
+// RelayState is a relay at rest.
+type RelayState struct{ Local, Remote SocketState }
+
+// State is a tunnel at rest. It holds keys: never log or store it.
+type State struct {
+	Session session
+	TLS     tlsrecord.State
+	Socket  SocketState
+	Unread  []byte
+	Streams []StreamState
+}
+
+func (s *socket) export(w *Worker) SocketState {
+	state := SocketState{Ends: s.ends, Queued: s.queue.bytes()}
+	state.FD = s.release(w)
+	return state
+}
+
+func (state SocketState) socket() socket {
+	s := socket{fd: int32(state.FD), ends: state.Ends, thorough: state.Ends.Broken != 0}
+	s.queue.push(state.Queued)
+	return s
+}
+
+// Park makes a server keep new requests for whoever imports the tunnel, so
+// that even a busy tunnel soon becomes Movable.
+func (t *Tunnel) Park() { t.parking = true }
+
+// Unpark passes parked requests to the owner.
+func (t *Tunnel) Unpark() {
+	t.parking = false
+	for _, s := range t.streams {
+		if s.Phase == phaseParked {
+			t.dispatch(s, *s.Parked)
+		}
+	}
+}
+
+// Ending reports whether the tunnel only waits for its peer to close.
+func (t *Tunnel) Ending() bool { return t.ending || t.closed }
+
+// Movable reports whether the tunnel is plain data now: no header table is in
+// use, and nobody is working on a request.
+func (t *Tunnel) Movable() bool { return t.SettingsAcked && t.unanswered == 0 && !t.Ending() }
+
+// Export takes a Movable tunnel out of its worker, with no callback and nothing
+// that a peer could notice. The observers are those of the state's streams, and
+// nil for parked ones.
+func (t *Tunnel) Export() (State, []Observer) {
+	t.stop()
+	state := State{Session: t.session, TLS: t.tls.Export(), Socket: t.sock.export(t.w), Unread: t.unread}
+	var observers []Observer
+	for _, s := range t.streams {
+		state.Streams = append(state.Streams, s.Export())
+		observers = append(observers, s.observer)
+	}
+	return state, observers
+}
+
+// Detached reports whether the stream has left its tunnel and only has data
+// left to deliver. Such a stream is exported on its own.
+func (s *Stream) Detached() bool { return s.t == nil && s.Phase == phaseOpen }
+
+// Export takes the stream out of its worker.
+func (s *Stream) Export() StreamState {
+	state := StreamState{Flow: s.flow, Socket: s.sock.export(s.w)}
+	s.Phase, s.t = phaseClosed, nil
+	s.recount()
+	return state
+}
+
+// Export takes the relay out of its worker.
+func (r *Relay) Export() RelayState {
+	state := RelayState{r.local.export(r.w), r.remote.export(r.w)}
+	r.closed = true
+	r.recount()
+	return state
+}
+
+// Check reports whether Import can take the state.
+func (state *State) Check() error {
+	s, in := &state.Session, &state.Session.Input
+	switch {
+	case state.Socket.FD < 0:
+		return errors.New("the tunnel has no socket")
+	case len(state.Unread) > tlsrecord.MaxRecord:
+		return errors.New("the partial record is too long")
+	case in.Preface < 0, in.Preface > len(http2.ClientPreface), in.Left < 0, in.Padding < 0:
+		return errors.New("the parser's position is out of range")
+	case !s.SettingsAcked, s.OurWindow < defaultWindow, s.RecvWindow < 0, s.PeerWindow < 0, s.LastStream > maxStreamID:
+		return errors.New("the HTTP/2 session is out of range")
+	}
+	seen := map[uint32]bool{}
+	for _, stream := range state.Streams {
+		f := stream.Flow
+		parked := f.Phase == phaseParked && f.Parked != nil && stream.Socket.FD == noSocket && !state.TLS.Client
+		if !parked && stream.Check() != nil || seen[f.ID] || f.ID%2 == 0 || f.ID > s.LastStream || f.Window < s.OurWindow {
+			return fmt.Errorf("stream %d is out of range", f.ID)
+		}
+		seen[f.ID] = true
+	}
+	_, err := tlsrecord.Resume(state.TLS)
+	return err
+}
+
+// Check reports whether ImportStream can take the state.
+func (state *StreamState) Check() error {
+	if state.Flow.Phase != phaseOpen || state.Socket.FD < 0 {
+		return errors.New("the stream is not open")
+	}
+	return nil
+}
+
+// Import resumes a tunnel whose state passed Check, and takes over its
+// descriptors. adopt gives the observer for each stream that is not parked, by
+// its index. The owner calls Unpark once it is ready for requests.
+func (w *Worker) Import(state State, config *Config, owner Owner, adopt func(int, *Stream) Observer) (*Tunnel, error) {
+	conn, err := tlsrecord.Resume(state.TLS)
+	var t *Tunnel
+	if sock := state.Socket.socket(); err != nil {
+		sock.close(w, false)
+	} else {
+		t, err = w.startTunnel(sock, conn, config, owner)
+	}
+	if err != nil {
+		for _, stream := range state.Streams {
+			sock := socket{fd: int32(stream.Socket.FD)}
+			sock.close(w, false)
+		}
+		return nil, err
+	}
+	t.session, t.unread, t.parking = state.Session, state.Unread, true
+	for i, stream := range state.Streams {
+		s := t.newStream(stream.Flow.ID)
+		t.growth += stream.Flow.Window - t.OurWindow
+		s.restore(stream, func(s *Stream) Observer { return adopt(i, s) })
+	}
+	t.creditTunnel()
+	return t, nil
+}
+
+// ImportStream resumes a Detached stream.
+func (w *Worker) ImportStream(state StreamState, account *Account, adopt func(*Stream) Observer) {
+	(&Stream{w: w, account: account}).restore(state, adopt)
+}
+
+func (s *Stream) restore(state StreamState, adopt func(*Stream) Observer) {
+	s.flow, s.sock = state.Flow, state.Socket.socket()
+	s.recount()
+	if s.Phase == phaseParked {
+		return
+	}
+	s.observer = adopt(s)
+	if err := s.w.Watch(int(s.sock.fd), s); err != nil {
+		s.Abort(err)
+	}
+}
+
+// ImportRelay resumes a relay, as NewRelay starts one.
+func (w *Worker) ImportRelay(state RelayState, account *Account, observer Observer) *Relay {
+	return w.startRelay(state.Local.socket(), state.Remote.socket(), account, observer)
+}

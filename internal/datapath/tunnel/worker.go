@@ -1,0 +1,76 @@
+package tunnel
+
+import (
+	"bytes"
+	"context"
+
+	"golang.org/x/net/http2"
+	"golang.org/x/net/http2/hpack"
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/datapath/loop"
+	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
+)
+
+const (
+	// batchRecords is how many full records one read or write moves. Half as
+	// many cost about 5% more CPU for each byte.
+	batchRecords = 32
+	batchSize    = batchRecords*tlsrecord.MaxSealed + tlsrecord.UpdateSize
+	// maxPieces is the most buffers in one vectored read or write.
+	maxPieces = 64
+)
+
+// Worker is an event loop with the buffers that its connections share.
+type Worker struct {
+	*loop.Loop
+	// Balance is optional. Set it before Run.
+	Balance Balancer
+
+	effort  effort
+	pipe    pipe
+	in      []byte
+	out     outbox
+	inbound struct { // payloads that wait for one write to stream's socket
+		stream *Stream
+		pieces [][]byte
+	}
+	pieces  [][]byte
+	vectors [maxPieces]unix.Iovec
+
+	frame   bytes.Reader
+	framer  *http2.Framer
+	decoder *hpack.Decoder // has no table, so every tunnel can use it
+	fields  fieldList
+	block   []byte
+}
+
+// NewWorker returns a worker that serves nothing until Run is called.
+func NewWorker() (*Worker, error) {
+	l, err := loop.New()
+	if err != nil {
+		return nil, err
+	}
+	w := &Worker{Loop: l, in: make([]byte, batchSize+tlsrecord.MaxRecord)}
+	w.out = outbox{buf: make([]byte, 0, batchSize), record: noRecord}
+	w.framer = http2.NewFramer(&w.out, &w.frame)
+	w.framer.AllowIllegalReads = true // the order of frames is each tunnel's own state
+	w.decoder = hpack.NewDecoder(0, w.fields.add)
+	w.effort.sequence = w.effort.shares
+	l.BeforeWait, l.AfterPeriod = w.out.flush, w.endPeriod
+	return w, nil
+}
+
+// Run serves until ctx ends.
+func (w *Worker) Run(ctx context.Context) error {
+	defer w.pipe.close()
+	return w.Loop.Run(ctx)
+}
+
+// Observer follows one connection from the time it carries data.
+type Observer interface {
+	// Carried counts bytes read from the local socket, and bytes for it.
+	Carried(read, written int)
+	// Closed is the last call. err is nil if both directions ended cleanly.
+	Closed(err error)
+}

@@ -1,0 +1,187 @@
+package dns
+
+import (
+	"context"
+	"encoding/binary"
+	"io"
+	"net/netip"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/datapath/sock"
+)
+
+// tcpIdleTimeout closes a connection on which neither side sends a whole message.
+const tcpIdleTimeout = 15 * time.Second
+
+// stream is one TCP connection from a pod. Its forwarded queries share one
+// connection to the server, so pipelining and zone transfers work as they
+// would without the proxy.
+type stream struct {
+	*Attachment
+	conn          *os.File
+	client, local netip.AddrPort
+
+	upstream *os.File
+	relayed  sync.WaitGroup
+
+	mu      sync.Mutex
+	pending map[uint16]forwardedQuery // by ID
+}
+
+type forwardedQuery struct {
+	query
+	labels labels
+	start  time.Time
+}
+
+func (s *socket) accept() error {
+	fd, client, errno := sock.Accept(s.fd)
+	if errno != 0 {
+		return errno
+	}
+	if !s.spawn(&s.tcpClients, maxTCPClients, func() {
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // It only saves time.
+		st := &stream{
+			Attachment: s.Attachment, client: client, local: sock.LocalAddress(fd),
+			conn: os.NewFile(uintptr(fd), "DNS client"), pending: map[uint16]forwardedQuery{},
+		}
+		st.serve()
+	}) {
+		unix.Close(fd)
+	}
+	return nil
+}
+
+func (s *stream) serve() {
+	defer s.conn.Close()
+	defer context.AfterFunc(s.ctx, func() { s.conn.Close() })()
+	for {
+		s.keepOpen()
+		wire, err := readMessage(s.conn)
+		q, ok := parseQuery(wire, true)
+		if err != nil || !ok {
+			break
+		}
+		s.awaitSync(q)
+		reply, l := s.answer(q)
+		if reply == nil {
+			reply = s.forward(forwardedQuery{q, l, time.Now()})
+		}
+		if reply != nil && writeMessage(s.conn, reply) != nil {
+			break
+		}
+	}
+	if s.upstream != nil {
+		// A client may stop sending and still expect its answers.
+		defer context.AfterFunc(s.ctx, func() { s.upstream.Close() })()
+		if raw, err := s.upstream.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) })
+		}
+		s.relayed.Wait()
+	}
+}
+
+// keepOpen can fail only on a closed connection, which the next read reports.
+func (s *stream) keepOpen() { _ = s.conn.SetDeadline(time.Now().Add(tcpIdleTimeout)) }
+
+// forward returns a reply only if the query could not be sent.
+func (s *stream) forward(q forwardedQuery) []byte {
+	id := q.id()
+	s.mu.Lock()
+	if len(s.pending) < maxWaitingQueries {
+		s.pending[id] = q
+	}
+	s.mu.Unlock()
+
+	var err error
+	if s.upstream == nil {
+		err = s.connect(q.query)
+	} else {
+		_ = s.upstream.SetReadDeadline(time.Now().Add(tcpIdleTimeout))
+		err = s.send(s.upstream, q.wire)
+	}
+	if err != nil && s.finish(id, err) {
+		return q.failure()
+	}
+	return nil
+}
+
+// connect sends the first query, which is also how a refusal shows.
+func (s *stream) connect(q query) error {
+	err := errNoServer
+	for _, server := range s.upstreams(q, s.client, s.local) {
+		var conn *os.File
+		if conn, err = s.dial(unix.SOCK_STREAM, server); err != nil {
+			continue
+		}
+		if err = s.send(conn, q.wire); err == nil {
+			s.upstream = conn
+			s.relayed.Go(s.relay)
+			return nil
+		}
+		conn.Close()
+	}
+	return err
+}
+
+func (s *stream) send(conn *os.File, wire []byte) error {
+	defer context.AfterFunc(s.ctx, func() { conn.Close() })()
+	if err := conn.SetWriteDeadline(time.Now().Add(upstreamTimeout)); err != nil {
+		return err
+	}
+	return writeMessage(conn, wire)
+}
+
+// relay passes the server's messages on, and then its close.
+func (s *stream) relay() {
+	defer s.conn.Close()
+	defer s.upstream.Close()
+	var err error
+	for err == nil {
+		_ = s.upstream.SetReadDeadline(time.Now().Add(tcpIdleTimeout))
+		var wire []byte
+		if wire, err = readMessage(s.upstream); err == nil && len(wire) >= headerSize {
+			s.finish(binary.BigEndian.Uint16(wire), nil)
+			s.keepOpen()
+			err = writeMessage(s.conn, wire)
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for id, q := range s.pending {
+		delete(s.pending, id)
+		s.forwarded(q.query, q.labels, q.start, err)
+	}
+}
+
+// finish records the outcome of a query, and reports whether it was pending.
+func (s *stream) finish(id uint16, err error) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	q, ok := s.pending[id]
+	if ok {
+		delete(s.pending, id)
+		s.forwarded(q.query, q.labels, q.start, err)
+	}
+	return ok
+}
+
+func readMessage(r io.Reader) ([]byte, error) {
+	var length [2]byte
+	if _, err := io.ReadFull(r, length[:]); err != nil {
+		return nil, err
+	}
+	wire := make([]byte, binary.BigEndian.Uint16(length[:]))
+	_, err := io.ReadFull(r, wire)
+	return wire, err
+}
+
+// writeMessage makes one Write, which an os.File does not interleave with another.
+func writeMessage(w io.Writer, wire []byte) error {
+	_, err := w.Write(append(binary.BigEndian.AppendUint16(make([]byte, 0, 2+len(wire)), uint16(len(wire))), wire...))
+	return err
+}

@@ -1,0 +1,65 @@
+package dns
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/netns"
+	"github.com/ambientd/ambientd/netns/redirect"
+)
+
+const upstreamTimeout = 5 * time.Second
+
+var errNoServer = errors.New("the query's server is not known, and the proxy has none of its own")
+
+// upstreams returns the servers to try for a query that came from client to local.
+func (a *Attachment) upstreams(q query, client, local netip.AddrPort) []netip.AddrPort {
+	protocol := netns.UDP
+	if q.tcp {
+		protocol = netns.TCP
+	}
+	server, err := originalServer(a.pod.NS, uint8(protocol), client, local)
+	if !server.IsValid() || server == local {
+		// The eBPF backend uses no NAT, and keeps a record of its own.
+		if recorded, missing := redirect.OriginalDNS(a.pod.NS, protocol, client, q.id()); missing == nil {
+			server, err = recorded, nil
+		}
+	}
+	if err != nil && a.ctx.Err() == nil {
+		a.server.warn("cannot tell which DNS server the pod addressed, so using the proxy's own", a.String(), err)
+	}
+	if server.IsValid() && server != local {
+		return []netip.AddrPort{server}
+	}
+	return slices.DeleteFunc(slices.Clone(a.server.opts.Fallback), func(s netip.AddrPort) bool { return s == local })
+}
+
+// dial starts to connect from inside the pod. The first write waits for the outcome.
+func (a *Attachment) dial(kind int, server netip.AddrPort) (*os.File, error) {
+	fd, err := markedSocket(a.pod.NS, kind, server, a.pod.Mark)
+	if err != nil {
+		return nil, err
+	}
+	if errno := sock.Connect(fd, server); errno != 0 && errno != unix.EINPROGRESS {
+		unix.Close(fd)
+		return nil, fmt.Errorf("connecting to %s: %w", server, errno)
+	}
+	return os.NewFile(uintptr(fd), server.String()), nil
+}
+
+// forwarded records how a forwarded query ended.
+func (a *Attachment) forwarded(q query, l labels, start time.Time, err error) {
+	a.server.metrics.forwarded(l, time.Since(start), err)
+	if err != nil {
+		a.log(q, "forwarding failed", err)
+	} else {
+		a.log(q, "forwarded", nil)
+	}
+}

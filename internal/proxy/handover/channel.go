@@ -1,0 +1,144 @@
+package handover
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/datapath/sock"
+)
+
+// Version names the messages here and the parcels inside them. It changes only
+// when an older release would misread what a newer one sends.
+const Version = 1
+
+// A message is a header (kind, descriptor count and payload size), then one
+// byte for each batch of descriptors, which carries them, then the payload.
+// This framing, hello and welcome are the same in every version.
+type kind byte
+
+const (
+	kindHello kind = iota + 1
+	kindWelcome
+	kindBegin
+	kindOffer
+	kindAccept
+	kindDecline
+	kindCommit
+	kindDone
+)
+
+const (
+	headerSize = 1 + 4 + 4
+	// batchFDs is the kernel's limit for one message (SCM_MAX_FD).
+	batchFDs   = 253
+	maxFDs     = 1 << 16
+	maxPayload = 1 << 30
+)
+
+// errNoRoom means that a message was read to its end, but without its descriptors.
+var errNoRoom = errors.New("the descriptors did not fit under this process's limit")
+
+type message struct {
+	kind    kind
+	payload []byte
+	fds     []int
+}
+
+func send(conn *net.UnixConn, m message) error {
+	if len(m.fds) > maxFDs || len(m.payload) > maxPayload {
+		return fmt.Errorf("a message of %d bytes and %d descriptors is too large", len(m.payload), len(m.fds))
+	}
+	header := binary.BigEndian.AppendUint32([]byte{byte(m.kind)}, uint32(len(m.fds)))
+	if _, err := conn.Write(binary.BigEndian.AppendUint32(header, uint32(len(m.payload)))); err != nil {
+		return err
+	}
+	for batch := range slices.Chunk(m.fds, batchFDs) {
+		if _, _, err := conn.WriteMsgUnix([]byte{0}, unix.UnixRights(batch...), nil); err != nil {
+			return err
+		}
+	}
+	if len(m.payload) == 0 {
+		return nil
+	}
+	_, err := conn.Write(m.payload)
+	return err
+}
+
+// receive reads a message of one of the kinds given. The caller owns its descriptors.
+func receive(conn *net.UnixConn, want ...kind) (m message, err error) {
+	defer func() {
+		if err != nil {
+			sock.CloseAll(m.fds)
+			m.fds = nil
+		}
+	}()
+	var header [headerSize]byte
+	if _, err := io.ReadFull(conn, header[:]); err != nil {
+		return m, err
+	}
+	m.kind = kind(header[0])
+	count, size := binary.BigEndian.Uint32(header[1:]), binary.BigEndian.Uint32(header[5:])
+	switch {
+	case !slices.Contains(want, m.kind):
+		return m, fmt.Errorf("unexpected message of kind %d", m.kind)
+	case count > maxFDs, size > maxPayload, count > 0 && m.kind != kindOffer:
+		return m, fmt.Errorf("a message of %d bytes and %d descriptors is too large", size, count)
+	}
+	truncated := false
+	for range (count + batchFDs - 1) / batchFDs {
+		fds, whole, err := receiveFDs(conn)
+		m.fds, truncated = append(m.fds, fds...), truncated || !whole
+		if err != nil {
+			return m, err
+		}
+	}
+	m.payload, err = io.ReadAll(io.LimitReader(conn, int64(size)))
+	switch {
+	case err != nil:
+		return m, err
+	case len(m.payload) < int(size):
+		return m, io.ErrUnexpectedEOF
+	case truncated:
+		return m, errNoRoom
+	case len(m.fds) != int(count):
+		return m, fmt.Errorf("%d descriptors came with a message that announced %d", len(m.fds), count)
+	}
+	return m, nil
+}
+
+func receiveFDs(conn *net.UnixConn) (fds []int, whole bool, err error) {
+	control := make([]byte, unix.CmsgSpace(4*batchFDs))
+	_, n, flags, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
+	if err != nil {
+		return nil, false, err
+	}
+	messages, err := unix.ParseSocketControlMessage(control[:n])
+	for _, m := range messages {
+		rights, rightsErr := unix.ParseUnixRights(&m)
+		fds, err = append(fds, rights...), errors.Join(err, rightsErr)
+	}
+	return fds, flags&unix.MSG_CTRUNC == 0, err
+}
+
+type hello struct {
+	Versions []int `json:"versions"`
+}
+
+type welcome struct {
+	// Version is 0 if the predecessor writes none that the successor reads.
+	Version int            `json:"version"`
+	Pods    map[string]Pod `json:"pods"`
+}
+
+// Pod describes a pod that the predecessor listens in.
+type Pod struct {
+	// Certified says that the predecessor has the pod's certificate, so the
+	// successor should not begin without one.
+	Certified bool `json:"certified"`
+}

@@ -1,0 +1,148 @@
+package handover
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ambientd/ambientd/internal/sys/nodesock"
+)
+
+const (
+	// replyTimeout bounds how long a parcel's connections can stand still
+	// because of a successor that hangs.
+	replyTimeout  = 5 * time.Second
+	maxSuccessors = 4
+)
+
+// ErrDeclined means that the successor cannot use one parcel. It may take others.
+var ErrDeclined = errors.New("the successor declined")
+
+// Offer sends a parcel whose sockets the caller has stopped using. After nil
+// they are the successor's, and the caller closes its descriptors. After an
+// error they are still the caller's.
+type Offer func(parcel []byte, fds []int) error
+
+// Giver is the predecessor's proxy.
+type Giver interface {
+	// Pods returns the pods that it listens in, by UID.
+	Pods() map[string]Pod
+	// Give offers all that can move. After an error it serves on with what it kept.
+	Give(ctx context.Context, offer Offer) error
+}
+
+// Server is the predecessor's end.
+type Server struct {
+	Path  string
+	Giver Giver
+	// Retired is called once a successor has taken over, and the socket is its to bind.
+	Retired func()
+	Logger  *slog.Logger
+}
+
+// Run serves successors. It returns when ctx ends, or when a successor that
+// has taken over has exited.
+func (s *Server) Run(ctx context.Context) error {
+	listening, stopListening := context.WithCancel(ctx)
+	defer stopListening()
+	var giving sync.Mutex
+	var successor net.Conn
+	socket := nodesock.Server{Network: "unix", Path: s.Path, MaxConns: maxSuccessors, Logger: s.Logger}
+	socket.Handle = func(ctx context.Context, conn *net.UnixConn) {
+		err := s.greet(conn)
+		if err == nil {
+			giving.Lock()
+			defer giving.Unlock()
+			if err = ctx.Err(); err == nil {
+				err = s.Giver.Give(ctx, func(parcel []byte, fds []int) error { return offer(conn, parcel, fds) })
+			}
+		}
+		if err == nil {
+			successor, err = duplicate(conn)
+		}
+		switch {
+		case err == nil:
+			stopListening()
+		case ctx.Err() == nil && !errors.Is(err, io.EOF):
+			s.Logger.Warn("a handover failed, so this proxy carries on", "error", err)
+		}
+	}
+	if err := socket.Run(listening); err != nil || successor == nil {
+		return err
+	}
+	defer successor.Close()
+	defer context.AfterFunc(ctx, func() { successor.Close() })()
+	// done comes after the listener has closed, so that only one process ever tends the path.
+	if send(successor.(*net.UnixConn), message{kind: kindDone}) == nil {
+		s.Retired()
+		_, _ = io.Copy(io.Discard, successor)
+	}
+	return nil
+}
+
+// duplicate lets a connection outlive its handler.
+func duplicate(conn *net.UnixConn) (net.Conn, error) {
+	file, err := conn.File()
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return net.FileConn(file)
+}
+
+// greet returns once the successor is ready to begin.
+func (s *Server) greet(conn *net.UnixConn) error {
+	_ = conn.SetDeadline(time.Now().Add(replyTimeout))
+	m, err := receive(conn, kindHello)
+	if err != nil {
+		return err
+	}
+	var h hello
+	if err := json.Unmarshal(m.payload, &h); err != nil {
+		return fmt.Errorf("reading the successor's hello: %w", err)
+	}
+	var w welcome
+	if slices.Contains(h.Versions, Version) {
+		w = welcome{Version, s.Giver.Pods()}
+	}
+	payload, err := json.Marshal(w)
+	if err != nil {
+		return err
+	}
+	if err := send(conn, message{kind: kindWelcome, payload: payload}); err != nil {
+		return err
+	}
+	if w.Version == 0 {
+		return fmt.Errorf("%w: it reads %v, and this release writes %d", ErrVersion, h.Versions, Version)
+	}
+	_ = conn.SetDeadline(time.Time{})
+	_, err = receive(conn, kindBegin)
+	return err
+}
+
+func offer(conn *net.UnixConn, parcel []byte, fds []int) error {
+	_ = conn.SetDeadline(time.Now().Add(replyTimeout))
+	if err := send(conn, message{kindOffer, parcel, fds}); err != nil {
+		return fmt.Errorf("sending a parcel: %w", err)
+	}
+	reply, err := receive(conn, kindAccept, kindDecline)
+	if err != nil {
+		return fmt.Errorf("waiting for the successor: %w", err)
+	}
+	if reply.kind == kindDecline {
+		return fmt.Errorf("%w: %q", ErrDeclined, reply.payload)
+	}
+	// commit is a single write of a few bytes to a drained socket, so it is
+	// either all there for the successor to read, or not at all.
+	if err := send(conn, message{kind: kindCommit}); err != nil {
+		return fmt.Errorf("committing a parcel: %w", err)
+	}
+	return nil
+}

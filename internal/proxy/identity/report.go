@@ -1,0 +1,96 @@
+package identity
+
+import (
+	"crypto/x509"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/ambientd/ambientd/internal/mesh/pki"
+)
+
+// Status is one element of the config dump's "certificates". It holds no key.
+type Status struct {
+	Identity  string       `json:"identity"`
+	State     string       `json:"state"`
+	CertChain []DumpedCert `json:"certChain"`
+	RootCerts []DumpedCert `json:"rootCerts"`
+}
+
+// DumpedCert is a certificate in the form that istioctl reads.
+type DumpedCert struct {
+	PEM            []byte    `json:"pem"`
+	SerialNumber   string    `json:"serialNumber"`
+	ValidFrom      time.Time `json:"validFrom"`
+	ExpirationTime time.Time `json:"expirationTime"`
+}
+
+// Dump lists every identity in use, sorted.
+func (s *Store) Dump() []Status {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	list := make([]Status, 0, len(s.entries))
+	for id, e := range s.entries {
+		status := Status{Identity: id, State: "Initializing", CertChain: []DumpedCert{}, RootCerts: []DumpedCert{}}
+		switch {
+		case e.cert.usableAt(s.now()):
+			status.State, status.CertChain, status.RootCerts = "Available", dumpCerts(e.cert.chain), dumpCerts(e.cert.RootCerts)
+		case e.err != nil:
+			status.State = "Unavailable: " + e.err.Error()
+		case e.cert != nil:
+			status.State = "Unavailable: expired"
+		}
+		list = append(list, status)
+	}
+	slices.SortFunc(list, func(a, b Status) int { return strings.Compare(a.Identity, b.Identity) })
+	return list
+}
+
+func dumpCerts(certs []*x509.Certificate) []DumpedCert {
+	dumped := make([]DumpedCert, len(certs))
+	for i, c := range certs {
+		dumped[i] = DumpedCert{pki.EncodeCertificates(c), c.SerialNumber.String(), c.NotBefore, c.NotAfter}
+	}
+	return dumped
+}
+
+func newFetchCounter() *prometheus.CounterVec {
+	return prometheus.NewCounterVec(prometheus.CounterOpts{
+		Name: "ambientd_certificate_fetches_total",
+		Help: "Attempts to get or renew a certificate.",
+	}, []string{"result"})
+}
+
+// collector computes the time left at each scrape, so a series goes with its identity.
+type collector struct {
+	store *Store
+}
+
+func timeLeftDesc() *prometheus.Desc {
+	return prometheus.NewDesc("ambientd_certificate_seconds_left",
+		"Time until an identity's certificate expires; 0 if it has no valid one.", []string{"identity"}, nil)
+}
+
+func (c collector) Describe(ch chan<- *prometheus.Desc) {
+	ch <- timeLeftDesc()
+	c.store.fetches.Describe(ch)
+}
+
+func (c collector) Collect(ch chan<- prometheus.Metric) {
+	left := map[string]float64{}
+	c.store.mu.RLock()
+	now := c.store.now()
+	for id, e := range c.store.entries {
+		if left[id] = 0; e.cert.usableAt(now) {
+			left[id] = e.cert.TLS.Leaf.NotAfter.Sub(now).Seconds()
+		}
+	}
+	c.store.mu.RUnlock()
+	desc := timeLeftDesc()
+	for id, seconds := range left {
+		ch <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, seconds, strings.ToValidUTF8(id, "?"))
+	}
+	c.store.fetches.Collect(ch)
+}

@@ -1,0 +1,207 @@
+package xdsclient
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"strings"
+	"sync"
+
+	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/xds"
+	"github.com/ambientd/ambientd/internal/mesh/xds/security"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
+)
+
+// maxRefusals is how many refused resources a NACK names.
+const maxRefusals = 20
+
+// session is one stream.
+type session struct {
+	*Client
+	sendMu sync.Mutex
+	stream grpc.ClientStream
+
+	answered bool
+	synced   bool // the server has accepted the list of held addresses
+	// unlisted holds, by type, the names that did not fit in the resume request. The server takes them
+	// for new and sends them again, so those that its first push leaves out were deleted meanwhile.
+	unlisted map[string]map[string]struct{}
+}
+
+func (s *session) run(ctx context.Context) error {
+	conn, err := s.conn.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	var adopting sync.WaitGroup
+	defer adopting.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	s.stream, err = discoveryv3.NewAggregatedDiscoveryServiceClient(conn).DeltaAggregatedResources(ctx, grpc.ForceCodecV2(newCodec()))
+	if err != nil {
+		return err
+	}
+	s.unlisted = map[string]map[string]struct{}{}
+	s.subscribe(xds.AuthorizationType, s.store.Snapshot().PolicyVersions())
+	s.subscribe(xds.AddressType, s.store.Snapshot().AddressVersions())
+
+	stopAdopting := func() {}
+	for {
+		var raw rawResponse
+		if err := s.stream.RecvMsg(&raw); err != nil {
+			return err
+		}
+		if !s.answered {
+			s.answered = true
+			s.log.Info("connected to the xDS server", "address", s.conn.Address)
+		}
+		resp, err := s.apply(&raw)
+		if err != nil {
+			return fmt.Errorf("malformed response: %w", err)
+		}
+		if resp.GetTypeUrl() == xds.TrustType {
+			stopAdopting()
+			stopAdopting = s.adopt(ctx, &adopting, resp.GetNonce())
+		}
+	}
+}
+
+// send ignores errors: a failed send ends the stream, and RecvMsg then has the reason.
+func (s *session) send(req *discoveryv3.DeltaDiscoveryRequest) {
+	s.sendMu.Lock()
+	defer s.sendMu.Unlock()
+	_ = s.stream.SendMsg(req)
+}
+
+func (s *session) subscribe(typeURL string, held iter.Seq2[string, string]) {
+	const entryOverhead = 9 // three tags and three lengths
+	listed, unlisted := map[string]string{}, map[string]struct{}{}
+	left := s.budget
+	for name, version := range held {
+		if left -= len(name) + len(version) + entryOverhead; left >= 0 {
+			listed[name] = version
+		} else {
+			unlisted[name] = struct{}{}
+		}
+	}
+	s.unlisted[typeURL] = unlisted
+	s.send(&discoveryv3.DeltaDiscoveryRequest{Node: s.node, TypeUrl: typeURL, InitialResourceVersions: listed})
+}
+
+// adopt acknowledges a generation of the CA once the certificates have reached it.
+func (s *session) adopt(ctx context.Context, wg *sync.WaitGroup, generation string) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	wg.Go(func() {
+		if s.trust == nil || s.trust.Adopt(ctx, s.conn.Address, generation) == nil {
+			s.send(&discoveryv3.DeltaDiscoveryRequest{TypeUrl: xds.TrustType, ResponseNonce: generation})
+		}
+	})
+	return cancel
+}
+
+// apply makes one response one change of the store, and answers it.
+func (s *session) apply(raw *rawResponse) (resp *discoveryv3.DeltaDiscoveryResponse, err error) {
+	var refusals []string
+	refused := 0
+	size := raw.data.Len()
+	held := s.store.Snapshot()
+	s.store.Update(func(tx *mesh.Tx) {
+		resp, err = raw.decode(func(r *discoveryv3.Resource, err error) {
+			if err == nil {
+				delete(s.unlisted[r.GetResource().GetTypeUrl()], r.GetName())
+				err = put(tx, held, r)
+			}
+			if err != nil {
+				if refused++; refused <= maxRefusals {
+					refusals = append(refusals, fmt.Sprintf("%.300s: %.300v", r.GetName(), err))
+				}
+			}
+		})
+		if err == nil {
+			s.remove(tx, resp)
+		}
+	})
+	typeURL := resp.GetTypeUrl()
+	if err != nil || typeURL != xds.AddressType && typeURL != xds.AuthorizationType {
+		return resp, err
+	}
+	s.messages.WithLabelValues(typeURL).Inc()
+	s.bytes.WithLabelValues(typeURL).Add(float64(size))
+
+	answer := &discoveryv3.DeltaDiscoveryRequest{TypeUrl: typeURL, ResponseNonce: resp.GetNonce()}
+	if refused > 0 {
+		if refused > maxRefusals {
+			refusals = append(refusals, fmt.Sprintf("and %d more", refused-maxRefusals))
+		}
+		reason := strings.ToValidUTF8(strings.Join(refusals, "; "), "?")
+		answer.ErrorDetail = status.New(codes.InvalidArgument, reason).Proto()
+		s.log.Warn("refused resources and applied the rest", "type", typeURL, "reason", reason)
+	}
+	s.send(answer)
+
+	s.synced = s.synced || typeURL == xds.AddressType
+	// One bad workload must not keep a node out of service. A policy that is missing could let traffic in.
+	if complete(resp) && (refused == 0 || typeURL == xds.AddressType) {
+		if delete(s.missing, typeURL); len(s.missing) == 0 {
+			s.markReady()
+		}
+	}
+	return resp, nil
+}
+
+// complete tells a whole push, or its last part, from an earlier part.
+// istiod's nonces are free text, so the suffix counts only in the form that control gives it.
+func complete(resp *discoveryv3.DeltaDiscoveryResponse) bool {
+	return resp.GetNonce() != resp.GetSystemVersionInfo()+xds.MoreSuffix
+}
+
+func put(tx *mesh.Tx, held *mesh.Snapshot, r *discoveryv3.Resource) error {
+	switch typeURL := r.GetResource().GetTypeUrl(); typeURL {
+	case xds.AddressType:
+		if held.HasAddress(r.GetName(), r.GetVersion()) {
+			return nil
+		}
+		var m workload.Address
+		if err := proto.Unmarshal(r.GetResource().GetValue(), &m); err != nil {
+			return err
+		}
+		return tx.PutAddress(r.GetVersion(), &m)
+	case xds.AuthorizationType:
+		var m security.Authorization
+		if err := proto.Unmarshal(r.GetResource().GetValue(), &m); err != nil {
+			return err
+		}
+		return tx.PutPolicy(r.GetVersion(), &m)
+	default:
+		return fmt.Errorf("unknown type %q", typeURL)
+	}
+}
+
+func (s *session) remove(tx *mesh.Tx, resp *discoveryv3.DeltaDiscoveryResponse) {
+	var remove func(name string)
+	switch resp.GetTypeUrl() {
+	case xds.AddressType:
+		remove = tx.RemoveAddress
+	case xds.AuthorizationType:
+		remove = tx.RemovePolicy
+	default:
+		return
+	}
+	for _, name := range resp.GetRemovedResources() {
+		remove(name)
+	}
+	if complete(resp) {
+		for name := range s.unlisted[resp.GetTypeUrl()] {
+			remove(name)
+		}
+		delete(s.unlisted, resp.GetTypeUrl())
+	}
+}
