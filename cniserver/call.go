@@ -10,6 +10,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/ambientd/ambientd/internal/sys/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -69,14 +70,16 @@ func (a *agent) askOnce(req request, timeout time.Duration) error {
 // of the agent.
 func (a *agent) insist(req request, timeout time.Duration) error {
 	deadline := time.Now().Add(timeout)
-	for pause := minRedial; ; pause = min(2*pause, maxRedial) {
+	redial := pace.Backoff{First: minRedial, Max: maxRedial}
+	for {
 		resp, err := a.ask(req, deadline)
 		if err == nil {
 			return resp.verdict()
 		}
-		if pause == minRedial {
+		if redial.IsReset() {
 			a.log.Info("waiting for the node agent", "error", err)
 		}
+		pause := redial.Next()
 		if time.Until(deadline) <= pause {
 			return types.NewError(types.ErrTryAgainLater,
 				fmt.Sprintf("no answer from the ambientd agent within %v; check its pod on this node, "+

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/sys/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -78,7 +79,7 @@ func NewClient(config ClientConfig) *Client {
 // Run stays connected to the agent until ctx ends, and then returns nil. The
 // handler is not called after that, and its pods are left as they are.
 func (c *Client) Run(ctx context.Context) error {
-	pause, logged := minRedial, false
+	redial := pace.Backoff{First: minRedial, Max: maxRedial}
 	for {
 		synced, err := c.connect(ctx)
 		if ctx.Err() != nil {
@@ -87,17 +88,12 @@ func (c *Client) Run(ctx context.Context) error {
 		}
 		c.setUnready(fmt.Errorf("not connected to the node agent: %w", err))
 		if synced {
-			pause, logged = minRedial, false
+			redial.Reset()
 		}
-		if !logged {
+		if redial.IsReset() {
 			c.config.Logger.Warn("not connected to the node agent; retrying", "path", c.config.Path, "error", err)
-			logged = true
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause):
-			pause = min(2*pause, maxRedial)
-		}
+		redial.Sleep(ctx)
 	}
 }
 

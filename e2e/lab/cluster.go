@@ -16,6 +16,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -115,7 +117,8 @@ func Await(ctx context.Context, what string, check func(context.Context) error) 
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
 	defer cancel()
 	var last error
-	for pause := 50 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
+	backoff := pace.Backoff{First: 50 * time.Millisecond, Max: 500 * time.Millisecond}
+	for {
 		err := check(ctx)
 		if err == nil {
 			return nil
@@ -123,10 +126,8 @@ func Await(ctx context.Context, what string, check func(context.Context) error) 
 		if last == nil || ctx.Err() == nil {
 			last = err
 		}
-		select {
-		case <-ctx.Done():
+		if !backoff.Sleep(ctx) {
 			return fmt.Errorf("gave up waiting for %s: %w", what, last)
-		case <-time.After(pause):
 		}
 	}
 }

@@ -19,14 +19,13 @@ const (
 
 // reconcile runs pass now and after each signal, and again with back-off while it fails.
 func reconcile(ctx context.Context, wake pace.Signal, pass func(context.Context) (ok bool)) {
-	backoff := passInterval
+	backoff := pace.Backoff{First: 2 * passInterval, Max: maxRetry}
 	for {
 		var retry <-chan time.Time
 		if pass(ctx) {
-			backoff = passInterval
+			backoff.Reset()
 		} else {
-			backoff = min(2*backoff, maxRetry)
-			retry = time.After(backoff)
+			retry = time.After(backoff.Next())
 		}
 		if !pace.Sleep(ctx, passInterval) {
 			return

@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -25,7 +26,7 @@ const (
 	// it counts as empty. An API server that is starting may not know it yet, and
 	// believing that would drop every policy.
 	definitionGrace = 30 * time.Second
-	maxRedial       = 4 * time.Second
+	maxRedial       = 6 * time.Second
 )
 
 // apiWatch feeds one informer.
@@ -103,7 +104,8 @@ func (w *apiWatch) awaitDefinition(ctx context.Context) error {
 // back off for up to a minute, and all that time no new pod could join the mesh.
 // Errors that the server itself sends are left to that slower back-off.
 func redial[T any](ctx context.Context, a *apiServer, call func() (T, error)) (T, error) {
-	for pause := maxRedial / 8; ; pause = min(2*pause, maxRedial) {
+	backoff := pace.Backoff{First: maxRedial / 8, Max: maxRedial, Jitter: 1.0 / 3}
+	for {
 		result, err := call()
 		if _, unreached := errors.AsType[*url.Error](err); !unreached || ctx.Err() != nil {
 			if err == nil && a.away.Swap(false) {
@@ -114,10 +116,8 @@ func redial[T any](ctx context.Context, a *apiServer, call func() (T, error)) (T
 		if !a.away.Swap(true) {
 			a.log.Warn("cannot reach the API server; keeping the last known state and retrying", "error", err)
 		}
-		select {
-		case <-ctx.Done():
+		if !backoff.Sleep(ctx) {
 			return result, ctx.Err()
-		case <-time.After(wait.Jitter(pause, 0.5)):
 		}
 	}
 }

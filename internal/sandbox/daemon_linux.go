@@ -90,11 +90,11 @@ func (d *daemon) restart(ctx context.Context, options RestartOptions) error {
 		if d.live() != nil || !next.running() {
 			next.end(true)
 		} else {
-			d.adopt(next, program, firstCrashDelay)
+			d.adopt(next, program, pace.Backoff{First: firstCrashDelay, Max: maxCrashDelay})
 		}
 		return err
 	}
-	d.adopt(next, program, firstCrashDelay)
+	d.adopt(next, program, pace.Backoff{First: firstCrashDelay, Max: maxCrashDelay})
 	old.end(false)
 	return nil
 }
@@ -144,8 +144,8 @@ func (d *daemon) start(program Program) (*instance, error) {
 	return &instance{process: p, host: h, own: program.Path == d.ownPath}, nil
 }
 
-// adopt makes i the current instance, and replaces it after delay if it crashes.
-func (d *daemon) adopt(i *instance, program Program, delay time.Duration) {
+// adopt makes i the current instance, and replaces it after a pause if it crashes.
+func (d *daemon) adopt(i *instance, program Program, restarts pace.Backoff) {
 	d.program = program
 	i.wanted.Store(true)
 	d.current.Store(i)
@@ -153,11 +153,10 @@ func (d *daemon) adopt(i *instance, program Program, delay time.Duration) {
 	d.s.tasks.Go(func() {
 		<-i.exited
 		if time.Since(started) > maxCrashDelay {
-			delay = firstCrashDelay
+			restarts.Reset()
 		}
-		for counted := false; pace.Sleep(d.s.ctx, delay); counted = true {
-			delay = min(2*delay, maxCrashDelay)
-			if d.revive(i, counted, delay) {
+		for counted := false; restarts.Sleep(d.s.ctx); counted = true {
+			if d.revive(i, counted, restarts) {
 				return
 			}
 		}
@@ -165,7 +164,7 @@ func (d *daemon) adopt(i *instance, program Program, delay time.Duration) {
 }
 
 // revive reports whether the ended instance needs no further attention.
-func (d *daemon) revive(ended *instance, counted bool, nextDelay time.Duration) bool {
+func (d *daemon) revive(ended *instance, counted bool, restarts pace.Backoff) bool {
 	d.changing.Lock()
 	defer d.changing.Unlock()
 	if !ended.wanted.Load() {
@@ -180,7 +179,7 @@ func (d *daemon) revive(ended *instance, counted bool, nextDelay time.Duration) 
 		d.s.log.Error("cannot start again", "part", d.name, "error", err)
 		return false
 	}
-	d.adopt(next, d.program, nextDelay)
+	d.adopt(next, d.program, restarts)
 	return true
 }
 

@@ -3,6 +3,8 @@ package cniinstall
 import (
 	"fmt"
 	"time"
+
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -38,7 +40,7 @@ func (c *conflict) wait(now time.Time) time.Duration {
 	if c.undone <= conflictAfter {
 		return 0
 	}
-	backoff := min(minBackoff<<min(c.undone-conflictAfter-1, 8), maxBackoff)
+	backoff := pace.Backoff{First: minBackoff, Max: maxBackoff}.Nth(c.undone - conflictAfter - 1)
 	return max(0, c.last.Add(backoff).Sub(now))
 }
 

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/mesh/pki"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const servingLifetime = 30 * 24 * time.Hour
@@ -53,15 +54,17 @@ func (s *Serving) TLSConfig() *tls.Config {
 func (s *Serving) Run(ctx context.Context) error {
 	var issuedBy *Bundle
 	var renewAt time.Time
-	for retry := time.Second; ; {
+	retry := pace.Backoff{First: time.Second, Max: time.Minute}
+	for {
 		wait := time.Second
 		bundle, changed := s.authority.Current()
 		if now := time.Now().Round(0); bundle != nil && (bundle != issuedBy || now.After(renewAt)) {
 			if err := s.issue(ctx); err == nil {
-				issuedBy, renewAt, retry = bundle, now.Add(s.cert.Load().Leaf.NotAfter.Sub(now)/2), time.Second
+				issuedBy, renewAt = bundle, now.Add(s.cert.Load().Leaf.NotAfter.Sub(now)/2)
+				retry.Reset()
 			} else if !errors.Is(err, context.Canceled) {
-				s.log.Error("cannot issue control's own certificate", "error", err, "retry", retry)
-				wait, retry = retry, min(2*retry, time.Minute)
+				wait = retry.Next()
+				s.log.Error("cannot issue control's own certificate", "error", err, "retry", wait)
 			}
 		}
 		select {

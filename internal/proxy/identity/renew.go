@@ -4,10 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -137,10 +138,9 @@ func (e *entry) backoffLimit(now time.Time) time.Duration {
 	return min(maxBackoff, max(e.cert.TLS.Leaf.NotAfter.Sub(now)/4, tick))
 }
 
-// backoff doubles from half a second up to limit, less up to a fifth so that proxies do not retry in step.
+// backoff is the pause after failures in a row to get a certificate.
 func backoff(failures int, limit time.Duration) time.Duration {
-	d := min(tick<<min(failures, 16), limit)
-	return d - rand.N(d/5)
+	return pace.Backoff{First: tick, Max: limit, Jitter: 0.2}.Nth(failures)
 }
 
 func (s *Store) sourceChanged() {

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/ambientd/ambientd/internal/mesh/pki"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -67,10 +68,8 @@ func (s *sdsSource) Run(ctx context.Context, changed func()) {
 		s.err = err
 		s.mu.Unlock()
 		s.log.Warn("SDS stream ended; reconnecting", "socket", s.socket, "error", err)
-		select {
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, backoff(failures, 10*time.Second)) {
 			return
-		case <-time.After(backoff(failures, 10*time.Second)):
 		}
 	}
 }

@@ -10,7 +10,6 @@ import (
 	"io"
 	"log/slog"
 	"maps"
-	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -24,6 +23,7 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/mesh/xds"
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -118,7 +118,7 @@ func (c *Client) Ready() <-chan struct{} { return c.ready }
 
 // Run keeps a stream open until ctx ends.
 func (c *Client) Run(ctx context.Context) error {
-	backoff := minBackoff
+	backoff := pace.Backoff{First: minBackoff, Max: maxBackoff, Jitter: 0.5}
 	for {
 		start := time.Now()
 		s := &session{Client: c}
@@ -127,21 +127,18 @@ func (c *Client) Run(ctx context.Context) error {
 			return nil
 		}
 		if s.answered && time.Since(start) > time.Second {
-			backoff = minBackoff
+			backoff.Reset()
 		}
 		if status.Code(err) == codes.ResourceExhausted && !s.synced {
 			c.budget /= 2 // the server may accept less than istiod's default
 		}
 		reason, level := classify(err, s.answered)
 		c.terminations.WithLabelValues(reason).Inc()
-		wait := backoff/2 + rand.N(backoff/2)
+		wait := backoff.Next()
 		c.log.Log(ctx, level, "xDS stream ended; serving the last known state", "address", c.conn.Address, "error", err, "retry", wait.Round(time.Millisecond))
-		select {
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, wait) {
 			return nil
-		case <-time.After(wait):
 		}
-		backoff = min(2*backoff, maxBackoff)
 	}
 }
 

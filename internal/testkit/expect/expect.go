@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // NoError wants err to be nil.
@@ -37,10 +39,11 @@ func Equal[T comparable](t testing.TB, what string, got, want T) {
 func Eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
 	deadline := time.Now().Add(2 * time.Minute)
-	for pause := time.Millisecond; !done(); pause = min(2*pause, 20*time.Millisecond) {
+	backoff := pace.Backoff{First: time.Millisecond, Max: 20 * time.Millisecond}
+	for !done() {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting: %s", what)
 		}
-		time.Sleep(pause)
+		time.Sleep(backoff.Next())
 	}
 }

@@ -24,6 +24,7 @@ import (
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/mesh/pki"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -102,7 +103,8 @@ func checkNames(r ca.Request) error {
 }
 
 func (s Signer) await(ctx context.Context, request *csr) ([]*x509.Certificate, error) {
-	for delay := 20 * time.Millisecond; ; delay = min(2*delay, time.Second) {
+	backoff := pace.Backoff{First: 20 * time.Millisecond, Max: time.Second}
+	for {
 		awaited := "approved"
 		for _, c := range request.Status.Conditions {
 			switch {
@@ -118,10 +120,8 @@ func (s Signer) await(ctx context.Context, request *csr) ([]*x509.Certificate, e
 		if len(request.Status.Certificate) > 0 {
 			return pki.ParseCertificates(request.Status.Certificate)
 		}
-		select {
-		case <-ctx.Done():
+		if !backoff.Sleep(ctx) {
 			return nil, fmt.Errorf("it was not %s in time: %w", awaited, ctx.Err())
-		case <-time.After(delay):
 		}
 		latest, err := kube.Get(ctx, s.Cluster, resource.CertificateSigningRequests, "", request.Name)
 		if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
