@@ -85,8 +85,10 @@ type Pod struct {
 	Membership membership.Decision `json:"membership"`
 	State      State               `json:"state"`
 	// Annotation is the value of the pod's Annotation in the API.
-	Annotation string   `json:"annotation,omitempty"`
-	Problems   []string `json:"problems,omitempty"`
+	Annotation string `json:"annotation,omitempty"`
+	// Problems are the messages of Faults.
+	Problems []string `json:"problems,omitempty"`
+	Faults   []Fault  `json:"faults,omitempty"`
 
 	// Netns is the network namespace that the agent holds, as in /proc/PID/ns/net.
 	Netns   string `json:"netns,omitempty"`
