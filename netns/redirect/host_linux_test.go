@@ -25,7 +25,7 @@ func (l *lab) newHost(c HostConfig) *Host {
 	return h
 }
 
-func (l *lab) enrol() {
+func (l *lab) enroll() {
 	l.startProxy()
 	l.apply(Config{IPv6: true, ProbeIPv4: DefaultProbeIPv4, ProbeIPv6: DefaultProbeIPv6})
 }
@@ -45,7 +45,7 @@ func (l *lab) syncs(h *Host, pods map[string][]netip.Addr, wantRepair bool) {
 
 func TestOnlyTheNodesOwnConnectionsSkipTheProxy(t *testing.T) {
 	eachBackend(t, func(l *lab) {
-		l.enrol()
+		l.enroll()
 		h := l.newHost(HostConfig{})
 		expect.NoError(l, h.Add("uid", podIPs))
 		l.probesPass()
@@ -67,7 +67,7 @@ func TestOnlyTheNodesOwnConnectionsSkipTheProxy(t *testing.T) {
 func TestLateDeleteSparesAnAddressesNextOwner(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, NFTables)
-	l.enrol()
+	l.enroll()
 	h := l.newHost(HostConfig{})
 	expect.NoError(t, errors.Join(h.Add("z-old", podIPs), h.Add("new", podIPs)))
 	l.syncs(h, map[string][]netip.Addr{"z-old": podIPs, "new": podIPs}, false)
@@ -88,7 +88,7 @@ func TestLateDeleteSparesAnAddressesNextOwner(t *testing.T) {
 func TestNewPodIsAddedEvenIfTheTableWasDeleted(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, NFTables)
-	l.enrol()
+	l.enroll()
 	h := l.newHost(HostConfig{})
 	l.syncs(h, nil, true)
 	expect.NoError(t, h.Add("uid", podIPs))
@@ -104,7 +104,7 @@ func TestNewPodIsAddedEvenIfTheTableWasDeleted(t *testing.T) {
 func TestHostRulesAreRepairedAndRunFirst(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, NFTables)
-	l.enrol()
+	l.enroll()
 	pods := map[string][]netip.Addr{"uid": podIPs}
 	for i := range 500 {
 		pods[fmt.Sprint("other", i)] = []netip.Addr{netip.AddrFrom4([4]byte{10, 4, byte(i >> 8), byte(i)})}
@@ -137,7 +137,7 @@ func TestIstiosHostRulesAreRemoved(t *testing.T) {
 	t.Parallel()
 	for _, flavour := range []string{"nft", "legacy"} {
 		l := newLab(t, NFTables)
-		l.enrol()
+		l.enroll()
 		run(t, l.node, "create istio-inpod-probes-v4 hash:ip comment\nadd istio-inpod-probes-v4 "+v4.pod+"\n", "ipset", "restore")
 		run(t, l.node, "table inet istio-ambient-nat { chain postrouting { type nat hook postrouting priority 100; }; }", "nft", "-f", "-")
 		run(t, l.node, `*nat
@@ -162,7 +162,7 @@ COMMIT
 func TestProbesTakeTheVethOfABranchENIPod(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, NFTables)
-	l.enrol()
+	l.enroll()
 	// As on AWS: the main table leads to the VPC, and whatever comes from the veth is sent there too.
 	const table = 101
 	nstest.Veth(t, nstest.End{NS: l.node, Name: "vpc", Addrs: []string{"10.3.0.1/24"}}, nstest.End{NS: newNS(t), Addrs: []string{"10.3.0.2/24"}})

@@ -92,7 +92,7 @@ func Run(ctx context.Context, options Options) (err error) {
 
 func (d *demo) show(ctx context.Context) error {
 	for _, step := range []func(context.Context) error{
-		d.showPods, d.showPlaintext, d.enrol, d.showTunnel, d.showIdentities, d.showEarlyConnection, d.showThroughput,
+		d.showPods, d.showPlaintext, d.enroll, d.showTunnel, d.showIdentities, d.showEarlyConnection, d.showThroughput,
 	} {
 		if err := step(ctx); err != nil {
 			return err
@@ -141,7 +141,7 @@ func (d *demo) showPlaintext(ctx context.Context) (err error) {
 	return errors.New("the request was not seen on the wire")
 }
 
-func (d *demo) enrol(ctx context.Context) error {
+func (d *demo) enroll(ctx context.Context) error {
 	d.heading("Label the namespace")
 	path := filepath.Join(d.manifests, "namespace.yaml")
 	manifest, err := os.ReadFile(path)
