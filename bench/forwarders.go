@@ -63,10 +63,7 @@ func startRelay(ctx context.Context, t *testbed, pod string, routes []route) (in
 func startHAProxy(ctx context.Context, t *testbed, pod string, routes []route) (int, error) {
 	rootFile, pairFile := filepath.Join(t.dir, "root.pem"), filepath.Join(t.dir, "pair.pem")
 	if _, err := os.Stat(pairFile); err != nil {
-		root, pair, err := newCertificates()
-		if err != nil {
-			return 0, err
-		}
+		root, pair := newCertificates()
 		for file, content := range map[string][]byte{rootFile: root, pairFile: pair} {
 			if err := os.WriteFile(file, content, 0o600); err != nil {
 				return 0, err

@@ -38,10 +38,7 @@ func scaleSection(o *options) section {
 // runScale points one proxy at an xDS server of the benchmark's own, since a
 // sandbox would make a network namespace for every pod.
 func runScale(ctx context.Context, t *testbed) (readings, error) {
-	root, pair, err := newCertificates()
-	if err != nil {
-		return nil, err
-	}
+	root, pair := newCertificates()
 	certificate, err := tls.X509KeyPair(pair, pair)
 	if err != nil {
 		return nil, err

@@ -8,11 +8,11 @@ import (
 	"net"
 
 	"github.com/ambientd/ambientd/hbone"
-	"github.com/ambientd/ambientd/internal/testkit/testcert"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 )
 
 func Example() {
-	ca := testcert.New()
+	ca := certificates.NewRoot("root")
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		log.Fatal(err)

@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/hbone"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
-	"github.com/ambientd/ambientd/internal/testkit/testcert"
 )
 
 const (
@@ -26,7 +26,7 @@ const (
 	authority = "app:80"
 )
 
-var ca = testcert.New()
+var ca = certificates.NewRoot("root")
 
 type countingListener struct {
 	net.Listener

@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/hbone"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
-	"github.com/ambientd/ambientd/internal/testkit/testcert"
 )
 
 func TestConcurrentStreamsShareATunnelAndArriveIntact(t *testing.T) {
@@ -195,23 +195,23 @@ func TestALostTunnelResetsItsStreams(t *testing.T) {
 }
 
 func TestPeersWithoutAGoodCertificateGetNoStream(t *testing.T) {
-	stranger := testcert.New()
-	for name, certificates := range map[string][]tls.Certificate{
-		"wrong root": {stranger.Issue(clientID, time.Hour)},
-		"expired":    {ca.Issue(clientID, -time.Hour)},
+	stranger := certificates.NewRoot("root")
+	for name, certs := range map[string][]tls.Certificate{
+		"wrong root": {stranger.Pair(clientID, time.Hour)},
+		"expired":    {ca.Pair(clientID, -time.Hour)},
 		"none":       nil,
 	} {
 		t.Run(name, func(t *testing.T) {
 			refuse := func(*hbone.Request) { t.Error("a request got through") }
 			bad := dialer(t, hbone.Options{})
-			bad.TLS.Certificates = certificates
+			bad.TLS.Certificates = certs
 			_, err := bad.Dial(t.Context(), serve(t, hbone.Server{Handler: refuse}).addr(), authority, nil)
 			if _, ok := errors.AsType[tls.AlertError](err); !ok {
 				t.Errorf("as client: %v, want the server's alert", err)
 			}
 
 			config := ca.Config(serverID)
-			config.Certificates = certificates
+			config.Certificates = certs
 			server := serve(t, hbone.Server{TLS: config, Handler: refuse})
 			if _, err := dialer(t, hbone.Options{}).Dial(t.Context(), server.addr(), authority, nil); err == nil {
 				t.Error("as server: it was accepted")

@@ -24,8 +24,8 @@ import (
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/xdsclient"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 const (
@@ -43,10 +43,10 @@ type bed struct {
 
 func newBed(t *testing.T) *bed {
 	b := &bed{Cluster: lab.New(t, lab.Options{APIOnly: true}), t: t, kubeconfig: filepath.Join(t.TempDir(), "kubeconfig")}
-	config := catest.Must(clientcmd.LoadFromFile(b.Kubeconfig))
+	config := expect.Must(clientcmd.LoadFromFile(b.Kubeconfig))
 	b.must(clientcmd.ResolveLocalPaths(config))
 	for _, c := range config.Clusters {
-		server := catest.Must(url.Parse(c.Server))
+		server := expect.Must(url.Parse(c.Server))
 		c.Server, c.TLSServerName = "https://"+b.forward(server.Host), server.Hostname()
 	}
 	b.must(clientcmd.WriteToFile(*config, b.kubeconfig))
@@ -66,7 +66,7 @@ func (b *bed) must(err error) {
 
 // forward returns a loopback address that leads to one in the cluster's network.
 func (b *bed) forward(address string) string {
-	lis := catest.Must(net.Listen("tcp", "127.0.0.1:0"))
+	lis := expect.Must(net.Listen("tcp", "127.0.0.1:0"))
 	b.t.Cleanup(func() { lis.Close() })
 	relay := func(to, from net.Conn) {
 		_, _ = io.Copy(to, from)
@@ -92,31 +92,31 @@ func (b *bed) forward(address string) string {
 
 func (b *bed) pod(namespace, account, node string) *corev1.Pod {
 	pods := b.Client.CoreV1().Pods(namespace)
-	pod := catest.Must(pods.Create(b.t.Context(), &corev1.Pod{
+	pod := expect.Must(pods.Create(b.t.Context(), &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{GenerateName: account + "-"},
 		Spec:       corev1.PodSpec{NodeName: node, ServiceAccountName: account, Containers: []corev1.Container{{Name: "c", Image: "none"}}},
 	}, metav1.CreateOptions{}))
 	pod.Status = corev1.PodStatus{Phase: corev1.PodRunning, PodIP: map[string]string{"web": "10.0.0.1", "db": "10.0.0.2", "ztunnel": "10.0.0.3"}[account]}
-	return catest.Must(pods.UpdateStatus(b.t.Context(), pod, metav1.UpdateOptions{}))
+	return expect.Must(pods.UpdateStatus(b.t.Context(), pod, metav1.UpdateOptions{}))
 }
 
 func (b *bed) proxyToken(audience string) string {
-	return catest.Must(b.PodToken(b.t.Context(), b.pod(system, "ztunnel", "n1"), audience))
+	return expect.Must(b.PodToken(b.t.Context(), b.pod(system, "ztunnel", "n1"), audience))
 }
 
 func (b *bed) client() *kube.Client {
-	return catest.Must(kube.New(kube.Config{Kubeconfig: b.kubeconfig}))
+	return expect.Must(kube.New(kube.Config{Kubeconfig: b.kubeconfig}))
 }
 
 // replica starts one replica of control's TLS port, as the leader.
 func (b *bed) replica(o control.CAOptions) (*control.CAServer, controlconn.Options) {
 	o.Cluster, o.Log = b.client(), slog.New(slog.NewTextHandler(b.t.Output(), nil))
 	o.RunsOn = func(node, _, account string) bool { return node == "n1" && account == "web" }
-	server, lis := catest.Must(control.NewCAServer(o)), catest.Must(net.Listen("tcp", "127.0.0.1:0"))
+	server, lis := expect.Must(control.NewCAServer(o)), expect.Must(net.Listen("tcp", "127.0.0.1:0"))
 	server.XDS().MarkSynced()
-	catest.Start(b.t, o.Cluster.Run)
-	catest.Start(b.t, server.Lead)
-	catest.Start(b.t, func(ctx context.Context) error { return server.Run(ctx, lis) })
+	setup.Start(b.t, o.Cluster.Run)
+	setup.Start(b.t, server.Lead)
+	setup.Start(b.t, func(ctx context.Context) error { return server.Run(ctx, lis) })
 	expect.Eventually(b.t, "control", server.Ready)
 	roots, _ := server.Roots()
 	return server, controlconn.Options{Address: lis.Addr().String(), AltHostname: "localhost", RootCA: string(roots), ClusterID: "Kubernetes"}
@@ -132,10 +132,10 @@ type proxy struct {
 // proxy starts a node proxy's two clients.
 func (b *bed) proxy(conn controlconn.Options, token string) proxy {
 	conn.Token = token
-	p := proxy{Store: catest.Must(identity.New(identity.Options{CA: conn, Shared: true})), t: b.t, mesh: mesh.NewStore()}
-	p.xds = catest.Must(xdsclient.New(xdsclient.Options{Conn: conn, PodName: "p", PodNamespace: system, InstanceIP: "10.0.0.3", NodeName: "n1", Trust: p.Store}, p.mesh))
-	catest.Start(b.t, p.Run)
-	catest.Start(b.t, p.xds.Run)
+	p := proxy{Store: expect.Must(identity.New(identity.Options{CA: conn, Shared: true})), t: b.t, mesh: mesh.NewStore()}
+	p.xds = expect.Must(xdsclient.New(xdsclient.Options{Conn: conn, PodName: "p", PodNamespace: system, InstanceIP: "10.0.0.3", NodeName: "n1", Trust: p.Store}, p.mesh))
+	setup.Start(b.t, p.Run)
+	setup.Start(b.t, p.xds.Run)
 	return p
 }
 

@@ -25,8 +25,9 @@ import (
 	"github.com/ambientd/ambientd/internal/control/ca/kubeca"
 	"github.com/ambientd/ambientd/internal/mesh/pki"
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 func TestCA(t *testing.T) {
@@ -45,11 +46,11 @@ func tokensAreReviewed(b *bed) {
 	b.proxy(conn, b.proxyToken("another")).refused(webID, "audience")
 	b.proxy(conn, "not-a-token").refused(webID, "the API server refused it")
 
-	app := catest.Must(b.PodToken(b.t.Context(), b.pod("shop", "db", "n1"), "istio-ca"))
+	app := expect.Must(b.PodToken(b.t.Context(), b.pod("shop", "db", "n1"), "istio-ca"))
 	b.proxy(conn, app).refused(webID, "trusted-node-accounts")
 
 	gone := b.pod(system, "ztunnel", "n1")
-	token := catest.Must(b.PodToken(b.t.Context(), gone, "istio-ca"))
+	token := expect.Must(b.PodToken(b.t.Context(), gone, "istio-ca"))
 	b.must(b.Client.CoreV1().Pods(system).Delete(b.t.Context(), gone.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}))
 	expect.Eventually(b.t, "the API server to notice", func() bool {
 		_, err := kubeca.TokenReviewer{Cluster: b.client(), Audiences: []string{"istio-ca"}}.Verify(b.t.Context(), token)
@@ -77,7 +78,7 @@ func replicasShareARoot(b *bed) {
 	b.must(err)
 	_, err = two.VerifyClient(two.Lookup(webID), []*x509.Certificate{old.TLS.Leaf})
 	expect.Error(b.t, err, "unknown authority")
-	expect.Eventually(b.t, "the reports to go", func() bool { return len(catest.Must(store.Reports(ctx))) == 0 })
+	expect.Eventually(b.t, "the reports to go", func() bool { return len(expect.Must(store.Reports(ctx))) == 0 })
 }
 
 func deletedRootIsNotReplaced(b *bed) {
@@ -85,7 +86,7 @@ func deletedRootIsNotReplaced(b *bed) {
 	b.t.Run("with a replica running", func(t *testing.T) {
 		b := b.on(t)
 		_, conn := b.replica(control.CAOptions{})
-		catest.Must(b.Client.CoreV1().ConfigMaps(system).Create(ctx, &corev1.ConfigMap{
+		expect.Must(b.Client.CoreV1().ConfigMaps(system).Create(ctx, &corev1.ConfigMap{
 			ObjectMeta: metav1.ObjectMeta{Name: kubeca.RootsConfigMap}, Data: map[string]string{ca.RootsFile: conn.RootCA},
 		}, metav1.CreateOptions{}))
 		b.must(secrets.Delete(ctx, kubeca.SelfMadeSecret, metav1.DeleteOptions{}))
@@ -95,15 +96,15 @@ func deletedRootIsNotReplaced(b *bed) {
 	})
 
 	b.must(secrets.Delete(ctx, kubeca.SelfMadeSecret, metav1.DeleteOptions{}))
-	log := catest.Must(os.Create(filepath.Join(b.t.TempDir(), "log")))
+	log := expect.Must(os.Create(filepath.Join(b.t.TempDir(), "log")))
 	defer log.Close()
-	stop := catest.Start(b.t, catest.Must(control.NewCAServer(control.CAOptions{Cluster: b.client(), Log: slog.New(slog.NewTextHandler(log, nil))})).Lead)
+	stop := setup.Start(b.t, expect.Must(control.NewCAServer(control.CAOptions{Cluster: b.client(), Log: slog.New(slog.NewTextHandler(log, nil))})).Lead)
 	defer stop()
 	exists := func() bool {
 		_, err := secrets.Get(ctx, kubeca.SelfMadeSecret, metav1.GetOptions{})
 		return err == nil
 	}
-	expect.Eventually(b.t, "a refusal", func() bool { return strings.Contains(string(catest.Must(os.ReadFile(log.Name()))), "would split") })
+	expect.Eventually(b.t, "a refusal", func() bool { return strings.Contains(string(expect.Must(os.ReadFile(log.Name()))), "would split") })
 	if exists() {
 		b.t.Error("a root was made although the mesh trusts another")
 	}
@@ -114,9 +115,9 @@ func deletedRootIsNotReplaced(b *bed) {
 const signerName = "example.com/mesh"
 
 // runSigner is the user's approver and signer. It issues for five minutes, whatever is asked.
-func runSigner(b *bed, issuer *catest.Cert, verdict *atomic.Value) {
-	requests, bundle := b.Client.CertificatesV1().CertificateSigningRequests(), catest.Must(ca.ParseBundle(issuer.Files()))
-	catest.Start(b.t, func(ctx context.Context) error {
+func runSigner(b *bed, issuer *certificates.Cert, verdict *atomic.Value) {
+	requests, bundle := b.Client.CertificatesV1().CertificateSigningRequests(), expect.Must(ca.ParseBundle(issuer.Files()))
+	setup.Start(b.t, func(ctx context.Context) error {
 		for ; ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
 			list, err := requests.List(ctx, metav1.ListOptions{})
 			if err != nil {
@@ -138,8 +139,8 @@ func runSigner(b *bed, issuer *catest.Cert, verdict *atomic.Value) {
 					decide(certificatesv1.CertificateFailed)
 					_, _ = requests.UpdateStatus(ctx, &r, metav1.UpdateOptions{})
 				case conditions == 1 && (v == "approve" || v == "sign only") && r.Status.Certificate == nil:
-					csr := catest.Must(ca.ParseCSR(r.Spec.Request))
-					chain := catest.Must(bundle.Sign(ca.Request{CSR: csr, URIs: csr.URIs, DNSNames: csr.DNSNames, TTL: 5 * time.Minute}))
+					csr := expect.Must(ca.ParseCSR(r.Spec.Request))
+					chain := expect.Must(bundle.Sign(ca.Request{CSR: csr, URIs: csr.URIs, DNSNames: csr.DNSNames, TTL: 5 * time.Minute}))
 					r.Status.Certificate = pki.EncodeCertificates(chain...)
 					_, _ = requests.UpdateStatus(ctx, &r, metav1.UpdateOptions{})
 				}
@@ -150,19 +151,19 @@ func runSigner(b *bed, issuer *catest.Cert, verdict *atomic.Value) {
 }
 
 func outsideSignerIssues(b *bed) {
-	issuer := catest.NewRoot("corporate").Intermediate("mesh")
+	issuer := certificates.NewRoot("corporate").Intermediate("mesh")
 	var verdict atomic.Value
 	verdict.Store("sign only")
 	runSigner(b, issuer, &verdict)
 
-	roots := filepath.Join(catest.WriteFiles(b.t, b.t.TempDir(), issuer.Files()), ca.RootsFile)
+	roots := filepath.Join(setup.WriteFiles(b.t, b.t.TempDir(), issuer.Files()), ca.RootsFile)
 	_, conn := b.replica(control.CAOptions{SignerName: signerName, SignerRoots: roots, SignerApprove: true})
 	cert := b.proxy(conn, b.proxyToken("istio-ca")).hold(webID)
 	if len(cert.TLS.Certificate) != 2 || time.Until(cert.TLS.Leaf.NotAfter) > 5*time.Minute {
 		b.t.Errorf("got %d certificates, valid until %v", len(cert.TLS.Certificate), cert.TLS.Leaf.NotAfter)
 	}
 
-	uris := []*url.URL{catest.Must(url.Parse(webID))}
+	uris := []*url.URL{expect.Must(url.Parse(webID))}
 	for _, c := range []struct {
 		verdict, want string
 		timeout       time.Duration
@@ -178,11 +179,11 @@ func outsideSignerIssues(b *bed) {
 		verdict.Store(c.verdict)
 		_, csr, _ := pki.NewRequest(&x509.CertificateRequest{URIs: uris, DNSNames: c.dnsNames})
 		signer := kubeca.Signer{Cluster: b.client(), Name: signerName, Timeout: c.timeout, Log: slog.Default()}
-		_, err := signer.Sign(b.t.Context(), ca.Request{CSR: catest.Must(ca.ParseCSR(csr)), URIs: uris, TTL: time.Minute})
+		_, err := signer.Sign(b.t.Context(), ca.Request{CSR: expect.Must(ca.ParseCSR(csr)), URIs: uris, TTL: time.Minute})
 		expect.Error(b.t, err, c.want)
 	}
 	expect.Eventually(b.t, "every request to be deleted", func() bool {
-		return len(catest.Must(b.Client.CertificatesV1().CertificateSigningRequests().List(b.t.Context(), metav1.ListOptions{})).Items) == 0
+		return len(expect.Must(b.Client.CertificatesV1().CertificateSigningRequests().List(b.t.Context(), metav1.ListOptions{})).Items) == 0
 	})
 }
 

@@ -18,8 +18,9 @@ import (
 
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/internal/sandbox"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 func TestMain(m *testing.M) { harness.Main(m) }
@@ -55,8 +56,8 @@ func TestPanelsHaveDataAndEachAlertFiresOnlyForItsFault(t *testing.T) {
 		t.Skip("prometheus is not on PATH")
 	}
 	targets, rules, queries := renderChart(t)
-	root := catest.NewRoot("corporate")
-	caDir := catest.WriteFiles(t, t.TempDir(), root.Intermediate("mesh").Files())
+	root := certificates.NewRoot("corporate")
+	caDir := setup.WriteFiles(t, t.TempDir(), root.Intermediate("mesh").Files())
 	m := harness.Up(t, harness.Options{
 		Manifests: harness.Namespace("shop", true) + harness.Pod("shop/web", "node-1") + harness.Pod("shop/db", "node-1") +
 			harness.Pod("late/web", "node-1") + harness.Pod("late/db", "node-1") + harness.Pod("late/clash", "node-1"),
@@ -88,7 +89,7 @@ func TestPanelsHaveDataAndEachAlertFiresOnlyForItsFault(t *testing.T) {
 	m.Listen("late/clash", 15001)
 	m.Write("late.yaml", harness.Namespace("late", true))
 	m.Write("first.yaml", httpPolicy("first"))
-	catest.WriteFiles(t, caDir, root.Issue(&x509.Certificate{
+	setup.WriteFiles(t, caDir, root.Issue(&x509.Certificate{
 		IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(7 * 24 * time.Hour),
 	}).Files())

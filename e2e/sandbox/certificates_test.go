@@ -22,8 +22,9 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh/pki"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/sandbox"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 var certificateMesh = harness.Namespace("shop", true) + harness.Pod("shop/web", "node-1") + harness.Pod("shop/db", "node-2") +
@@ -35,7 +36,7 @@ const handshakeEachTime = "POOL_MAX_STREAMS_PER_CONNECTION=1"
 // keepCalling uses one long connection and many short ones until stop, and fails the test if any of them fails.
 func keepCalling(t *testing.T, m *harness.Mesh, from, address string) (stop func()) {
 	held := m.Dial(from, address)
-	return catest.Start(t, func(ctx context.Context) error {
+	return setup.Start(t, func(ctx context.Context) error {
 		for calls := 1; ; calls++ {
 			if err := errors.Join(harness.Exchange(held, 1, 64), m.Ping(from, address)); err != nil {
 				return fmt.Errorf("call %d from %s: %w", calls, from, err)
@@ -59,7 +60,7 @@ func dumpedCertificate(t *testing.T, m *harness.Mesh, target, account string) (l
 		}
 		for _, c := range dump.Certificates {
 			if strings.HasSuffix(c.Identity, "/ns/shop/sa/"+account) && len(c.CertChain) > 0 {
-				leaf = catest.Must(pki.ParseCertificates(c.CertChain[0].PEM))[0]
+				leaf = expect.Must(pki.ParseCertificates(c.CertChain[0].PEM))[0]
 				for _, root := range c.RootCerts {
 					roots += root.SerialNumber + " "
 				}
@@ -73,10 +74,10 @@ func dumpedCertificate(t *testing.T, m *harness.Mesh, target, account string) (l
 
 // visitor signs a certificate with the CA as it is now.
 func visitor(m *harness.Mesh) tls.Certificate {
-	bundle := catest.Must(ca.ParseBundle(catest.Must(ca.StateDir(m.Info().ClusterState).Load())))
+	bundle := expect.Must(ca.ParseBundle(expect.Must(ca.StateDir(m.Info().ClusterState).Load())))
 	key, csr, _ := pki.NewRequest(&x509.CertificateRequest{})
 	id := pki.ID{TrustDomain: "cluster.local", Namespace: "outside", ServiceAccount: "visitor"}
-	chain := catest.Must(bundle.Sign(ca.Request{CSR: catest.Must(ca.ParseCSR(csr)), URIs: []*url.URL{id.URL()}, TTL: time.Hour}))
+	chain := expect.Must(bundle.Sign(ca.Request{CSR: expect.Must(ca.ParseCSR(csr)), URIs: []*url.URL{id.URL()}, TTL: time.Hour}))
 	return tls.Certificate{Certificate: [][]byte{chain[0].Raw}, PrivateKey: key}
 }
 
@@ -105,7 +106,7 @@ func checkRotation(t *testing.T, m *harness.Mesh, rotate func()) {
 	stopOut()
 	stopBack()
 
-	roots := catest.Must(pki.ParseCertificates(catest.Must(os.ReadFile(filepath.Join(m.Info().ClusterState, ca.RootsFile)))))
+	roots := expect.Must(pki.ParseCertificates(expect.Must(os.ReadFile(filepath.Join(m.Info().ClusterState, ca.RootsFile)))))
 	for target, account := range map[string]string{"proxy/node-1": "web", "proxy/node-2": "db"} {
 		leaf, held := dumpedCertificate(t, m, target, account)
 		if len(roots) != 1 || held != roots[0].SerialNumber.String()+" " || leaf.CheckSignatureFrom(roots[0]) != nil {
@@ -138,7 +139,7 @@ func TestRootRotationWaitsForZtunnelToRenew(t *testing.T) {
 	ztunnel := harness.Ztunnel(t)
 	m := harness.Up(t, harness.Options{Manifests: certificateMesh, Proxy: sandbox.Program{Env: []string{handshakeEachTime}}})
 	// Its root for control never changes, as if kubelet were slow to update the mount.
-	root := string(catest.Must(os.ReadFile(filepath.Join(m.Info().ClusterState, ca.RootsFile))))
+	root := string(expect.Must(os.ReadFile(filepath.Join(m.Info().ClusterState, ca.RootsFile))))
 	ztunnel.Env = []string{"SECRET_TTL=20s", handshakeEachTime, "CA_ROOT_CA=" + root, "XDS_ROOT_CA=" + root}
 	m.Restart(sandbox.Proxy, sandbox.RestartOptions{Node: "node-2", Kill: true, Program: &ztunnel})
 	checkRotation(t, m, func() {
@@ -150,10 +151,10 @@ func TestRootRotationWaitsForZtunnelToRenew(t *testing.T) {
 
 func TestRevokedPeerIsCutOffAndGetsANewCertificate(t *testing.T) {
 	t.Parallel()
-	issuer, lists := catest.NewRoot("corporate").Intermediate("mesh"), t.TempDir()
+	issuer, lists := certificates.NewRoot("corporate").Intermediate("mesh"), t.TempDir()
 	m := harness.Up(t, harness.Options{
 		Manifests: certificateMesh,
-		Control:   sandbox.Program{Args: []string{"--cacerts", catest.WriteFiles(t, t.TempDir(), issuer.Files())}},
+		Control:   sandbox.Program{Args: []string{"--cacerts", setup.WriteFiles(t, t.TempDir(), issuer.Files())}},
 		Proxy:     sandbox.Program{Env: []string{"CRL_PATH=" + filepath.Join(lists, "crl.pem")}},
 	})
 	m.Echo("shop/db", 8080)
@@ -163,7 +164,7 @@ func TestRevokedPeerIsCutOffAndGetsANewCertificate(t *testing.T) {
 	expect.NoError(t, visit(m, guest.TLS()))
 
 	web, _ := dumpedCertificate(t, m, "proxy/node-1", "web")
-	catest.WriteFiles(t, lists, map[string][]byte{"crl.pem": issuer.Revoke(web, guest.Chain[0])})
+	setup.WriteFiles(t, lists, map[string][]byte{"crl.pem": issuer.Revoke(web, guest.Chain[0])})
 	m.Eventually("the open connection to close", func() error {
 		if harness.Exchange(held, 1, 64) == nil {
 			return errors.New("it still works")

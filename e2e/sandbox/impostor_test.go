@@ -2,15 +2,8 @@ package sandbox_test
 
 import (
 	"context"
-	"crypto"
-	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
-	"crypto/x509/pkix"
 	"io"
-	"net/url"
-	"os"
-	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -18,90 +11,33 @@ import (
 
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/hbone"
-	"github.com/ambientd/ambientd/internal/control/ca"
-	"github.com/ambientd/ambientd/internal/mesh/pki"
 	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
-
-// testRoot is a CA that the test holds the key of.
-type testRoot struct {
-	cert *x509.Certificate
-	key  crypto.Signer
-}
-
-func newTestRoot(t *testing.T) testRoot {
-	return testRoot{}.sign(t, &x509.Certificate{
-		Subject: pkix.Name{Organization: []string{"test"}}, NotAfter: time.Now().AddDate(1, 0, 0),
-		IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
-	})
-}
-
-// sign certifies a new key. The zero testRoot makes it sign itself.
-func (r testRoot) sign(t *testing.T, template *x509.Certificate) testRoot {
-	key, err := pki.NewKey()
-	if err != nil {
-		t.Fatal(err)
-	}
-	if r.cert == nil {
-		r = testRoot{template, key}
-	}
-	template.NotBefore = time.Now().Add(-48 * time.Hour)
-	der, err := x509.CreateCertificate(rand.Reader, template, r.cert, key.Public(), r.key)
-	if err != nil {
-		t.Fatal(err)
-	}
-	cert, err := x509.ParseCertificate(der)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return testRoot{cert, key}
-}
-
-func (r testRoot) issue(t *testing.T, trustDomain, account string, remaining time.Duration) tls.Certificate {
-	leaf := r.sign(t, &x509.Certificate{
-		URIs:     []*url.URL{{Scheme: "spiffe", Host: trustDomain, Path: "/ns/peers/sa/" + account}},
-		NotAfter: time.Now().Add(remaining), KeyUsage: x509.KeyUsageDigitalSignature,
-		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
-	})
-	return tls.Certificate{Certificate: [][]byte{leaf.cert.Raw}, PrivateKey: leaf.key}
-}
-
-// control returns the settings that make the mesh's certificates come from r.
-func (r testRoot) control(t *testing.T) sandbox.Program {
-	key, err := pki.EncodeKey(r.key)
-	if err != nil {
-		t.Fatal(err)
-	}
-	dir, cert := t.TempDir(), pki.EncodeCertificates(r.cert)
-	for name, content := range map[string][]byte{ca.CertFile: cert, ca.KeyFile: key, ca.ChainFile: cert, ca.RootsFile: cert} {
-		if err := os.WriteFile(filepath.Join(dir, name), content, 0o600); err != nil {
-			t.Fatal(err)
-		}
-	}
-	return sandbox.Program{Args: []string{"--cacerts", dir}}
-}
 
 func TestOnlyAPeerWithTheRightCertificateGetsBytesThrough(t *testing.T) {
 	t.Parallel()
-	root, foreign := newTestRoot(t), newTestRoot(t)
+	root, foreign := certificates.NewRoot("root"), certificates.NewRoot("root")
 	// Each case has a pod of its own, which claims to speak HBONE by itself.
 	peers := []struct {
 		pod                string
 		certificate        tls.Certificate
 		asClient, asServer bool
 	}{
-		{"genuine", root.issue(t, "cluster.local", "genuine", time.Hour), true, true},
-		{"wrong-root", foreign.issue(t, "cluster.local", "wrong-root", time.Hour), false, false},
-		{"wrong-account", root.issue(t, "cluster.local", "genuine", time.Hour), true, false},
-		{"wrong-trust-domain", root.issue(t, "elsewhere.test", "wrong-trust-domain", time.Hour), false, false},
-		{"expired", root.issue(t, "cluster.local", "expired", -time.Hour), false, false},
+		{"genuine", root.Pair("spiffe://cluster.local/ns/peers/sa/genuine", time.Hour), true, true},
+		{"wrong-root", foreign.Pair("spiffe://cluster.local/ns/peers/sa/wrong-root", time.Hour), false, false},
+		{"wrong-account", root.Pair("spiffe://cluster.local/ns/peers/sa/genuine", time.Hour), true, false},
+		{"wrong-trust-domain", root.Pair("spiffe://elsewhere.test/ns/peers/sa/wrong-trust-domain", time.Hour), false, false},
+		{"expired", root.Pair("spiffe://cluster.local/ns/peers/sa/expired", -time.Hour), false, false},
 		{"no-certificate", tls.Certificate{}, false, false},
 	}
 	manifests := harness.Pod("shop/db", "node-1", harness.Ambient)
 	for _, peer := range peers {
 		manifests += harness.Pod("peers/"+peer.pod, "node-1", "networking.istio.io/tunnel=http")
 	}
-	m := harness.Up(t, harness.Options{Manifests: manifests, Control: root.control(t)})
+	control := sandbox.Program{Args: []string{"--cacerts", setup.WriteFiles(t, t.TempDir(), root.Files())}}
+	m := harness.Up(t, harness.Options{Manifests: manifests, Control: control})
 	db := m.Echo("shop/db", echoPort)
 
 	for _, peer := range peers {

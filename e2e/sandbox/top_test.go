@@ -16,7 +16,7 @@ import (
 
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/internal/ctl/traffic"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 func unexpectedOutput(r harness.Result) error {
@@ -68,7 +68,7 @@ func TestTopShowsTheRatesOfOpenConnectionsInTheirDirection(t *testing.T) {
 		m.Serve(server, 7000, func(conn *net.TCPConn) { _, _ = io.Copy(io.Discard, conn) })
 		conn := m.Dial("shop/web", m.Addr(server, 7000))
 		m.Eventually("a rate towards "+server, func() error {
-			stop := catest.Start(t, func(ctx context.Context) error {
+			stop := setup.Start(t, func(ctx context.Context) error {
 				for ; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
 					if _, err := conn.Write(make([]byte, 1000)); err != nil {
 						return err

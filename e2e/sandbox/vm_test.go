@@ -19,8 +19,8 @@ import (
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/internal/control/authn"
 	"github.com/ambientd/ambientd/internal/sandbox"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 // A node is a machine that control knows no workload for, so one plays the VM.
@@ -41,14 +41,14 @@ const (
 
 // startVM runs the proxy on the machine, as its systemd unit would.
 func startVM(t *testing.T, m *harness.Mesh, bundle string) (stop func(syscall.Signal)) {
-	log := catest.Must(os.CreateTemp(filepath.Join(m.Sandbox.StateDir(), "logs"), "vm-*.log"))
+	log := expect.Must(os.CreateTemp(filepath.Join(m.Sandbox.StateDir(), "logs"), "vm-*.log"))
 	defer log.Close()
 	args := []string{filepath.Join(harness.Binaries(t), "ambient-proxy"), "vm", bundle}
-	running := catest.Must(m.Sandbox.Start(t.Context(), machine, sandbox.Command{Args: args, Stdout: log, Stderr: log}))
+	running := expect.Must(m.Sandbox.Start(t.Context(), machine, sandbox.Command{Args: args, Stdout: log, Stderr: log}))
 	m.WaitLog(sandbox.Process{Log: log.Name()}, "capturing")
 	return func(signal syscall.Signal) {
 		expect.NoError(t, running.Signal(signal))
-		catest.Must(running.Wait())
+		expect.Must(running.Wait())
 	}
 }
 
@@ -118,8 +118,8 @@ func TestVMJoinsRestartsWithoutItsTokenAndLeaves(t *testing.T) {
 	first, _ := dumpedCertificate(t, m, machine, "legacy")
 	stop(syscall.SIGKILL)
 	expect.NoError(t, refused("outside/visitor", m.Addr(machine, 8080))())
-	expired := catest.Must(authn.MintToken(m.Info().ClusterState, authn.Caller{Namespace: "shop", ServiceAccount: "legacy"}, -time.Hour))
-	catest.WriteFiles(t, bundle, map[string][]byte{"istio-token": []byte(expired)})
+	expired := expect.Must(authn.MintToken(m.Info().ClusterState, authn.Caller{Namespace: "shop", ServiceAccount: "legacy"}, -time.Hour))
+	setup.WriteFiles(t, bundle, map[string][]byte{"istio-token": []byte(expired)})
 	stop = startVM(t, m, bundle)
 	inMesh()
 	// Each step of a rotation makes the VM renew, with nothing but its certificate to show.
@@ -132,6 +132,6 @@ func TestVMJoinsRestartsWithoutItsTokenAndLeaves(t *testing.T) {
 	inMesh()
 
 	stop(syscall.SIGTERM)
-	catest.Must(m.Sandbox.Output(t.Context(), machine, filepath.Join(harness.Binaries(t), "ambient-proxy"), "vm-leave"))
+	expect.Must(m.Sandbox.Output(t.Context(), machine, filepath.Join(harness.Binaries(t), "ambient-proxy"), "vm-leave"))
 	expect.NoError(t, m.Ping("outside/visitor", m.Addr(machine, 8080)))
 }

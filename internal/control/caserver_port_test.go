@@ -16,7 +16,6 @@ import (
 
 	"github.com/ambientd/ambientd/internal/mesh/caapi"
 	"github.com/ambientd/ambientd/internal/mesh/pki"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
@@ -24,8 +23,8 @@ func TestARequestIsReadOnlyOnceItsCallerIsKnown(t *testing.T) {
 	t.Parallel()
 	c := start(t, options(t, t.TempDir()))
 	good := c.conn(dbVM, time.Hour)
-	roots := pki.Pool(catest.Must(pki.ParseCertificates([]byte(good.RootCA))))
-	conn := catest.Must(grpc.NewClient(c.address, grpc.WithTransportCredentials(credentials.NewTLS(&tls.Config{RootCAs: roots, ServerName: "localhost"}))))
+	roots := pki.Pool(expect.Must(pki.ParseCertificates([]byte(good.RootCA))))
+	conn := expect.Must(grpc.NewClient(c.address, grpc.WithTransportCredentials(credentials.NewTLS(&tls.Config{RootCAs: roots, ServerName: "localhost"}))))
 	defer conn.Close()
 	// A request's first field is text, so decoding this one fails.
 	undecodable := wrapperspb.Bytes(bytes.Repeat([]byte{0xff}, 1<<20))

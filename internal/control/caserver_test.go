@@ -24,8 +24,9 @@ import (
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/xdsclient"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 const (
@@ -49,9 +50,9 @@ type control struct {
 }
 
 func options(t *testing.T, state string) CAOptions {
-	manifests := catest.WriteFiles(t, t.TempDir(), map[string][]byte{"group.yaml": []byte(group)})
+	manifests := setup.WriteFiles(t, t.TempDir(), map[string][]byte{"group.yaml": []byte(group)})
 	return CAOptions{
-		Cluster:  catest.Must(kube.New(kube.Config{Manifests: manifests, StateDir: state})),
+		Cluster:  expect.Must(kube.New(kube.Config{Manifests: manifests, StateDir: state})),
 		StateDir: state, ClusterID: "Kubernetes", Log: slog.New(slog.NewTextHandler(t.Output(), nil)),
 		RunsOn: func(node, _, account string) bool { return node == "n1" && account == "web" },
 	}
@@ -65,13 +66,13 @@ func start(t *testing.T, o CAOptions) *control {
 
 // launch starts a replica as the leader, and does not wait for it.
 func launch(t *testing.T, o CAOptions) *control {
-	lis := catest.Must(net.Listen("tcp", "127.0.0.1:0"))
-	c := &control{CAServer: catest.Must(NewCAServer(o)), t: t, address: lis.Addr().String()}
-	catest.Start(t, o.Cluster.Run)
+	lis := expect.Must(net.Listen("tcp", "127.0.0.1:0"))
+	c := &control{CAServer: expect.Must(NewCAServer(o)), t: t, address: lis.Addr().String()}
+	setup.Start(t, o.Cluster.Run)
 	expect.NoError(t, o.Cluster.WaitForSync(t.Context()))
 	c.XDS().MarkSynced()
-	c.resign = catest.Start(t, c.Lead)
-	catest.Start(t, func(ctx context.Context) error { return c.Run(ctx, lis) })
+	c.resign = setup.Start(t, c.Lead)
+	setup.Start(t, func(ctx context.Context) error { return c.Run(ctx, lis) })
 	return c
 }
 
@@ -79,8 +80,8 @@ func launch(t *testing.T, o CAOptions) *control {
 func (c *control) conn(caller authn.Caller, tokenTTL time.Duration) controlconn.Options {
 	return controlconn.Options{
 		Address: c.address, AltHostname: "istiod.istio-system.svc", ClusterID: "Kubernetes",
-		RootCA: string(catest.Must(os.ReadFile(filepath.Join(c.o.StateDir, ca.RootsFile)))),
-		Token:  catest.Must(authn.MintToken(c.o.StateDir, caller, tokenTTL)),
+		RootCA: string(expect.Must(os.ReadFile(filepath.Join(c.o.StateDir, ca.RootsFile)))),
+		Token:  expect.Must(authn.MintToken(c.o.StateDir, caller, tokenTTL)),
 	}
 }
 
@@ -90,12 +91,12 @@ type proxy struct {
 }
 
 func (c *control) join(o identity.Options, namespace string, metadata map[string]any) proxy {
-	store := catest.Must(identity.New(o))
+	store := expect.Must(identity.New(o))
 	o.CA.Enrolled = store.Enrolled
-	xds := catest.Must(xdsclient.New(xdsclient.Options{
+	xds := expect.Must(xdsclient.New(xdsclient.Options{
 		Conn: o.CA, PodName: "p", PodNamespace: namespace, InstanceIP: "192.0.2.7", Metadata: metadata, Trust: store, Log: o.Log,
 	}, mesh.NewStore()))
-	stopStore, stopXDS := catest.Start(c.t, store.Run), catest.Start(c.t, xds.Run)
+	stopStore, stopXDS := setup.Start(c.t, store.Run), setup.Start(c.t, xds.Run)
 	return proxy{store, func() { stopXDS(); stopStore() }}
 }
 
@@ -125,7 +126,7 @@ func TestCallersAreAuthenticatedOverTLS(t *testing.T) {
 		"token: none sent":  func(o *controlconn.Options) { o.Token = "" },
 		"expired":           func(o *controlconn.Options) { *o = c.conn(nodeProxy, -time.Hour) },
 		"from cluster":      func(o *controlconn.Options) { o.ClusterID = "other" },
-		"unknown authority": func(o *controlconn.Options) { o.RootCA = string(catest.NewRoot("other").RootPEM()) },
+		"unknown authority": func(o *controlconn.Options) { o.RootCA = string(certificates.NewRoot("other").RootPEM()) },
 	} {
 		conn := c.conn(nodeProxy, time.Hour)
 		edit(&conn)
@@ -139,8 +140,8 @@ func TestOnlyAVMRenewsWithItsCertificateAlone(t *testing.T) {
 	const entry = `{apiVersion: networking.istio.io/v1, kind: WorkloadEntry, metadata: {namespace: shop, name: old},
   spec: {address: 192.0.2.8, serviceAccount: old}}`
 	o := options(t, t.TempDir())
-	manifests := catest.WriteFiles(t, t.TempDir(), map[string][]byte{"vms.yaml": []byte(group + "\n---\n" + entry)})
-	o.Cluster = catest.Must(kube.New(kube.Config{Manifests: manifests, StateDir: o.StateDir}))
+	manifests := setup.WriteFiles(t, t.TempDir(), map[string][]byte{"vms.yaml": []byte(group + "\n---\n" + entry)})
+	o.Cluster = expect.Must(kube.New(kube.Config{Manifests: manifests, StateDir: o.StateDir}))
 	c := start(t, o)
 	for account, refusal := range map[string]string{"db": "", "old": "", "web": "only a VM may renew"} {
 		id := c.id("shop", account)
@@ -157,9 +158,9 @@ func TestOnlyAVMRenewsWithItsCertificateAlone(t *testing.T) {
 
 func TestPluggedInCAIsUsedOrStopsTheStart(t *testing.T) {
 	t.Parallel()
-	issuer := catest.NewRoot("corporate").Intermediate("mesh")
+	issuer := certificates.NewRoot("corporate").Intermediate("mesh")
 	o := options(t, t.TempDir())
-	o.CACerts = catest.WriteFiles(t, t.TempDir(), issuer.Files())
+	o.CACerts = setup.WriteFiles(t, t.TempDir(), issuer.Files())
 	c := start(t, o)
 	cert := c.join(identity.Options{CA: c.conn(dbVM, time.Hour)}, "shop", nil).hold(t, dbID)
 	if len(cert.TLS.Certificate) != 2 || !cert.RootCerts[0].Equal(issuer.Roots()[0]) {
@@ -168,7 +169,7 @@ func TestPluggedInCAIsUsedOrStopsTheStart(t *testing.T) {
 	if files, _ := ca.StateDir(o.StateDir).Load(); files != nil {
 		t.Error("a root was made as well")
 	}
-	catest.WriteFiles(t, o.CACerts, map[string][]byte{ca.KeyFile: catest.NewRoot("other").KeyPEM()})
+	setup.WriteFiles(t, o.CACerts, map[string][]byte{ca.KeyFile: certificates.NewRoot("other").KeyPEM()})
 	_, err := NewCAServer(o)
 	expect.Error(t, err, "does not match")
 }
@@ -187,7 +188,7 @@ func TestRotationReachesTheProxiesOfEveryReplica(t *testing.T) {
 		_, err := p.VerifyClient(own, []*x509.Certificate{peer.TLS.Leaf})
 		return err
 	}
-	stop := catest.Start(t, func(ctx context.Context) error {
+	stop := setup.Start(t, func(ctx context.Context) error {
 		for ; ctx.Err() == nil; time.Sleep(5 * time.Millisecond) {
 			web, db := node.Lookup(webID), vm.Lookup(dbID)
 			if web != node.Lookup(webID) {
@@ -208,7 +209,7 @@ func TestRotationReachesTheProxiesOfEveryReplica(t *testing.T) {
 	stop()
 	expect.Error(t, verify(node, node.Lookup(webID), old), "unknown authority")
 	expect.Error(t, verify(vm, vm.Lookup(dbID), old), "unknown authority")
-	expect.Eventually(t, "the reports to go", func() bool { return len(catest.Must(ca.StateDir(state).Reports(ctx))) == 0 })
+	expect.Eventually(t, "the reports to go", func() bool { return len(expect.Must(ca.StateDir(state).Reports(ctx))) == 0 })
 }
 
 func TestVMRegistersAndOutlivesItsToken(t *testing.T) {
@@ -218,7 +219,7 @@ func TestVMRegistersAndOutlivesItsToken(t *testing.T) {
 	o := identity.Options{CA: c.conn(dbVM, time.Hour), OutputDir: t.TempDir(), TTL: 10 * time.Minute}
 	vm := c.join(o, "shop", metadata)
 	first := vm.hold(t, dbID)
-	if mode := catest.Must(os.Stat(filepath.Join(o.OutputDir, identity.SavedFile))).Mode(); mode != 0o600 {
+	if mode := expect.Must(os.Stat(filepath.Join(o.OutputDir, identity.SavedFile))).Mode(); mode != 0o600 {
 		t.Errorf("the saved key has mode %v", mode)
 	}
 	state := func(want string) func() bool {
@@ -289,7 +290,7 @@ func TestVMCannotJoinAnotherAccountsGroup(t *testing.T) {
 			t.Error("the token is in the log")
 		}
 	}
-	if entries := catest.Must(kube.List(t.Context(), c.o.Cluster, resource.WorkloadEntries, resource.Filter{})); len(entries) > 0 {
+	if entries := expect.Must(kube.List(t.Context(), c.o.Cluster, resource.WorkloadEntries, resource.Filter{})); len(entries) > 0 {
 		t.Errorf("%s was registered", entries[0].Name)
 	}
 }

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/hbone"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
-	"github.com/ambientd/ambientd/internal/testkit/testcert"
 )
 
 func TestPeersWithoutTheRightCertificateGetNoByteThrough(t *testing.T) {
@@ -19,10 +19,10 @@ func TestPeersWithoutTheRightCertificateGetNoByteThrough(t *testing.T) {
 	n := newNode(t)
 	p := n.start().waitReady()
 	for name, change := range map[string]func(*hbone.Dialer){
-		"wrong root":         func(d *hbone.Dialer) { d.TLS.Certificates[0] = testcert.New().Issue(clientID, time.Hour) },
-		"expired":            func(d *hbone.Dialer) { d.TLS.Certificates[0] = n.ca.Issue(clientID, -time.Hour) },
-		"wrong trust domain": func(d *hbone.Dialer) { d.TLS.Certificates[0] = n.ca.Issue("spiffe://other/ns/shop/sa/web", time.Hour) },
-		"no SPIFFE identity": func(d *hbone.Dialer) { d.TLS.Certificates[0] = n.ca.Issue("https://cluster.local/web", time.Hour) },
+		"wrong root":         func(d *hbone.Dialer) { d.TLS.Certificates[0] = certificates.NewRoot("root").Pair(clientID, time.Hour) },
+		"expired":            func(d *hbone.Dialer) { d.TLS.Certificates[0] = n.ca.Pair(clientID, -time.Hour) },
+		"wrong trust domain": func(d *hbone.Dialer) { d.TLS.Certificates[0] = n.ca.Pair("spiffe://other/ns/shop/sa/web", time.Hour) },
+		"no SPIFFE identity": func(d *hbone.Dialer) { d.TLS.Certificates[0] = n.ca.Pair("https://cluster.local/web", time.Hour) },
 		"none":               func(d *hbone.Dialer) { d.TLS.Certificates = nil },
 	} {
 		d := n.dialer(n.peer)
@@ -39,17 +39,17 @@ func TestServersWithoutTheRightCertificateGetNoByte(t *testing.T) {
 	p := n.start().waitReady()
 	l := nstest.Listen(t, n.peer, remoteIP+":15008")
 	for _, c := range []struct {
-		ca       *testcert.Authority
+		ca       *certificates.Cert
 		id       string
 		lifetime time.Duration
 		logged   string
 	}{
-		{testcert.New(), remoteID, time.Hour, "unknown authority"},
+		{certificates.NewRoot("root"), remoteID, time.Hour, "unknown authority"},
 		{n.ca, podID, time.Hour, "wrong identity"},
 		{n.ca, remoteID, -time.Hour, "expired"},
 	} {
 		config := n.ca.Config(remoteID)
-		config.Certificates[0] = c.ca.Issue(c.id, c.lifetime)
+		config.Certificates[0] = c.ca.Pair(c.id, c.lifetime)
 		served := make(chan int64, 1)
 		go func() { served <- serveTLSOnce(l, config) }()
 		if _, err := n.outbound(remoteIP + ":80"); !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, syscall.EPIPE) {

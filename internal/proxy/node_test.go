@@ -26,9 +26,9 @@ import (
 	"github.com/ambientd/ambientd/internal/proxy/env"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
-	"github.com/ambientd/ambientd/internal/testkit/testcert"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
@@ -113,7 +113,7 @@ func runChild(dir string) error {
 type node struct {
 	t         *testing.T
 	dir       string
-	ca        *testcert.Authority
+	ca        *certificates.Cert
 	pod, peer *netns.NS
 }
 
@@ -121,8 +121,8 @@ func newNode(t *testing.T) *node {
 	dir, err := os.MkdirTemp("", "node") // a test's own directory is too long for a socket
 	expect.NoError(t, err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
-	n := &node{t: t, dir: dir, ca: testcert.New(), pod: nstest.New(t), peer: nstest.New(t)}
-	n.install(n.ca.Issue(podID, time.Hour))
+	n := &node{t: t, dir: dir, ca: certificates.NewRoot("root"), pod: nstest.New(t), peer: nstest.New(t)}
+	n.install(n.ca.Pair(podID, time.Hour))
 	nstest.Veth(t, nstest.End{NS: n.pod, Name: "eth0", Addrs: []string{podIP + "/24"}},
 		nstest.End{NS: n.peer, Name: "eth0", Addrs: []string{"10.9.0.1/24", remoteIP + "/24"}})
 
@@ -153,7 +153,7 @@ func newNode(t *testing.T) *node {
 func (n *node) path(name string) string { return filepath.Join(n.dir, name) }
 
 func (n *node) install(leaf tls.Certificate) {
-	cert, key := testcert.PEM(leaf)
+	cert, key := certificates.PEM(leaf)
 	expect.NoError(n.t, os.WriteFile(n.path("pod.pem"), append(append(cert, n.ca.RootPEM()...), key...), 0o600))
 }
 

@@ -1,8 +1,6 @@
 package scenario
 
 import (
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -10,18 +8,14 @@ import (
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/internal/control/authn"
 	"github.com/ambientd/ambientd/internal/sandbox"
-	"github.com/ambientd/ambientd/internal/testkit/testcert"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 // NewRoot returns a root, and a directory that plugs it into control or istiod.
-func NewRoot(t *testing.T) (root *testcert.Authority, dir string) {
-	root, dir = testcert.New(), t.TempDir()
-	for name, content := range root.CACerts() {
-		if err := os.WriteFile(filepath.Join(dir, name), content, 0o600); err != nil {
-			t.Fatal(err)
-		}
-	}
-	return root, dir
+func NewRoot(t *testing.T) (root *certificates.Cert, dir string) {
+	root = certificates.NewRoot("root")
+	return root, setup.WriteFiles(t, t.TempDir(), root.Files())
 }
 
 // InSandbox starts a mesh that reads the manifests as files. Of peers, it can
@@ -53,7 +47,7 @@ func InSandbox(t *testing.T, peers Peers) Mesh {
 }
 
 // ControlEnv returns the variables that point a proxy at a control plane.
-func ControlEnv(address string, root *testcert.Authority, token string) []string {
+func ControlEnv(address string, root *certificates.Cert, token string) []string {
 	env := []string{"AUTH_TOKEN=" + token}
 	for _, server := range []string{"XDS", "CA"} {
 		env = append(env, server+"_ADDRESS="+address, server+"_ROOT_CA="+string(root.RootPEM()), "ALT_"+server+"_HOSTNAME=istiod.istio-system.svc")

@@ -19,7 +19,7 @@ import (
 	"testing"
 
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
-	"github.com/ambientd/ambientd/internal/testkit/testcert"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 )
 
 // Clients and servers have a node each, so that either end can be another proxy.
@@ -53,7 +53,7 @@ type Mesh struct {
 	*harness.Mesh
 	Peers Peers
 	// Root signs the mesh's certificates.
-	Root *testcert.Authority
+	Root *certificates.Cert
 	// Replace makes manifests the content of a file, which may be new. It returns
 	// once the file's pods run. Calls do not overlap.
 	Replace func(t *testing.T, file, manifests string)

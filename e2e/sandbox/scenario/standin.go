@@ -20,12 +20,12 @@ import (
 // standInTLS gives each handshake a new certificate of the mesh for an account.
 func (r *run) standInTLS(account string, lifetime time.Duration) *tls.Config {
 	issue := func() (*tls.Certificate, error) {
-		return new(r.mesh.Root.Issue(r.expand(identity(account)), lifetime)), nil
+		return new(r.mesh.Root.Pair(r.expand(identity(account)), lifetime)), nil
 	}
 	return &tls.Config{
 		GetCertificate:       func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return issue() },
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return issue() },
-		ClientAuth:           tls.RequireAndVerifyClientCert, ClientCAs: r.mesh.Root.Pool,
+		ClientAuth:           tls.RequireAndVerifyClientCert, ClientCAs: r.mesh.Root.Pool(),
 		InsecureSkipVerify: true, //nolint:gosec // A proxy's certificate has no host name, and it is the proxy that is under test.
 	}
 }

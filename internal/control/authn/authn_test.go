@@ -8,7 +8,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/testkit/catest"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
@@ -16,15 +15,15 @@ var proxy = Caller{Namespace: "istio-system", ServiceAccount: "ztunnel", Pod: "p
 
 func TestTokenIsBoundToItsKeyClaimsAndLifetime(t *testing.T) {
 	dir := t.TempDir()
-	token := catest.Must(MintToken(dir, proxy, time.Hour))
-	key := catest.Must(OpenTokenKey(dir))
+	token := expect.Must(MintToken(dir, proxy, time.Hour))
+	key := expect.Must(OpenTokenKey(dir))
 	if got, err := key.Verify(t.Context(), token); got != proxy {
 		t.Fatalf("got %+v, %v", got, err)
 	}
-	other := catest.Must(MintToken(dir, Caller{Namespace: "a", ServiceAccount: "b"}, time.Hour))
+	other := expect.Must(MintToken(dir, Caller{Namespace: "a", ServiceAccount: "b"}, time.Hour))
 	for name, c := range map[string]struct{ token, want string }{
-		"expired":       {catest.Must(MintToken(dir, proxy, -time.Second)), "expired"},
-		"another key":   {catest.Must(MintToken(t.TempDir(), proxy, time.Hour)), "not signed"},
+		"expired":       {expect.Must(MintToken(dir, proxy, -time.Second)), "expired"},
+		"another key":   {expect.Must(MintToken(t.TempDir(), proxy, time.Hour)), "not signed"},
 		"edited claims": {strings.Replace(other, payloadOf(other), payloadOf(token), 1), "not signed"},
 		"empty":         {"", "not signed"},
 	} {
@@ -41,7 +40,7 @@ func TestCacheOutlastsAnOutageButNotARefusalOrTheToken(t *testing.T) {
 		var verdict error
 		reviews := 0
 		cache := NewCache(func(context.Context, string) (Caller, error) { reviews++; return proxy, verdict })
-		token := catest.Must(MintToken(dir, proxy, 20*time.Minute))
+		token := expect.Must(MintToken(dir, proxy, 20*time.Minute))
 		check := func(after time.Duration, answer error, want string) {
 			t.Helper()
 			time.Sleep(after)
@@ -65,7 +64,7 @@ func TestCacheOutlastsAnOutageButNotARefusalOrTheToken(t *testing.T) {
 
 func FuzzVerifyToken(f *testing.F) {
 	key := &TokenKey{secret: make([]byte, keySize)}
-	f.Add(catest.Must(MintToken(f.TempDir(), proxy, time.Hour)))
+	f.Add(expect.Must(MintToken(f.TempDir(), proxy, time.Hour)))
 	f.Add("e30.e30.")
 	f.Fuzz(func(t *testing.T, token string) {
 		_, _ = readClaims(token)

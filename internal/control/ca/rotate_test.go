@@ -11,27 +11,28 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/mesh/pki"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 func leafOf(b *Bundle) []*x509.Certificate {
-	return catest.Must(b.Sign(Request{CSR: catest.Must(ParseCSR([]byte(csrFor()))), URIs: []*url.URL{catest.Must(url.Parse(webID))}, TTL: time.Hour}))
+	return expect.Must(b.Sign(Request{CSR: expect.Must(ParseCSR([]byte(csrFor()))), URIs: []*url.URL{expect.Must(url.Parse(webID))}, TTL: time.Hour}))
 }
 
 func TestNeighbouringStepsTrustEachOther(t *testing.T) {
 	for name, ends := range map[string][2]Files{
-		"self-made":  {catest.Must(NewRoot("td")), catest.Must(NewRoot("td"))},
-		"plugged in": {catest.NewRoot("a").Intermediate("a1").Files(), catest.NewRoot("b").Intermediate("b1").Files()},
+		"self-made":  {expect.Must(NewRoot("td")), expect.Must(NewRoot("td"))},
+		"plugged in": {certificates.NewRoot("a").Intermediate("a1").Files(), certificates.NewRoot("b").Intermediate("b1").Files()},
 	} {
 		t.Run(name, func(t *testing.T) {
-			states := []*Bundle{catest.Must(ParseBundle(ends[0]))}
-			files := catest.Must(beginRotation(ends[0], ends[1]))
+			states := []*Bundle{expect.Must(ParseBundle(ends[0]))}
+			files := expect.Must(beginRotation(ends[0], ends[1]))
 			for range 3 {
-				states = append(states, catest.Must(ParseBundle(files)))
-				files = catest.Must(nextStep(files))
+				states = append(states, expect.Must(ParseBundle(files)))
+				files = expect.Must(nextStep(files))
 			}
-			first, last := states[0], catest.Must(ParseBundle(files))
+			first, last := states[0], expect.Must(ParseBundle(files))
 			for i, b := range states[1:] {
 				for _, pair := range [][2]*Bundle{{states[i], b}, {b, states[i]}} {
 					if _, err := pair[0].verify(leafOf(pair[1]), x509.ExtKeyUsageAny); err != nil {
@@ -101,12 +102,12 @@ func TestRotationWaitsForAReplicaThatHasNotSeenIt(t *testing.T) {
 func TestRotationStopsSafelyAndResumes(t *testing.T) {
 	store := StateDir(t.TempDir())
 	synctest.Test(t, func(t *testing.T) {
-		current := func() *Bundle { return catest.Must(ParseBundle(catest.Must(store.Load()))) }
+		current := func() *Bundle { return expect.Must(ParseBundle(expect.Must(store.Load()))) }
 		rotate := func(to Files, replicaFollows func(Step) bool) error {
-			stop := catest.Start(t, func(ctx context.Context) error {
+			stop := setup.Start(t, func(ctx context.Context) error {
 				for beat := uint64(0); ctx.Err() == nil; beat++ {
 					if files, _ := store.Load(); files != nil && current().Step != "" && replicaFollows(current().Step) {
-						_ = store.PutReport(ctx, "one", catest.Must((&Report{Beat: beat, Generation: current().Generation}).Encode()))
+						_ = store.PutReport(ctx, "one", expect.Must((&Report{Beat: beat, Generation: current().Generation}).Encode()))
 					}
 					time.Sleep(ReportInterval - time.Millisecond)
 				}
@@ -121,17 +122,17 @@ func TestRotationStopsSafelyAndResumes(t *testing.T) {
 		expect.Error(t, rotate(nil, always), "no CA here")
 		expect.NoError(t, Ensure(t.Context(), store, func() (Files, error) { return NewRoot("td") }))
 		old := current()
-		expect.Error(t, rotate(catest.Must(store.Load()), always), "the one in use")
+		expect.Error(t, rotate(expect.Must(store.Load()), always), "the one in use")
 
 		expect.Error(t, rotate(nil, func(s Step) bool { return s == StepTrust }), `stopped in step "sign"`)
 		target := current().cert
-		expect.Error(t, rotate(catest.NewRoot("another").Files(), always), "under way")
+		expect.Error(t, rotate(certificates.NewRoot("another").Files(), always), "under way")
 		expect.NoError(t, rotate(nil, always))
 		if b := current(); b.Step != "" || len(b.Roots) != 1 || !b.Roots[0].Equal(target) || target.Equal(old.cert) {
 			t.Errorf("ended in step %q with %d roots, or not with the root that it began to move to", b.Step, len(b.Roots))
 		}
 
-		expect.NoError(t, rotate(catest.NewRoot("corporate").Intermediate("mesh").Files(), always))
+		expect.NoError(t, rotate(certificates.NewRoot("corporate").Intermediate("mesh").Files(), always))
 		expect.Error(t, rotate(nil, always), "--to")
 	})
 }

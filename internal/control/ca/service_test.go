@@ -20,7 +20,7 @@ import (
 	"github.com/ambientd/ambientd/internal/control/authn"
 	"github.com/ambientd/ambientd/internal/mesh/caapi"
 	"github.com/ambientd/ambientd/internal/mesh/pki"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
@@ -38,7 +38,7 @@ var (
 func csrFor(uris ...string) string {
 	template := &x509.CertificateRequest{DNSNames: []string{"istiod.istio-system.svc"}}
 	for _, uri := range uris {
-		template.URIs = append(template.URIs, catest.Must(url.Parse(uri)))
+		template.URIs = append(template.URIs, expect.Must(url.Parse(uri)))
 	}
 	_, csr, _ := pki.NewRequest(template)
 	return string(csr)
@@ -58,18 +58,18 @@ func request(a *Authority, caller authn.Caller, csr, wanted string, seconds int6
 		RunsOn:       func(node, namespace, account string) bool { return node+"/"+namespace+"/"+account == "n1/shop/web" },
 	}).createCertificate(context.Background(), func(req *caapi.IstioCertificateRequest) error {
 		req.Csr, req.ValidityDuration = csr, seconds
-		req.Metadata = catest.Must(structpb.NewStruct(map[string]any{caapi.ImpersonatedIdentity: wanted}))
+		req.Metadata = expect.Must(structpb.NewStruct(map[string]any{caapi.ImpersonatedIdentity: wanted}))
 		return nil
 	})
 }
 
 func TestWhoGetsWhichIdentity(t *testing.T) {
-	a := authorityOf(t, catest.Must(NewRoot("td")), nil)
+	a := authorityOf(t, expect.Must(NewRoot("td")), nil)
 	elsewhere, unbound := nodeProxy, nodeProxy
 	elsewhere.Node, unbound.Node = "n2", ""
 	damaged, _ := pem.Decode([]byte(csrFor(webID)))
 	damaged.Bytes[len(damaged.Bytes)-1] ^= 1
-	weak := catest.Must(x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, catest.Must(ecdsa.GenerateKey(elliptic.P224(), rand.Reader))))
+	weak := expect.Must(x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, expect.Must(ecdsa.GenerateKey(elliptic.P224(), rand.Reader))))
 
 	for name, c := range map[string]struct {
 		caller      authn.Caller
@@ -100,7 +100,7 @@ func TestWhoGetsWhichIdentity(t *testing.T) {
 				t.Fatalf("got %v, want %v", status.Code(err), c.code)
 			}
 			if err == nil {
-				leaf := catest.Must(pki.ParseCertificates([]byte(resp.CertChain[0])))[0]
+				leaf := expect.Must(pki.ParseCertificates([]byte(resp.CertChain[0])))[0]
 				if len(leaf.URIs) != 1 || leaf.URIs[0].String() != webID || len(leaf.DNSNames) > 0 || leaf.IsCA {
 					t.Errorf("issued %v %v, CA %v", leaf.URIs, leaf.DNSNames, leaf.IsCA)
 				}
@@ -110,10 +110,10 @@ func TestWhoGetsWhichIdentity(t *testing.T) {
 }
 
 func TestLifetimeIsBoundedAndLeavesRoomToRenew(t *testing.T) {
-	a := authorityOf(t, catest.Must(NewRoot("td")), nil)
+	a := authorityOf(t, expect.Must(NewRoot("td")), nil)
 	for seconds, want := range map[int64]time.Duration{-1: 24 * time.Hour, 0: 24 * time.Hour, 60: time.Minute, 1 << 62: 48 * time.Hour} {
 		before := time.Now().Truncate(time.Second)
-		leaf := catest.Must(pki.ParseCertificates([]byte(catest.Must(request(a, webPod, csrFor(), "", seconds)).CertChain[0])))[0]
+		leaf := expect.Must(pki.ParseCertificates([]byte(expect.Must(request(a, webPod, csrFor(), "", seconds)).CertChain[0])))[0]
 		if issued := leaf.NotAfter.Add(-want); issued.Before(before) || issued.After(time.Now()) {
 			t.Errorf("asked for %d s: expires %v, want %v from now", seconds, leaf.NotAfter, want)
 		}
@@ -124,10 +124,10 @@ func TestLifetimeIsBoundedAndLeavesRoomToRenew(t *testing.T) {
 }
 
 func TestPluggedInChainIsSentWithTheRootsLast(t *testing.T) {
-	issuer := catest.NewRoot("root").Intermediate("one").Intermediate("two")
+	issuer := certificates.NewRoot("root").Intermediate("one").Intermediate("two")
 	certManager := Files{"tls.crt": issuer.ChainPEM(), "tls.key": issuer.KeyPEM(), "ca.crt": issuer.RootPEM()}
 	for _, files := range []Files{issuer.Files(), certManager} {
-		chain := catest.Must(request(authorityOf(t, files, nil), webPod, csrFor(), "", 0)).CertChain
+		chain := expect.Must(request(authorityOf(t, files, nil), webPod, csrFor(), "", 0)).CertChain
 		if len(chain) != 4 || strings.Join(chain[1:], "") != string(issuer.ChainPEM()) {
 			t.Errorf("got %d elements, want the leaf, two intermediates and the root", len(chain))
 		}
@@ -135,7 +135,7 @@ func TestPluggedInChainIsSentWithTheRootsLast(t *testing.T) {
 }
 
 func TestBadFilesAreRefusedAndTheLastGoodOnesServe(t *testing.T) {
-	good, other := catest.NewRoot("root").Intermediate("issuer"), catest.NewRoot("other")
+	good, other := certificates.NewRoot("root").Intermediate("issuer"), certificates.NewRoot("other")
 	leaf := good.Leaf(webID, time.Now(), time.Hour)
 	files := Files(good.Files())
 	a := NewAuthority(func() (Files, error) { return files, nil }, nil, quiet)
@@ -171,18 +171,18 @@ func TestBadFilesAreRefusedAndTheLastGoodOnesServe(t *testing.T) {
 }
 
 func TestOutsideSignersAnswerIsChecked(t *testing.T) {
-	trusted := catest.NewRoot("trusted").Intermediate("issuer")
-	signWith := func(issuer *catest.Cert, edit func(*Request)) Forward {
+	trusted := certificates.NewRoot("trusted").Intermediate("issuer")
+	signWith := func(issuer *certificates.Cert, edit func(*Request)) Forward {
 		return func(_ context.Context, r Request) ([]*x509.Certificate, error) {
 			edit(&r)
-			return catest.Must(ParseBundle(issuer.Files())).Sign(r)
+			return expect.Must(ParseBundle(issuer.Files())).Sign(r)
 		}
 	}
 	for want, forward := range map[string]Forward{
 		"":               signWith(trusted, func(r *Request) { r.TTL = time.Minute }),
-		"does not chain": signWith(catest.NewRoot("other"), func(*Request) {}),
-		"another key":    signWith(trusted, func(r *Request) { r.CSR = catest.Must(ParseCSR([]byte(csrFor()))) }),
-		"not [" + webID:  signWith(trusted, func(r *Request) { r.URIs = []*url.URL{catest.Must(url.Parse(dbID))} }),
+		"does not chain": signWith(certificates.NewRoot("other"), func(*Request) {}),
+		"another key":    signWith(trusted, func(r *Request) { r.CSR = expect.Must(ParseCSR([]byte(csrFor()))) }),
+		"not [" + webID:  signWith(trusted, func(r *Request) { r.URIs = []*url.URL{expect.Must(url.Parse(dbID))} }),
 	} {
 		_, err := request(authorityOf(t, Files{RootsFile: trusted.RootPEM()}, forward), webPod, csrFor(), "", 0)
 		expect.Error(t, err, want)

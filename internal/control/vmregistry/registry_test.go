@@ -13,8 +13,8 @@ import (
 	"github.com/ambientd/ambientd/internal/control/xdsserver"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 const manifests = `
@@ -24,12 +24,12 @@ const manifests = `
 `
 
 func running(t *testing.T) *Registry {
-	dir := catest.WriteFiles(t, t.TempDir(), map[string][]byte{"vms.yaml": []byte(manifests)})
-	c := catest.Must(kube.New(kube.Config{Manifests: dir, StateDir: t.TempDir()}))
+	dir := setup.WriteFiles(t, t.TempDir(), map[string][]byte{"vms.yaml": []byte(manifests)})
+	c := expect.Must(kube.New(kube.Config{Manifests: dir, StateDir: t.TempDir()}))
 	r := New(c, slog.New(slog.NewTextHandler(t.Output(), nil)))
-	catest.Start(t, c.Run)
+	setup.Start(t, c.Run)
 	expect.NoError(t, c.WaitForSync(t.Context()))
-	catest.Start(t, r.Run)
+	setup.Start(t, r.Run)
 	return r
 }
 
@@ -76,7 +76,7 @@ func TestAnAddressStaysWithTheAccountThatHasIt(t *testing.T) {
 func TestTheSweepRemovesARivalThatAnotherReplicaAdmitted(t *testing.T) {
 	r := running(t)
 	for _, p := range []xdsserver.Proxy{vm("db", "192.0.2.7", ""), vm("web", "192.0.2.7", ""), vm("web", "192.0.2.9", "")} {
-		catest.Must(kube.Create(t.Context(), r.cluster, resource.WorkloadEntries, newEntry(catest.Must(r.groupOf(p)), p, catest.Must(entryName(p)))))
+		expect.Must(kube.Create(t.Context(), r.cluster, resource.WorkloadEntries, newEntry(expect.Must(r.groupOf(p)), p, expect.Must(entryName(p)))))
 	}
 	expect.Eventually(t, "the cache", func() bool { return len(r.entries.List()) == 3 })
 	expect.NoError(t, r.Admit(t.Context(), vm("db", "192.0.2.7", "")))

@@ -25,8 +25,8 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh/xds"
 	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 type request = discoveryv3.DeltaDiscoveryRequest
@@ -43,7 +43,7 @@ func run(t *testing.T, o Options, test func(*bed)) {
 		b := &bed{New(o), t, bufconn.Listen(32 << 10)}
 		g := grpc.NewServer(GRPCOptions()...)
 		b.Register(g)
-		catest.Start(t, b.Run)
+		setup.Start(t, b.Run)
 		go g.Serve(b.lis) //nolint:errcheck // It ends with Stop.
 		t.Cleanup(g.Stop)
 		test(b)
@@ -67,13 +67,13 @@ type peer struct {
 }
 
 func (b *bed) connect(metadata map[string]any, held map[string]string) *peer {
-	conn := catest.Must(grpc.NewClient("passthrough:///test", grpc.WithTransportCredentials(insecure.NewCredentials()),
+	conn := expect.Must(grpc.NewClient("passthrough:///test", grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithInitialWindowSize(1<<16), grpc.WithInitialConnWindowSize(1<<16),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return b.lis.DialContext(ctx) })))
 	b.t.Cleanup(func() { conn.Close() })
-	p := &peer{b.t, catest.Must(discoveryv3.NewAggregatedDiscoveryServiceClient(conn).DeltaAggregatedResources(b.t.Context())), map[string]string{}}
+	p := &peer{b.t, expect.Must(discoveryv3.NewAggregatedDiscoveryServiceClient(conn).DeltaAggregatedResources(b.t.Context())), map[string]string{}}
 	maps.Copy(p.held, held)
-	node := &corev3.Node{Id: "ztunnel~10.0.0.1~p.ns~ns.svc.cluster.local", Metadata: catest.Must(structpb.NewStruct(metadata))}
+	node := &corev3.Node{Id: "ztunnel~10.0.0.1~p.ns~ns.svc.cluster.local", Metadata: expect.Must(structpb.NewStruct(metadata))}
 	_ = p.stream.Send(&request{Node: node, TypeUrl: xds.AddressType, InitialResourceVersions: held})
 	return p
 }
@@ -242,7 +242,7 @@ func TestAcknowledgementsAndRefusalsAreTracked(t *testing.T) {
 		ctx, cancel := context.WithTimeout(b.t.Context(), 10*time.Second)
 		defer cancel()
 		expect.Error(b.t, b.WaitAcked(ctx), "deadline")
-		nonce := catest.Must(p.stream.Recv()).Nonce
+		nonce := expect.Must(p.stream.Recv()).Nonce
 		_ = p.stream.Send(&request{TypeUrl: xds.AddressType, ResponseNonce: nonce, ErrorDetail: status.New(codes.InvalidArgument, "a: bad").Proto()})
 		expect.NoError(b.t, b.WaitAcked(b.t.Context()))
 		if got, want := b.Proxies()[0].Addresses, (Progress{1, 1, 1, true, "a: bad"}); got != want {

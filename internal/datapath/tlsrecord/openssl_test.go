@@ -14,8 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
-	"github.com/ambientd/ambientd/internal/testkit/testcert"
 )
 
 // openssl is s_client or s_server. What is typed is sent, apart from commands,
@@ -44,7 +44,7 @@ func withOpenSSL(t *testing.T, client bool, options ...string) (*end, *openssl) 
 	if _, err := exec.LookPath("openssl"); err != nil {
 		t.Skip("openssl is not installed")
 	}
-	cert, key := testcert.PEM(config().Certificates[0])
+	cert, key := certificates.PEM(config().Certificates[0])
 	own, root := filepath.Join(t.TempDir(), "own.pem"), filepath.Join(t.TempDir(), "root.pem")
 	expect.NoError(t, errors.Join(os.WriteFile(own, append(cert, key...), 0o600), os.WriteFile(root, ca.RootPEM(), 0o600)))
 	l := listen(t)

@@ -8,13 +8,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
-	"github.com/ambientd/ambientd/internal/testkit/testcert"
 )
 
 const patience = time.Minute
 
-var ca = testcert.New()
+var ca = certificates.NewRoot("root")
 
 func config() *tls.Config { return ca.Config("spiffe://test/ns/a/sa/a") }
 

@@ -9,12 +9,12 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/mesh/pki"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestHalfWrittenBundleIsAnError(t *testing.T) {
-	bundle := slices.Concat(catest.NewRoot("a").RootPEM(), catest.NewRoot("b").RootPEM())
+	bundle := slices.Concat(certificates.NewRoot("a").RootPEM(), certificates.NewRoot("b").RootPEM())
 	windows := append([]byte("\ufeff"), bytes.ReplaceAll(bundle, []byte("\n"), []byte("\r\n"))...)
 	if certs, err := pki.ParseCertificates(windows); len(certs) != 2 {
 		t.Fatalf("got %d certificates, %v", len(certs), err)
@@ -35,19 +35,19 @@ func TestOnlyMeshIdentitiesParse(t *testing.T) {
 }
 
 func TestRevocationAppliesToOneIssuersKey(t *testing.T) {
-	ours, namesake := catest.NewRoot("same name"), catest.NewRoot("same name")
+	ours, namesake := certificates.NewRoot("same name"), certificates.NewRoot("same name")
 	leaf := ours.Leaf("spiffe://td/ns/a/sa/b", time.Now(), time.Hour)
 	block, _ := pem.Decode(ours.Revoke(leaf.Chain[0]))
-	if !catest.Must(pki.ParseRevocations(block.Bytes)).Any(pki.Serials(leaf.Chain)) {
+	if !expect.Must(pki.ParseRevocations(block.Bytes)).Any(pki.Serials(leaf.Chain)) {
 		t.Error("the issuer's DER list did not revoke the leaf")
 	}
-	if catest.Must(pki.ParseRevocations(namesake.Revoke(leaf.Chain[0]))).Any(pki.Serials(leaf.Chain)) {
+	if expect.Must(pki.ParseRevocations(namesake.Revoke(leaf.Chain[0]))).Any(pki.Serials(leaf.Chain)) {
 		t.Error("another CA's list revoked the leaf")
 	}
 }
 
 func TestGenerationIgnoresTheOrderOfRoots(t *testing.T) {
-	a, b := catest.NewRoot("a").Chain[0], catest.NewRoot("b").Chain[0]
+	a, b := certificates.NewRoot("a").Chain[0], certificates.NewRoot("b").Chain[0]
 	both := pki.Generation(a.SubjectKeyId, []*x509.Certificate{a, b})
 	if both != pki.Generation(a.SubjectKeyId, []*x509.Certificate{b, a, b}) {
 		t.Error("order matters")
@@ -68,7 +68,7 @@ func FuzzParseID(f *testing.F) {
 }
 
 func FuzzPEM(f *testing.F) {
-	root := catest.NewRoot("a")
+	root := certificates.NewRoot("a")
 	f.Add(root.RootPEM())
 	f.Add(root.KeyPEM())
 	f.Add(root.Revoke(root.Chain[0]))

@@ -11,8 +11,9 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/mesh/pki"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 func endpoint(t *testing.T, handle http.HandlerFunc) *Exchange {
@@ -37,7 +38,7 @@ func TestPlatformTokenIsExchangedOnceUntilItChanges(t *testing.T) {
 	dir := t.TempDir()
 	headers := callHeaders{options: Options{TokenFile: filepath.Join(dir, "token"), Exchange: exchange, ClusterID: "c1"}}
 	for _, token := range []string{"one", "one", "two"} {
-		catest.WriteFiles(t, dir, map[string][]byte{"token": []byte(token + "\n")})
+		setup.WriteFiles(t, dir, map[string][]byte{"token": []byte(token + "\n")})
 		if got, err := headers.GetRequestMetadata(t.Context()); got["authorization"] != "Bearer for-"+token || got["clusterid"] != "c1" {
 			t.Errorf("got %v, %v", got, err)
 		}
@@ -57,7 +58,7 @@ func TestFailedExchangeSaysWhyAndLeaksNothing(t *testing.T) {
 		})
 	}
 	untrusted := answer(200, `{"access_token":"x"}`)
-	untrusted.RootCA = string(catest.NewRoot("other").RootPEM())
+	untrusted.RootCA = string(certificates.NewRoot("other").RootPEM())
 	for want, exchange := range map[string]*Exchange{
 		"invalid_grant":           answer(400, `{"error":"invalid_grant","error_description":"bad `+secret+`"}`),
 		"answered 307":            answer(307, ""),
@@ -77,10 +78,10 @@ func TestFailedExchangeSaysWhyAndLeaksNothing(t *testing.T) {
 }
 
 func TestServerMayHaveEitherName(t *testing.T) {
-	server := catest.NewRoot("root").Leaf("spiffe://td/control", time.Now().Add(-time.Minute), time.Hour)
+	server := certificates.NewRoot("root").Leaf("spiffe://td/control", time.Now().Add(-time.Minute), time.Hour)
 	roots := pki.Pool(server.Roots())
 	expect.NoError(t, verifyServer(server.Chain, roots, "127.0.0.1", "other"))
 	expect.NoError(t, verifyServer(server.Chain, roots, "other", "127.0.0.1"))
 	expect.Error(t, verifyServer(server.Chain, roots, "other", "another"), "other")
-	expect.Error(t, verifyServer(server.Chain, pki.Pool(catest.NewRoot("b").Chain), "127.0.0.1", ""), "unknown authority")
+	expect.Error(t, verifyServer(server.Chain, pki.Pool(certificates.NewRoot("b").Chain), "127.0.0.1", ""), "unknown authority")
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect"
@@ -25,20 +26,13 @@ const (
 	clusterDNSv6, deadServer = "[fd00::10]:53", "10.0.0.12:53"
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 // nameServer tells in a TXT record who asked whom. It also has an SRV record,
 // a zone to transfer, and a name that it never answers.
 func nameServer(t *testing.T, ns *netns.NS, address string) {
 	t.Helper()
 	handler := dns.HandlerFunc(func(w dns.ResponseWriter, q *dns.Msg) {
 		name, reply := q.Question[0].Name, new(dns.Msg).SetReply(q)
-		add := func(list *[]dns.RR, text string) { *list = append(*list, must(dns.NewRR(text))) }
+		add := func(list *[]dns.RR, text string) { *list = append(*list, expect.Must(dns.NewRR(text))) }
 		switch name {
 		case "silent.test.":
 			return
@@ -76,7 +70,7 @@ func nameServer(t *testing.T, ns *netns.NS, address string) {
 func startServer(t *testing.T, opts Options) *Server {
 	t.Helper()
 	opts.Log = slog.New(slog.NewTextHandler(t.Output(), nil))
-	server := must(NewServer(opts))
+	server := expect.Must(NewServer(opts))
 	var running sync.WaitGroup
 	running.Go(func() { _ = server.Run(t.Context()) })
 	t.Cleanup(running.Wait)
@@ -85,10 +79,10 @@ func startServer(t *testing.T, opts Options) *Server {
 
 func attach(t *testing.T, server *Server, ns *netns.NS) *Attachment {
 	t.Helper()
-	a := must(server.Attach(Pod{
+	a := expect.Must(server.Attach(Pod{
 		Namespace: "shop", Name: "web", NS: ns, Mark: redirect.ProxyMark,
 		Workload: func() *mesh.Workload { return server.opts.Store.Snapshot().Workload("0") },
-		Sockets:  must(Listen(ns, ListenOptions{Port: redirect.DNSPort, IPv6: true, Mark: redirect.ProxyMark, ReusePort: true})),
+		Sockets:  expect.Must(Listen(ns, ListenOptions{Port: redirect.DNSPort, IPv6: true, Mark: redirect.ProxyMark, ReusePort: true})),
 	}))
 	t.Cleanup(a.Close)
 	return a
@@ -111,7 +105,7 @@ func capture(t *testing.T, pod *netns.NS, backend redirect.Backend) {
 	if backend == redirect.EBPF {
 		nstest.NeedRealRoot(t)
 	}
-	r := must(redirect.New(backend))
+	r := expect.Must(redirect.New(backend))
 	t.Cleanup(func() { r.Close() })
 	if err := r.Apply(pod, redirect.Config{DNS: true, IPv6: true}); err != nil {
 		t.Fatal(err)

@@ -14,6 +14,7 @@ import (
 	"github.com/miekg/dns"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
@@ -99,14 +100,14 @@ func TestADeadServerGivesAFailureAndMetricsGoWithThePod(t *testing.T) {
 			t.Errorf("%s: %s", network, reply)
 		}
 	}
-	families := must(registry.Gather())
+	families := expect.Must(registry.Gather())
 	for _, family := range families {
 		if text := family.String(); len(family.Metric) != 2 || !strings.Contains(text, `"web"`) || !strings.Contains(text, `"tcp"`) {
 			t.Errorf("%s", text)
 		}
 	}
 	attachment.Close()
-	if left := must(registry.Gather()); len(families) != 4 || len(left) != 0 {
+	if left := expect.Must(registry.Gather()); len(families) != 4 || len(left) != 0 {
 		t.Errorf("%d families, and after the pod went: %v", len(families), left)
 	}
 }
@@ -149,10 +150,10 @@ func TestClosingAPodEndsItsQueriesAndFreesItsSockets(t *testing.T) {
 		if err := errors.Join(conn.WriteMsg(question("silent.test.", dns.TypeA)), conn.WriteMsg(question("db.", dns.TypeA))); err != nil {
 			t.Fatal(err)
 		}
-		must(conn.ReadMsg())
+		expect.Must(conn.ReadMsg())
 	}
 	attachment.Close()
-	if sockets := must(pod.Listeners()); len(sockets) > 0 || attachment.waiting.Load()+attachment.tcpClients.Load() > 0 {
+	if sockets := expect.Must(pod.Listeners()); len(sockets) > 0 || attachment.waiting.Load()+attachment.tcpClients.Load() > 0 {
 		t.Errorf("left: %v", sockets)
 	}
 }
@@ -193,9 +194,9 @@ func TestOneSocketCanAskTwoServersAtOnce(t *testing.T) {
 	})
 	defer conn.Close()
 	_ = conn.SetDeadline(time.Now().Add(patience))
-	wire, servers := must(question("who.test.", dns.TypeTXT).Pack()), []string{clusterDNS, privateDNS}
+	wire, servers := expect.Must(question("who.test.", dns.TypeTXT).Pack()), []string{clusterDNS, privateDNS}
 	for _, server := range servers {
-		must(conn.WriteTo(wire, net.UDPAddrFromAddrPort(netip.MustParseAddrPort(server))))
+		expect.Must(conn.WriteTo(wire, net.UDPAddrFromAddrPort(netip.MustParseAddrPort(server))))
 	}
 	for range servers {
 		buffer := make([]byte, dns.MinMsgSize)

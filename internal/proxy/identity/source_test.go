@@ -19,15 +19,16 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
-func filesOf(leaf *catest.Cert) map[string][]byte {
+func filesOf(leaf *certificates.Cert) map[string][]byte {
 	return map[string][]byte{keyFile: leaf.KeyPEM(), chainFile: leaf.ChainPEM(), rootsFile: leaf.RootPEM()}
 }
 
-func serves(s *Store, leaf *catest.Cert) func() bool {
+func serves(s *Store, leaf *certificates.Cert) func() bool {
 	return func() bool {
 		cert := s.Lookup(webID)
 		return cert != nil && cert.TLS.Leaf.Equal(leaf.Chain[0])
@@ -39,7 +40,7 @@ func TestFilesAreFollowedAndBadOnesLeaveTheLastGoodCertificate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		// mount replaces the files as kubelet does for a Secret.
 		mount := func(files map[string][]byte) {
-			version := catest.WriteFiles(t, catest.Must(os.MkdirTemp(dir, "..v")), files)
+			version := setup.WriteFiles(t, expect.Must(os.MkdirTemp(dir, "..v")), files)
 			for name := range files {
 				_ = os.Symlink(filepath.Join("..data", name), filepath.Join(dir, name))
 			}
@@ -48,17 +49,17 @@ func TestFilesAreFollowedAndBadOnesLeaveTheLastGoodCertificate(t *testing.T) {
 			time.Sleep(2 * pollInterval)
 			synctest.Wait()
 		}
-		s := catest.Must(New(Options{CertDir: dir}))
-		catest.Start(t, s.Run)
+		s := expect.Must(New(Options{CertDir: dir}))
+		setup.Start(t, s.Run)
 		s.Hold(webID)
-		root := catest.NewRoot("root")
+		root := certificates.NewRoot("root")
 		first, second := current(root.Intermediate("i"), webID), current(root, webID)
 		if mount(filesOf(first)); !serves(s, first)() || len(s.Lookup(webID).TLS.Certificate) != 2 {
 			t.Fatalf("want the leaf and its intermediate without the root: %+v", s.Dump())
 		}
 
 		wrongKey, wrongRoot := filesOf(second), filesOf(second)
-		wrongKey[keyFile], wrongRoot[rootsFile] = first.KeyPEM(), catest.NewRoot("other").RootPEM()
+		wrongKey[keyFile], wrongRoot[rootsFile] = first.KeyPEM(), certificates.NewRoot("other").RootPEM()
 		for want, files := range map[string]map[string][]byte{
 			"does not match": wrongKey,
 			"does not chain": wrongRoot,
@@ -96,7 +97,7 @@ func (s *sdsServer) StreamSecrets(stream secretv3.SecretDiscoveryService_StreamS
 		case <-stream.Context().Done():
 			return nil
 		case secret := <-s.pushes:
-			_ = stream.Send(&discoveryv3.DiscoveryResponse{TypeUrl: secretType, Nonce: "n", Resources: []*anypb.Any{catest.Must(anypb.New(secret))}})
+			_ = stream.Send(&discoveryv3.DiscoveryResponse{TypeUrl: secretType, Nonce: "n", Resources: []*anypb.Any{expect.Must(anypb.New(secret))}})
 			answer, _ := stream.Recv()
 			s.answers <- answer.GetErrorDetail().GetMessage()
 		}
@@ -112,7 +113,7 @@ func data(b []byte) *corev3.DataSource {
 	return &corev3.DataSource{Specifier: &corev3.DataSource_InlineBytes{InlineBytes: b}}
 }
 
-func leafSecret(key, chain *catest.Cert) *tlsv3.Secret {
+func leafSecret(key, chain *certificates.Cert) *tlsv3.Secret {
 	return &tlsv3.Secret{Name: "default", Type: &tlsv3.Secret_TlsCertificate{TlsCertificate: &tlsv3.TlsCertificate{
 		PrivateKey: data(key.KeyPEM()), CertificateChain: data(chain.ChainPEM()),
 	}}}
@@ -124,27 +125,27 @@ func rootSecret(v *tlsv3.CertificateValidationContext) *tlsv3.Secret {
 
 func TestSDSSocketWinsAndIsFollowed(t *testing.T) {
 	t.Chdir(t.TempDir())
-	root := catest.NewRoot("root")
-	catest.WriteFiles(t, filepath.Dir(defaultSDSSocket), nil)
-	catest.WriteFiles(t, defaultCertDir, filesOf(current(root, webID)))
+	root := certificates.NewRoot("root")
+	setup.WriteFiles(t, filepath.Dir(defaultSDSSocket), nil)
+	setup.WriteFiles(t, defaultCertDir, filesOf(current(root, webID)))
 	options := Options{CA: controlconn.Options{Address: "127.0.0.1:1"}}
-	if _, ok := catest.Must(New(options)).source.(fileSource); !ok {
+	if _, ok := expect.Must(New(options)).source.(fileSource); !ok {
 		t.Error("with no socket, files should win over the CA")
 	}
 	server := &sdsServer{pushes: make(chan *tlsv3.Secret), answers: make(chan string)}
 	serve := func() (stop func()) {
 		g := grpc.NewServer(grpc.WaitForHandlers(true))
 		secretv3.RegisterSecretDiscoveryServiceServer(g, server)
-		go g.Serve(catest.Must(net.Listen("unix", defaultSDSSocket))) //nolint:errcheck // It ends with Stop.
+		go g.Serve(expect.Must(net.Listen("unix", defaultSDSSocket))) //nolint:errcheck // It ends with Stop.
 		t.Cleanup(g.Stop)
 		return g.Stop
 	}
 	stop := serve()
-	s := catest.Must(New(options))
-	catest.Start(t, s.Run)
+	s := expect.Must(New(options))
+	setup.Start(t, s.Run)
 	s.Hold(webID)
 
-	first, second := current(root, webID), current(catest.NewRoot("next"), webID)
+	first, second := current(root, webID), current(certificates.NewRoot("next"), webID)
 	server.push(leafSecret(first, first))
 	server.push(rootSecret(&tlsv3.CertificateValidationContext{TrustedCa: data(root.RootPEM())}))
 	expect.Eventually(t, "the first certificate", serves(s, first))
@@ -157,7 +158,7 @@ func TestSDSSocketWinsAndIsFollowed(t *testing.T) {
 
 	serve()
 	spire := &tlsv3.SPIFFECertValidatorConfig{TrustDomains: []*tlsv3.SPIFFECertValidatorConfig_TrustDomain{{Name: "td", TrustBundle: data(second.RootPEM())}}}
-	server.push(rootSecret(&tlsv3.CertificateValidationContext{CustomValidatorConfig: &corev3.TypedExtensionConfig{TypedConfig: catest.Must(anypb.New(spire))}}))
+	server.push(rootSecret(&tlsv3.CertificateValidationContext{CustomValidatorConfig: &corev3.TypedExtensionConfig{TypedConfig: expect.Must(anypb.New(spire))}}))
 	server.push(leafSecret(second, second))
 	expect.Eventually(t, "the certificate from the restarted server", serves(s, second))
 }
@@ -168,10 +169,10 @@ func TestSharedProxyRefusesSourcesOfOneIdentity(t *testing.T) {
 }
 
 func TestSavedCertificatesOfEveryFormAreRead(t *testing.T) {
-	root := catest.NewRoot("root")
+	root := certificates.NewRoot("root")
 	leaf := current(root, webID)
 	quoted := func(pem []byte) string { return `"` + strings.ReplaceAll(string(pem), "\n", `\n`) + `"` }
-	stored := func(c *catest.Cert) map[string][]byte {
+	stored := func(c *certificates.Cert) map[string][]byte {
 		return map[string][]byte{"identity.json": []byte(`{"id":"` + webID + `","key":` + quoted(c.KeyPEM()) + `,"chain":` + quoted(c.ChainPEM()) + `,"roots":` + quoted(c.RootPEM()) + `}`)}
 	}
 	for name, c := range map[string]struct {
@@ -184,7 +185,7 @@ func TestSavedCertificatesOfEveryFormAreRead(t *testing.T) {
 		"damaged":           {map[string][]byte{"identity.json": []byte("{")}, false},
 	} {
 		// The missing root file stops a fetch before it dials.
-		s := catest.Must(New(Options{CA: controlconn.Options{Address: "127.0.0.1:1", RootCA: "missing"}, OutputDir: catest.WriteFiles(t, t.TempDir(), c.files)}))
+		s := expect.Must(New(Options{CA: controlconn.Options{Address: "127.0.0.1:1", RootCA: "missing"}, OutputDir: setup.WriteFiles(t, t.TempDir(), c.files)}))
 		presented, _ := s.Enrolled()
 		_, err := s.source.Fetch(context.Background(), webID)
 		if (presented != nil) != c.usable || (err == nil) != c.usable {

@@ -15,8 +15,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/ambientd/ambientd/internal/mesh/pki"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 const (
@@ -24,8 +25,8 @@ const (
 	dbID  = "spiffe://td/ns/shop/sa/db"
 )
 
-func certificateOf(id string, leaf *catest.Cert) *Certificate {
-	return catest.Must(NewCertificate(id, leaf.Key, leaf.Chain, leaf.Roots()))
+func certificateOf(id string, leaf *certificates.Cert) *Certificate {
+	return expect.Must(NewCertificate(id, leaf.Key, leaf.Chain, leaf.Roots()))
 }
 
 // issuer is a CA that can be stopped, with a wall clock that can be moved while timers stand still.
@@ -35,7 +36,7 @@ type issuer struct {
 	skew     atomic.Int64
 
 	mu                        sync.Mutex
-	root                      *catest.Cert
+	root                      *certificates.Cert
 	lifetime, backdate, delay time.Duration
 	down                      bool
 	asked                     []string
@@ -43,9 +44,9 @@ type issuer struct {
 
 func withIssuer(t *testing.T, test func(*testing.T, *issuer)) {
 	synctest.Test(t, func(t *testing.T) {
-		i := &issuer{registry: prometheus.NewRegistry(), root: catest.NewRoot("a"), lifetime: time.Hour}
-		i.Store = catest.Must(New(Options{Source: issuerSource{i}, Now: i.wall, Registerer: i.registry}))
-		catest.Start(t, i.Run)
+		i := &issuer{registry: prometheus.NewRegistry(), root: certificates.NewRoot("a"), lifetime: time.Hour}
+		i.Store = expect.Must(New(Options{Source: issuerSource{i}, Now: i.wall, Registerer: i.registry}))
+		setup.Start(t, i.Run)
 		test(t, i)
 	})
 }
@@ -65,7 +66,7 @@ func (i *issuer) requests() (n int) {
 }
 
 func (i *issuer) secondsLeft() float64 {
-	for _, family := range catest.Must(i.registry.Gather()) {
+	for _, family := range expect.Must(i.registry.Gather()) {
 		if family.GetName() == "ambientd_certificate_seconds_left" {
 			return family.GetMetric()[0].GetGauge().GetValue()
 		}
@@ -97,7 +98,7 @@ func (i issuerSource) Fetch(ctx context.Context, id string) (*Certificate, error
 func TestValidCertificateServesWhileTheCAIsDown(t *testing.T) {
 	withIssuer(t, func(t *testing.T, i *issuer) {
 		i.Hold(webID)
-		first := catest.Must(i.Get(t.Context(), webID))
+		first := expect.Must(i.Get(t.Context(), webID))
 		i.set(func() { i.down = true })
 		for range 3590 {
 			if time.Sleep(time.Second); i.Lookup(webID) != first {
@@ -122,7 +123,7 @@ func TestRenewalFollowsTheWallClock(t *testing.T) {
 	withIssuer(t, func(t *testing.T, i *issuer) {
 		i.set(func() { i.delay = 100 * time.Millisecond })
 		i.Hold(webID)
-		catest.Must(i.Get(t.Context(), webID))
+		expect.Must(i.Get(t.Context(), webID))
 		i.skew.Add(int64(48 * time.Hour))
 		if i.Lookup(webID) != nil {
 			t.Fatal("an expired certificate is on offer")
@@ -166,7 +167,7 @@ func TestWaitingConnectionGoesAheadOfPrefetches(t *testing.T) {
 			t.Errorf("%d requests at once", n)
 		}
 		start := time.Now()
-		catest.Must(i.Get(t.Context(), webID))
+		expect.Must(i.Get(t.Context(), webID))
 		if took := time.Since(start); took != 2*time.Second {
 			t.Errorf("the connection waited %v, want one round and then its own", took)
 		}
@@ -185,12 +186,12 @@ func TestGetAndDumpNameTheFailure(t *testing.T) {
 			t.Errorf("got %v, and state %q", err, state)
 		}
 		i.set(func() { i.down = false })
-		cert := catest.Must(i.Get(t.Context(), webID))
+		cert := expect.Must(i.Get(t.Context(), webID))
 		status := i.Dump()[0]
 		if status.State != "Available" || len(status.CertChain) != 1 || len(status.RootCerts) != 1 || status.CertChain[0].SerialNumber != cert.TLS.Leaf.SerialNumber.String() {
 			t.Errorf("dumped %+v", status)
 		}
-		if text := string(catest.Must(json.Marshal(status))); !strings.Contains(text, `"pem":"LS0tLS1CRUdJTiBDRVJUSUZJQ0FURS0tLS0t`) {
+		if text := string(expect.Must(json.Marshal(status))); !strings.Contains(text, `"pem":"LS0tLS1CRUdJTiBDRVJUSUZJQ0FURS0tLS0t`) {
 			t.Errorf("the dump has no base64 of a PEM certificate: %s", text)
 		}
 	})
@@ -199,7 +200,7 @@ func TestGetAndDumpNameTheFailure(t *testing.T) {
 func TestUnusedCertificatesAreForgotten(t *testing.T) {
 	withIssuer(t, func(t *testing.T, i *issuer) {
 		first, second := i.Hold(webID), i.Hold(webID)
-		catest.Must(i.Get(t.Context(), dbID))
+		expect.Must(i.Get(t.Context(), dbID))
 		synctest.Wait()
 		first()
 		first()
@@ -220,7 +221,7 @@ func TestAdoptWaitsUntilEveryCertificateIsOfTheNewGeneration(t *testing.T) {
 		i.Hold(webID)
 		i.Hold(dbID)
 		synctest.Wait()
-		next := catest.NewRoot("b")
+		next := certificates.NewRoot("b")
 		generation := pki.Generation(next.Chain[0].SubjectKeyId, next.Roots())
 		expect.NoError(t, i.Adopt(t.Context(), "another-ca:1", generation))
 		time.AfterFunc(5*time.Second, func() { i.set(func() { i.root = next }) })
@@ -238,14 +239,14 @@ func TestAdoptWaitsUntilEveryCertificateIsOfTheNewGeneration(t *testing.T) {
 
 func TestAdoptKnowsItsCAUnderAnotherAddress(t *testing.T) {
 	withIssuer(t, func(t *testing.T, i *issuer) {
-		adopt := func(root *catest.Cert) {
+		adopt := func(root *certificates.Cert) {
 			i.set(func() { i.root = root })
 			expect.NoError(t, i.Adopt(t.Context(), "alias:1", pki.Generation(root.Chain[0].SubjectKeyId, root.Roots())))
 		}
-		adopt(catest.NewRoot("first"))
+		adopt(certificates.NewRoot("first"))
 		i.Hold(webID)
 		synctest.Wait()
-		next := catest.NewRoot("next")
+		next := certificates.NewRoot("next")
 		if adopt(next); !i.Lookup(webID).RootCerts[0].Equal(next.Chain[0]) {
 			t.Error("the step is confirmed, but the certificate has the old root")
 		}

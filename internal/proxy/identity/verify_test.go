@@ -9,18 +9,19 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
-func current(issuer *catest.Cert, id string) *catest.Cert {
+func current(issuer *certificates.Cert, id string) *certificates.Cert {
 	return issuer.Leaf(id, time.Now().Add(-time.Minute), time.Hour)
 }
 
 func TestPeerChecks(t *testing.T) {
-	root := catest.NewRoot("root")
+	root := certificates.NewRoot("root")
 	own := certificateOf(webID, current(root, webID))
-	s := catest.Must(New(Options{CertDir: t.TempDir()}))
+	s := expect.Must(New(Options{CertDir: t.TempDir()}))
 	serverOnly := *current(root, dbID).Chain[0]
 	serverOnly.ExtKeyUsage, serverOnly.SerialNumber, serverOnly.PublicKey = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}, nil, nil
 
@@ -34,7 +35,7 @@ func TestPeerChecks(t *testing.T) {
 		"another account":          {current(root, webID).Chain, "wrong identity", ""},
 		"another trust domain":     {current(root, "spiffe://other/ns/shop/sa/db").Chain, "wrong identity", "wrong identity"},
 		"not a mesh identity":      {current(root, "spiffe://td/db").Chain, "wrong identity", "wrong identity"},
-		"another root, sent along": {current(catest.NewRoot("root"), dbID).Chain, "unknown authority", "unknown authority"},
+		"another root, sent along": {current(certificates.NewRoot("root"), dbID).Chain, "unknown authority", "unknown authority"},
 		"expired":                  {root.Leaf(dbID, time.Now().Add(-time.Hour), time.Minute).Chain, "expired", "expired"},
 		"for servers only":         {root.Issue(&serverOnly).Chain, "", "usage"},
 		"none":                     {nil, "no certificate", "no certificate"},
@@ -55,22 +56,22 @@ func TestPeerChecks(t *testing.T) {
 }
 
 func TestRevocationReachesNewAndOpenConnections(t *testing.T) {
-	root := catest.NewRoot("root")
+	root := certificates.NewRoot("root")
 	intermediate := root.Intermediate("i")
 	own := certificateOf(webID, current(root, webID))
-	leaves := []*catest.Cert{current(root, dbID), current(intermediate, dbID), current(root, dbID)}
+	leaves := []*certificates.Cert{current(root, dbID), current(intermediate, dbID), current(root, dbID)}
 	dir := t.TempDir()
 	path := filepath.Join(dir, "crl.pem")
-	s := catest.Must(New(Options{CertDir: dir, CRLPath: path}))
-	stop := catest.Start(t, s.Run)
+	s := expect.Must(New(Options{CertDir: dir, CRLPath: path}))
+	stop := setup.Start(t, s.Run)
 	var open []Peer
 	for _, leaf := range leaves {
-		open = append(open, catest.Must(s.VerifyClient(own, leaf.Chain)))
+		open = append(open, expect.Must(s.VerifyClient(own, leaf.Chain)))
 	}
 
 	changed := s.RevocationsChanged()
 	lists := slices.Concat(root.Revoke(leaves[0].Chain[0]), root.Revoke(intermediate.Chain[0]))
-	catest.WriteFiles(t, dir, map[string][]byte{"crl.pem": lists})
+	setup.WriteFiles(t, dir, map[string][]byte{"crl.pem": lists})
 	<-changed
 	stop()
 	check := func(when string) {
@@ -84,7 +85,7 @@ func TestRevocationReachesNewAndOpenConnections(t *testing.T) {
 	}
 	check("with the lists")
 
-	catest.WriteFiles(t, dir, map[string][]byte{"crl.pem": lists[:len(lists)-40]})
+	setup.WriteFiles(t, dir, map[string][]byte{"crl.pem": lists[:len(lists)-40]})
 	expect.Error(t, s.loadRevocations(), "cut short")
 	check("with a half-written file")
 	_, err := New(Options{CertDir: dir, CRLPath: path})
@@ -92,7 +93,7 @@ func TestRevocationReachesNewAndOpenConnections(t *testing.T) {
 	expect.NoError(t, errors.Join(os.Remove(path), s.loadRevocations()))
 	check("with the file gone")
 
-	catest.WriteFiles(t, dir, map[string][]byte{"crl.pem": root.Revoke()})
+	setup.WriteFiles(t, dir, map[string][]byte{"crl.pem": root.Revoke()})
 	if expect.Error(t, s.loadRevocations(), ""); s.Revoked(open[0]) {
 		t.Error("an empty list did not lift the revocation")
 	}

@@ -12,8 +12,9 @@ import (
 	"github.com/ambientd/ambientd/internal/ctl/bundle"
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 func wantEnviron(t *testing.T, m *Machine, want ...string) {
@@ -31,12 +32,12 @@ func TestOurBundleBecomesTheProxysEnvironment(t *testing.T) {
 	expect.Error(t, bundle.Bundle{
 		Namespace: "shop", Group: "db", ServiceAccount: "pg", Network: "dc1", Control: "192.0.2.1:15012", ServerName: "istiod.mesh.svc",
 		Address: netip.MustParseAddr("fd00::"), ExcludePorts: []string{"2222"}, Extra: map[string]string{"NOTE": awkward},
-		Roots: catest.NewRoot("root").RootPEM(), Token: "secret",
+		Roots: certificates.NewRoot("root").RootPEM(), Token: "secret",
 	}.Write(dir), "")
-	if mode := catest.Must(os.Stat(filepath.Join(dir, "istio-token"))).Mode(); mode != 0o600 {
+	if mode := expect.Must(os.Stat(filepath.Join(dir, "istio-token"))).Mode(); mode != 0o600 {
 		t.Errorf("the token has mode %v", mode)
 	}
-	m := catest.Must(Load(t.Context(), dir, []string{"SERVICE_ACCOUNT=override"}))
+	m := expect.Must(Load(t.Context(), dir, []string{"SERVICE_ACCOUNT=override"}))
 	wantEnviron(t, m, "PROXY_MODE=dedicated", "PACKET_MARK=1337", "NOTE="+awkward, "OUTPUT_CERTS=/var/lib/ambientd",
 		"PROXY_WORKLOAD_INFO=shop/db-fd00-0000-0000-0000-0000-0000-0000-0000-dc1/override",
 		"XDS_ADDRESS=192.0.2.1:15012", "CA_ADDRESS=192.0.2.1:15012", "ALT_CA_HOSTNAME=istiod.mesh.svc", "AUTH_TOKEN="+dir+"/istio-token")
@@ -46,14 +47,14 @@ func TestOurBundleBecomesTheProxysEnvironment(t *testing.T) {
 }
 
 func TestIstiosBundleIsRead(t *testing.T) {
-	dir := catest.WriteFiles(t, t.TempDir(), map[string][]byte{
+	dir := setup.WriteFiles(t, t.TempDir(), map[string][]byte{
 		"cluster.env": []byte("\ufeff# made by istioctl\r\nISTIO_INBOUND_PORTS='8080'\r\nISTIO_LOCAL_EXCLUDE_PORTS='15090,15021,15020'\n" +
 			"export ISTIO_NAMESPACE=shop # here\nISTIO_SERVICE_CIDR='*'\nISTIO_SVC_IP=\"192.0.2.7\"\nSERVICE_ACCOUNT='pg'\n" +
 			"ISTIO_SERVICE_EXCLUDE_CIDR='198.51.100.9/24'\nISTIO_LOCAL_OUTBOUND_PORTS_EXCLUDE=2049\nPROV_CERT=/etc/certs\n"),
 		"mesh.yaml": []byte("defaultConfig:\n  discoveryAddress: istiod.istio-system.svc:15012\n  proxyMetadata:\n    ISTIO_META_AUTO_REGISTER_GROUP: db\n"),
 		"hosts":     []byte("192.0.2.1 istiod.istio-system.svc\n"),
 	})
-	m := catest.Must(Load(t.Context(), dir, nil))
+	m := expect.Must(Load(t.Context(), dir, nil))
 	wantEnviron(t, m, "PROXY_WORKLOAD_INFO=shop/db-192.0.2.7/pg", "XDS_ADDRESS=192.0.2.1:15012", "ALT_XDS_HOSTNAME=istiod.istio-system.svc", "OUTPUT_CERTS=/etc/certs")
 	r := m.Rules
 	if !slices.Equal(r.ExcludeInboundPorts, []uint16{22, 15020, 15021, 15090}) || r.ExcludeOutboundPorts[0] != 2049 || r.ExcludeOutboundCIDRs[0].String() != "198.51.100.0/24" {
@@ -66,15 +67,15 @@ func TestIstiosBundleIsRead(t *testing.T) {
 
 func TestMachineJoinsWithACertificateThatItDidNotSave(t *testing.T) {
 	const id = "spiffe://td/ns/shop/sa/db"
-	leaf := catest.NewRoot("root").Leaf(id, time.Now().Add(-time.Minute), time.Hour)
-	dir := catest.WriteFiles(t, t.TempDir(), map[string][]byte{
+	leaf := certificates.NewRoot("root").Leaf(id, time.Now().Add(-time.Minute), time.Hour)
+	dir := setup.WriteFiles(t, t.TempDir(), map[string][]byte{
 		"cluster.env": []byte("PILOT_ADDRESS=127.0.0.1:1\nINSTANCE_IP=192.0.2.7\n"),
 		"key.pem":     leaf.KeyPEM(), "cert-chain.pem": leaf.ChainPEM(), "root-cert.pem": leaf.RootPEM(),
 	})
-	m := catest.Must(Load(t.Context(), dir, []string{"OUTPUT_CERTS=" + dir}))
+	m := expect.Must(Load(t.Context(), dir, []string{"OUTPUT_CERTS=" + dir}))
 	// The missing root file stops any fetch before it dials.
-	certs := catest.Must(identity.New(identity.Options{CA: controlconn.Options{Address: "127.0.0.1:1", RootCA: "missing"}, OutputDir: dir}))
-	catest.Start(t, certs.Run)
+	certs := expect.Must(identity.New(identity.Options{CA: controlconn.Options{Address: "127.0.0.1:1", RootCA: "missing"}, OutputDir: dir}))
+	setup.Start(t, certs.Run)
 	if m.joined(certs.HasCertificate) {
 		t.Error("capture would start before there is a certificate")
 	}
@@ -95,7 +96,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		good + "ISTIO_SERVICE_EXCLUDE_CIDR=x":    "not a CIDR",
 		good + "ISTIO_META_DNS_CAPTURE=maybe":    "true or false",
 	} {
-		_, err := Load(t.Context(), catest.WriteFiles(t, t.TempDir(), map[string][]byte{"cluster.env": []byte(text)}), nil)
+		_, err := Load(t.Context(), setup.WriteFiles(t, t.TempDir(), map[string][]byte{"cluster.env": []byte(text)}), nil)
 		expect.Error(t, err, want)
 	}
 	_, err := Load(t.Context(), t.TempDir(), nil)

@@ -21,8 +21,9 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
+	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 )
 
 type (
@@ -65,18 +66,18 @@ func (s *script) DeltaAggregatedResources(stream discoveryv3.AggregatedDiscovery
 }
 
 func start(t *testing.T, options ...grpc.ServerOption) *script {
-	cert := catest.NewRoot("root").Leaf("spiffe://td/control", time.Now().Add(-time.Hour), 2*time.Hour)
+	cert := certificates.NewRoot("root").Leaf("spiffe://td/control", time.Now().Add(-time.Hour), 2*time.Hour)
 	g := grpc.NewServer(append(options, grpc.Creds(credentials.NewTLS(&tls.Config{Certificates: []tls.Certificate{cert.TLS()}})))...)
 	s := &script{t: t, streams: make(chan *turn, 8), store: mesh.NewStore()}
 	discoveryv3.RegisterAggregatedDiscoveryServiceServer(g, s)
-	lis := catest.Must(net.Listen("tcp", "127.0.0.1:0"))
+	lis := expect.Must(net.Listen("tcp", "127.0.0.1:0"))
 	go g.Serve(lis) //nolint:errcheck // It ends with Stop.
 	t.Cleanup(g.Stop)
-	s.client = catest.Must(New(Options{
+	s.client = expect.Must(New(Options{
 		Conn:    controlconn.Options{Address: lis.Addr().String(), RootCA: string(cert.RootPEM())},
 		PodName: "proxy", PodNamespace: "mesh", InstanceIP: "10.0.0.9", NodeName: "n1",
 	}, s.store))
-	catest.Start(t, s.client.Run)
+	setup.Start(t, s.client.Run)
 	return s
 }
 
@@ -118,7 +119,7 @@ func addresses(resources ...*resource) *response {
 }
 
 func pack(w *workload.Workload) *resource {
-	return &resource{Name: w.Uid, Version: "0123456789abcdef", Resource: catest.Must(anypb.New(&workload.Address{Type: &workload.Address_Workload{Workload: w}}))}
+	return &resource{Name: w.Uid, Version: "0123456789abcdef", Resource: expect.Must(anypb.New(&workload.Address{Type: &workload.Address_Workload{Workload: w}}))}
 }
 
 func pod(uid string, ip ...byte) *resource {
@@ -127,7 +128,7 @@ func pod(uid string, ip ...byte) *resource {
 
 func policy(name string, action security.Action) *response {
 	return &response{TypeUrl: xds.AuthorizationType, Resources: []*resource{
-		{Name: "ns/" + name, Resource: catest.Must(anypb.New(&security.Authorization{Name: name, Namespace: "ns", Action: action}))},
+		{Name: "ns/" + name, Resource: expect.Must(anypb.New(&security.Authorization{Name: name, Namespace: "ns", Action: action}))},
 	}}
 }
 
@@ -244,7 +245,7 @@ func TestResumeThatCannotListEverythingFallsBackCleanly(t *testing.T) {
 }
 
 func FuzzDecodeResponse(f *testing.F) {
-	f.Add(catest.Must(proto.Marshal(&response{TypeUrl: "t", Nonce: "n", RemovedResources: []string{"x"}, Resources: bigMesh(2)})), 7)
+	f.Add(expect.Must(proto.Marshal(&response{TypeUrl: "t", Nonce: "n", RemovedResources: []string{"x"}, Resources: bigMesh(2)})), 7)
 	f.Add([]byte{0x12, 0xff, 0xff, 0xff, 0xff, 0x0f}, 1)
 	f.Add([]byte{0x78, 0x01, 0x7d, 1, 2, 3, 4}, 3)
 	f.Fuzz(func(t *testing.T, data []byte, cut int) {

@@ -17,6 +17,14 @@ func NoError(t testing.TB, err error) {
 	}
 }
 
+// Must returns v. It panics on an error, so it is for those that only a broken test can cause.
+func Must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
 // Error wants err to mention text. For tables of cases, an empty text wants no error.
 func Error(t testing.TB, err error, text string) {
 	t.Helper()

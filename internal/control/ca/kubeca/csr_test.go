@@ -9,7 +9,6 @@ import (
 
 	"github.com/ambientd/ambientd/internal/control/ca"
 	"github.com/ambientd/ambientd/internal/mesh/pki"
-	"github.com/ambientd/ambientd/internal/testkit/catest"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
@@ -18,13 +17,13 @@ func TestForwardedRequestHasNoOtherKindOfName(t *testing.T) {
 	uri := asn1.RawValue{Class: asn1.ClassContextSpecific, Tag: 6, Bytes: []byte(id)}
 	directoryName := asn1.RawValue{
 		Class: asn1.ClassContextSpecific, Tag: 4, IsCompound: true,
-		Bytes: catest.Must(asn1.Marshal(pkix.Name{CommonName: "another"}.ToRDNSequence())),
+		Bytes: expect.Must(asn1.Marshal(pkix.Name{CommonName: "another"}.ToRDNSequence())),
 	}
 	for want, names := range map[string][]asn1.RawValue{"": {uri}, "must name exactly": {uri, directoryName}} {
 		_, text, err := pki.NewRequest(&x509.CertificateRequest{
-			ExtraExtensions: []pkix.Extension{{Id: asn1.ObjectIdentifier{2, 5, 29, 17}, Value: catest.Must(asn1.Marshal(names))}},
+			ExtraExtensions: []pkix.Extension{{Id: asn1.ObjectIdentifier{2, 5, 29, 17}, Value: expect.Must(asn1.Marshal(names))}},
 		})
 		expect.NoError(t, err)
-		expect.Error(t, checkNames(ca.Request{CSR: catest.Must(ca.ParseCSR(text)), URIs: []*url.URL{catest.Must(url.Parse(id))}}), want)
+		expect.Error(t, checkNames(ca.Request{CSR: expect.Must(ca.ParseCSR(text)), URIs: []*url.URL{expect.Must(url.Parse(id))}}), want)
 	}
 }

@@ -1,8 +1,8 @@
-// Package catest is for tests: it makes CAs, leaves with chosen dates and revocation lists, and runs components.
-package catest
+// Package certificates makes throw-away CAs, leaves and revocation lists for tests and benchmarks. Keys are P-256,
+// as in a mesh. Its functions panic on failure.
+package certificates
 
 import (
-	"context"
 	"crypto"
 	"crypto/rand"
 	"crypto/tls"
@@ -12,28 +12,16 @@ import (
 	"math/big"
 	"net"
 	"net/url"
-	"os"
-	"path/filepath"
-	"sync"
-	"testing"
 	"time"
 
 	"github.com/ambientd/ambientd/internal/mesh/pki"
-	"github.com/ambientd/ambientd/internal/sys/atomicfile"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 // Cert is a key with its chain, which ends in the root.
 type Cert struct {
 	Key   crypto.Signer
 	Chain []*x509.Certificate
-}
-
-// Must panics on an error that only a broken test can cause.
-func Must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
 }
 
 // NewRoot makes a root that is valid for a year on each side of now.
@@ -51,28 +39,29 @@ func (c *Cert) Intermediate(name string) *Cert {
 // Leaf makes a certificate for a URI and for 127.0.0.1.
 func (c *Cert) Leaf(uri string, from time.Time, lifetime time.Duration) *Cert {
 	return c.Issue(&x509.Certificate{
-		URIs: []*url.URL{Must(url.Parse(uri))}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+		URIs: []*url.URL{expect.Must(url.Parse(uri))}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		NotBefore: from, NotAfter: from.Add(lifetime),
+		KeyUsage:    x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 	})
 }
 
 // Issue signs template for a new key. A nil c makes it self-signed.
 func (c *Cert) Issue(template *x509.Certificate) *Cert {
-	key := Must(pki.NewKey())
+	key := expect.Must(pki.NewKey())
 	if c == nil {
-		der := Must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
-		return &Cert{key, []*x509.Certificate{Must(x509.ParseCertificate(der))}}
+		der := expect.Must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
+		return &Cert{key, []*x509.Certificate{expect.Must(x509.ParseCertificate(der))}}
 	}
-	der := Must(x509.CreateCertificate(rand.Reader, template, c.Chain[0], key.Public(), c.Key))
-	return &Cert{key, append([]*x509.Certificate{Must(x509.ParseCertificate(der))}, c.Chain...)}
+	der := expect.Must(x509.CreateCertificate(rand.Reader, template, c.Chain[0], key.Public(), c.Key))
+	return &Cert{key, append([]*x509.Certificate{expect.Must(x509.ParseCertificate(der))}, c.Chain...)}
 }
 
 // Roots returns the end of the chain.
 func (c *Cert) Roots() []*x509.Certificate { return c.Chain[len(c.Chain)-1:] }
 
 // KeyPEM returns the key.
-func (c *Cert) KeyPEM() []byte { return Must(pki.EncodeKey(c.Key)) }
+func (c *Cert) KeyPEM() []byte { return expect.Must(pki.EncodeKey(c.Key)) }
 
 // ChainPEM returns the chain, with its root.
 func (c *Cert) ChainPEM() []byte { return pki.EncodeCertificates(c.Chain...) }
@@ -81,7 +70,7 @@ func (c *Cert) ChainPEM() []byte { return pki.EncodeCertificates(c.Chain...) }
 func (c *Cert) RootPEM() []byte { return pki.EncodeCertificates(c.Roots()...) }
 
 // TLS returns the key and chain for crypto/tls.
-func (c *Cert) TLS() tls.Certificate { return Must(tls.X509KeyPair(c.ChainPEM(), c.KeyPEM())) }
+func (c *Cert) TLS() tls.Certificate { return expect.Must(tls.X509KeyPair(c.ChainPEM(), c.KeyPEM())) }
 
 // Files returns a CA in the layout of the cacerts Secret.
 func (c *Cert) Files() map[string][]byte {
@@ -97,34 +86,5 @@ func (c *Cert) Revoke(certs ...*x509.Certificate) []byte {
 	for _, cert := range certs {
 		list.RevokedCertificateEntries = append(list.RevokedCertificateEntries, x509.RevocationListEntry{SerialNumber: cert.SerialNumber, RevocationTime: time.Now()})
 	}
-	return pem.EncodeToMemory(&pem.Block{Type: "X509 CRL", Bytes: Must(x509.CreateRevocationList(rand.Reader, list, c.Chain[0], c.Key))})
-}
-
-// WriteFiles puts files in dir, which it makes if need be, and returns dir.
-func WriteFiles(t testing.TB, dir string, files map[string][]byte) string {
-	t.Helper()
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		t.Fatal(err)
-	}
-	for name, data := range files {
-		if err := atomicfile.Write(filepath.Join(dir, name), data, 0o600); err != nil {
-			t.Fatal(err)
-		}
-	}
-	return dir
-}
-
-// Start runs a component until the test ends or stop is called.
-func Start(t testing.TB, run func(context.Context) error) (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan error, 1)
-	go func() { done <- run(ctx) }()
-	stop = sync.OnceFunc(func() {
-		cancel()
-		if err := <-done; err != nil {
-			t.Errorf("Run: %v", err)
-		}
-	})
-	t.Cleanup(stop)
-	return stop
+	return pem.EncodeToMemory(&pem.Block{Type: "X509 CRL", Bytes: expect.Must(x509.CreateRevocationList(rand.Reader, list, c.Chain[0], c.Key))})
 }
