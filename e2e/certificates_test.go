@@ -22,6 +22,7 @@ import (
 	"github.com/ambientd/ambientd/e2e/lab"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/sys/promtext"
+	"github.com/ambientd/ambientd/internal/sys/unshare"
 )
 
 const (
@@ -169,8 +170,7 @@ func (a *app) newVM(probe string) *machine {
 	a.t.Helper()
 	vm := &machine{cluster: a.cluster, bundle: a.t.TempDir(), state: a.t.TempDir()}
 	server := exec.Command(probe, "serve")
-	server.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
-	a.must(server.Start())
+	a.must(unshare.Start(server, syscall.CLONE_NEWNET))
 	a.t.Cleanup(func() { _ = server.Process.Kill(); _ = server.Wait() })
 	vm.netns = fmt.Sprintf("/proc/%d/ns/net", server.Process.Pid)
 	ip := func(netns, commands string) {

@@ -20,6 +20,7 @@ import (
 	"github.com/ambientd/ambientd/internal/kube/manifests"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/sys/pace"
+	"github.com/ambientd/ambientd/internal/sys/unshare"
 )
 
 // concurrentPlugins bounds the CNI calls that run at once.
@@ -129,7 +130,7 @@ func (s *supervisor) start(progress func(string)) error {
 		return err
 	}
 	if err := s.prepareNamespaces(); err != nil {
-		return explainForbidden(err)
+		return unshare.ExplainForbidden(err)
 	}
 	if err := s.watchManifests(); err != nil {
 		return err

@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+
+	"github.com/ambientd/ambientd/internal/sys/unshare"
 )
 
 // The descriptors that the supervisor inherits, after stdio.
@@ -85,18 +87,10 @@ func startSupervisor(plan plan, stateDir *os.File) (*exec.Cmd, *net.UnixConn, er
 	cmd.Dir = plan.StateDir
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.ExtraFiles = []*os.File{stateDir, theirs}
-	cmd.SysProcAttr = &syscall.SysProcAttr{
-		Setsid:     true,
-		Cloneflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS | syscall.CLONE_NEWPID,
-	}
-	if !privileged() {
-		cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWUSER
-		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
-		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
-	}
-	if err := cmd.Start(); err != nil {
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if err := unshare.Start(cmd, syscall.CLONE_NEWNET|syscall.CLONE_NEWNS|syscall.CLONE_NEWPID); err != nil {
 		ours.Close()
-		return nil, nil, explainForbidden(fmt.Errorf("making the sandbox's namespaces: %w", err))
+		return nil, nil, fmt.Errorf("making the sandbox's namespaces: %w", err)
 	}
 	return cmd, ours, nil
 }

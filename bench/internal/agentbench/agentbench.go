@@ -26,6 +26,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/e2e/lab"
+	"github.com/ambientd/ambientd/internal/sys/unshare"
 )
 
 // nodeEnv marks the process that is the node.
@@ -162,22 +163,21 @@ func (c *Cluster) Measure(ctx context.Context, agent Agent, load Load) (result R
 	}
 	defer fabric.Close()
 
-	var stderr bytes.Buffer
+	var stdout, stderr bytes.Buffer
 	node := exec.CommandContext(ctx, "/proc/self/exe")
 	node.Env = []string{nodeEnv + "=1", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"}
-	node.Stdin, node.Stderr, node.ExtraFiles = bytes.NewReader(input), &stderr, []*os.File{fabric}
-	node.SysProcAttr = &syscall.SysProcAttr{
-		Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNS | syscall.CLONE_NEWNET,
-		Pdeathsig:  syscall.SIGKILL,
-	}
+	node.Stdin, node.Stdout, node.Stderr, node.ExtraFiles = bytes.NewReader(input), &stdout, &stderr, []*os.File{fabric}
+	node.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	// The death signal comes when the starting thread ends, so keep that thread.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	output, err := node.Output()
-	if err != nil {
+	if err := unshare.Start(node, syscall.CLONE_NEWPID|syscall.CLONE_NEWNS|syscall.CLONE_NEWNET); err != nil {
+		return result, fmt.Errorf("making a node's namespaces: %w", err)
+	}
+	if err := node.Wait(); err != nil {
 		return result, fmt.Errorf("measuring %s: %w: %s", filepath.Base(agent.Program), err, stderr.Bytes())
 	}
-	return result, json.Unmarshal(output, &result)
+	return result, json.Unmarshal(stdout.Bytes(), &result)
 }
 
 // ServeAsNode returns at once, except in a process that Measure started, where

@@ -15,6 +15,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/sys/unshare"
 )
 
 // insideEnv marks the re-executed binary and its children. Its value tells which kind of root they are.
@@ -23,12 +25,6 @@ const (
 	realRoot   = "root"
 	mappedRoot = "userns"
 )
-
-const wayOut = `These tests need a network namespace of their own. Either run them as root (in a container: with
---privileged), or allow unprivileged user namespaces with whichever of these settings the system has:
-  sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-  sudo sysctl kernel.unprivileged_userns_clone=1
-  sudo sysctl user.max_user_namespaces=15000`
 
 // Main is the body of a TestMain. It runs the tests in new network and mount namespaces, with lo up, and for an
 // ordinary user as root of a new user namespace. It does not return.
@@ -43,7 +39,7 @@ func Enter() {
 		os.Exit(reexec())
 	}
 	if err := prepare(); err != nil {
-		fmt.Fprintf(os.Stderr, "nstest: %v\n%s\n", err, wayOut)
+		fmt.Fprintln(os.Stderr, "nstest:", unshare.ExplainForbidden(err))
 		os.Exit(1)
 	}
 }
@@ -79,13 +75,9 @@ func reexec() int {
 	}
 	cmd := exec.Command(self, os.Args[1:]...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS, Pdeathsig: unix.SIGKILL}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL}
 	kind := mappedRoot
-	if os.Geteuid() != 0 {
-		cmd.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
-		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
-		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
-	} else if inInitialUserNamespace() {
+	if unshare.Privileged() && inInitialUserNamespace() {
 		kind = realRoot
 	}
 	cmd.Env = append(os.Environ(), insideEnv+"="+kind)
@@ -94,8 +86,8 @@ func reexec() int {
 	runtime.LockOSThread()
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT)
-	if err := cmd.Start(); err != nil {
-		fmt.Fprintf(os.Stderr, "nstest: create namespaces: %v\n%s\n", err, wayOut)
+	if err := unshare.Start(cmd, unix.CLONE_NEWNET|unix.CLONE_NEWNS); err != nil {
+		fmt.Fprintln(os.Stderr, "nstest: create namespaces:", err)
 		return 1
 	}
 	go func() {
