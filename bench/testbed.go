@@ -15,6 +15,7 @@ import (
 
 	"github.com/ambientd/ambientd/internal/sandbox"
 	"github.com/ambientd/ambientd/internal/sys/pace"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 const clientPod = "bench/client"
@@ -188,17 +189,13 @@ func ping(conn net.Conn, message []byte) error {
 // warmUp waits for both paths to work, so that no trial pays for a certificate
 // or a first tunnel.
 func (t *testbed) warmUp(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
 	for _, p := range paths {
-		for {
+		err := expect.Usual.Poll(ctx, "a connection to "+p.server, func(ctx context.Context) error {
 			_, err := t.dialEcho(ctx, p)
-			if err == nil {
-				break
-			}
-			if sleep(ctx, 20*time.Millisecond) != nil {
-				return fmt.Errorf("reaching %s: %w", p.server, err)
-			}
+			return err
+		})
+		if err != nil {
+			return err
 		}
 	}
 	return nil

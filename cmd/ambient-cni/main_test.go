@@ -122,7 +122,7 @@ func TestAddsWaitThroughARestartOfTheAgent(t *testing.T) {
 			}
 		})
 	}
-	eventually(t, "the old agent has every call", func() bool { return len(old.seen()) == pods })
+	expect.Eventually(t, "the old agent has every call", func() bool { return len(old.seen()) == pods })
 	old.stop()
 	fresh := n.startAgent(nil)
 	adding.Wait()
@@ -226,10 +226,10 @@ func TestStatusFailsOnlyInALastingOutage(t *testing.T) {
 	wantCode(t, status(), types.ErrPluginNotAvailable, "cannot take new pods")
 
 	syncing := n.startAgent(func(context.Context, call) error { return errors.New("still syncing") })
-	eventually(t, "the agent's reason shows", func() bool { return strings.Contains(fmt.Sprint(status()), "still syncing") })
+	expect.Eventually(t, "the agent's reason shows", func() bool { return strings.Contains(fmt.Sprint(status()), "still syncing") })
 	syncing.stop()
 	ready := n.startAgent(nil)
-	eventually(t, "STATUS succeeds", func() bool { return status() == nil })
+	expect.Eventually(t, "STATUS succeeds", func() bool { return status() == nil })
 	ready.stop()
 	expect.NoError(t, status())
 }
@@ -248,7 +248,7 @@ func TestPluginsLogsReachTheAgent(t *testing.T) {
 		{"level=DEBUG", "scope=cni-plugin", `plugin.pod="shop/web\nlevel=ERROR"`, "plugin.command=ADD"},
 		{"level=DEBUG", "scope=cni-plugin", "plugin.pod=ambient-system/proxy", "excluded namespace"},
 	} {
-		eventually(t, fmt.Sprint("the log has one line with ", line), func() bool { return a.logged(line...) == 1 })
+		expect.Eventually(t, fmt.Sprint("the log has one line with ", line), func() bool { return a.logged(line...) == 1 })
 	}
 	if a.logged("shop/quiet") != 0 {
 		t.Error("an uneventful ADD was logged at the default level")

@@ -13,7 +13,6 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
@@ -24,8 +23,6 @@ import (
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
 )
-
-const patience = time.Minute
 
 // binDir holds the plugin, built as a release is.
 var binDir string
@@ -45,15 +42,6 @@ func TestMain(m *testing.M) {
 	}
 	os.RemoveAll(binDir)
 	os.Exit(status)
-}
-
-func eventually(t *testing.T, what string, ok func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !ok(); time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting until %s", what)
-		}
-	}
 }
 
 func wantCode(t *testing.T, err error, code uint, text string) {
@@ -154,7 +142,7 @@ func (n *node) startAgent(answer func(context.Context, call) error) *agent {
 		expect.NoError(n.t, <-done)
 	})
 	n.t.Cleanup(a.stop)
-	eventually(n.t, "the agent listens", func() bool {
+	expect.Eventually(n.t, "the agent listens", func() bool {
 		conn, err := nodesock.Dial("unix", n.socket)
 		return err == nil && conn.Close() == nil
 	})

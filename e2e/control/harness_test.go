@@ -25,6 +25,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/e2e/lab"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/mirror"
 )
@@ -38,21 +39,8 @@ type cluster struct {
 	token   string // of a node proxy
 }
 
-func await(t *testing.T, what string, check func() error) {
-	t.Helper()
-	awaitWithin(t, 2*time.Minute, what, check)
-}
-
-func awaitWithin(t *testing.T, limit time.Duration, what string, check func() error) {
-	t.Helper()
-	deadline := time.Now().Add(limit)
-	for err := check(); err != nil; err = check() {
-		if time.Now().After(deadline) {
-			t.Fatalf("waiting until %s: %v", what, err)
-		}
-		time.Sleep(100 * time.Millisecond)
-	}
-}
+// slowly pauses long between checks, since many of them ask the API server.
+var slowly = expect.Wait{Limit: expect.Patience, Pauses: pace.Backoff{First: 100 * time.Millisecond, Max: 100 * time.Millisecond}}
 
 func newCluster(t *testing.T) *cluster {
 	ctx, bin := t.Context(), t.TempDir()
@@ -90,7 +78,7 @@ func (c *cluster) startControl(t *testing.T, number int, args ...string) *replic
 			t.Logf("%s:\n%s", r.name, log[max(0, len(log)-4000):])
 		}
 	})
-	await(t, r.name+" is ready", func() error { _, err := c.page(r, "/readyz"); return err })
+	slowly.Soon(t, r.name+" is ready", func() error { _, err := c.page(r, "/readyz"); return err })
 	return r
 }
 
@@ -110,7 +98,7 @@ func (c *cluster) page(r *replica, path string) (string, error) {
 // root waits for a namespace's copy of the root.
 func (c *cluster) root(t *testing.T, namespace string) (pem string) {
 	t.Helper()
-	await(t, namespace+" has the root", func() error {
+	slowly.Soon(t, namespace+" has the root", func() error {
 		configMap, err := c.Client.CoreV1().ConfigMaps(namespace).Get(t.Context(), "istio-ca-root-cert", metav1.GetOptions{})
 		if err == nil {
 			pem = configMap.Data["root-cert.pem"]

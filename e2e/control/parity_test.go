@@ -67,7 +67,7 @@ func TestResourcesEqualIstiods(t *testing.T) {
 				}
 				t.Run(one.Name, func(t *testing.T) {
 					api.create(t, one)
-					awaitWithin(t, *patience, "control and istiod agree", func() error {
+					expect.Wait{Limit: *patience, Pauses: slowly.Pauses}.Soon(t, "control and istiod agree", func() error {
 						all, listErr := api.list(t.Context())
 						fromControl, controlErr := ours.Resources()
 						fromIstiod, istiodErr := theirs.Resources()

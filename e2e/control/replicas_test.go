@@ -21,7 +21,7 @@ import (
 
 func awaitResources(t *testing.T, m *mirror.Mirror, what string, met func(translate.Resources) bool) {
 	t.Helper()
-	await(t, what, func() error {
+	slowly.Soon(t, what, func() error {
 		resources, err := m.Resources()
 		if err == nil && !met(resources) {
 			err = fmt.Errorf("not so in %d addresses and %d policies", len(resources.Addresses), len(resources.Policies))
@@ -32,7 +32,7 @@ func awaitResources(t *testing.T, m *mirror.Mirror, what string, met func(transl
 
 func (c *cluster) awaitOutput(t *testing.T, want string, kubectl ...string) {
 	t.Helper()
-	await(t, fmt.Sprintf("kubectl %v prints %q", kubectl, want), func() error {
+	slowly.Soon(t, fmt.Sprintf("kubectl %v prints %q", kubectl, want), func() error {
 		got, err := c.Kubectl(t.Context(), kubectl...)
 		if err == nil && !strings.Contains(got, want) {
 			err = fmt.Errorf("it prints %q", got)
@@ -44,7 +44,7 @@ func (c *cluster) awaitOutput(t *testing.T, want string, kubectl ...string) {
 // awaitLeader waits until the Lease and the replicas' own metrics name the same single leader.
 func (c *cluster) awaitLeader(t *testing.T, replicas ...*replica) (leader *replica, others []*replica) {
 	t.Helper()
-	await(t, "one replica leads", func() error {
+	slowly.Soon(t, "one replica leads", func() error {
 		leader, others = nil, nil
 		for _, r := range replicas {
 			metrics, err := c.page(r, "/metrics")
@@ -128,7 +128,7 @@ func TestReplicasServeThroughFaults(t *testing.T) {
 		allServeNewPod(t, "before")
 		expect.NoError(t, c.StopDaemon(t.Context(), lab.Fabric, "kube-apiserver"))
 		for _, r := range replicas {
-			await(t, r.name+" stops leading", func() error {
+			slowly.Soon(t, r.name+" stops leading", func() error {
 				if metrics, err := c.page(r, "/metrics"); err != nil || !strings.Contains(metrics, "\nambientd_control_leader 0\n") {
 					return fmt.Errorf("it still leads (%w)", err)
 				}

@@ -69,7 +69,7 @@ func TestWritesReachOnlyTheObjectThatWasMeant(t *testing.T) {
 		t.Errorf("an eviction for another UID gave %v", err)
 	}
 	expect.NoError(t, client.PatchPod(ctx, "a", "here", pod.UID, change))
-	await(t, "the informer shows the patch", func() error {
+	slowly.Soon(t, "the informer shows the patch", func() error {
 		if got, _ := pods.Get("a", "here"); got.Labels["l"] != "1" || got.Annotations["a"] != "2" {
 			return errors.New("it does not")
 		}

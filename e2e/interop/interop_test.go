@@ -142,7 +142,7 @@ func (b *bed) start(t *testing.T, pods []*corev1.Pod) {
 		b.api.setRunning(t, pod, ambient(pod) && b.agents == nil)
 	}
 	for _, node := range nodes {
-		harness.Eventually(t, "the proxy of "+node, func() error {
+		expect.Soon(t, "the proxy of "+node, func() error {
 			var dump struct {
 				Workloads []struct{ UID, Protocol string }
 			}

@@ -79,7 +79,7 @@ func startIstioCNI(t *testing.T, b *bed) map[string]*istioCNI {
 		t.Cleanup(func() { _, _ = agent.Wait() })
 	}
 	for _, a := range agents {
-		harness.Eventually(t, "istio-cni on "+a.node, func() error {
+		expect.Soon(t, "istio-cni on "+a.node, func() error {
 			var list struct{ Plugins []map[string]any }
 			text, err := os.ReadFile(a.conflist())
 			if err := errors.Join(err, json.Unmarshal(text, &list)); err != nil || len(list.Plugins) < 2 {
@@ -115,7 +115,7 @@ func (a *istioCNI) add(t *testing.T, m *harness.Mesh, pod *corev1.Pod) {
 	config, output := filepath.Join(a.dir, "add.json"), filepath.Join(a.dir, "add.out")
 	expect.NoError(t, os.WriteFile(config, marshal(t, a.plugin), 0o600))
 
-	harness.Eventually(t, "the CNI ADD of "+podName(pod), func() error {
+	expect.Soon(t, "the CNI ADD of "+podName(pod), func() error {
 		plugin, err := m.Sandbox.Start(t.Context(), "node/"+a.node, sandbox.Command{
 			Args: []string{"sh", "-c", `exec "$1" <"$2" >"$3" 2>&1`, "sh", filepath.Join(lab.Peer(t, "ISTIO_CNI_DIR"), "istio-cni"), config, output},
 			Env: []string{

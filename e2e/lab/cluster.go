@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/ambientd/ambientd/internal/sys/pace"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 const (
@@ -114,22 +115,8 @@ func (c *Cluster) makeClient() error {
 // Await calls check until it returns nil. After five minutes, or when ctx ends,
 // it gives up and returns check's last error.
 func Await(ctx context.Context, what string, check func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
-	defer cancel()
-	var last error
-	backoff := pace.Backoff{First: 50 * time.Millisecond, Max: 500 * time.Millisecond}
-	for {
-		err := check(ctx)
-		if err == nil {
-			return nil
-		}
-		if last == nil || ctx.Err() == nil {
-			last = err
-		}
-		if !backoff.Sleep(ctx) {
-			return fmt.Errorf("gave up waiting for %s: %w", what, last)
-		}
-	}
+	wait := expect.Wait{Limit: 5 * time.Minute, Pauses: pace.Backoff{First: 50 * time.Millisecond, Max: 500 * time.Millisecond}}
+	return wait.Poll(ctx, what, check)
 }
 
 // tail returns the end of a log file, for error messages.

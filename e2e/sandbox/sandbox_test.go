@@ -15,6 +15,7 @@ import (
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/examples"
 	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestSandboxCommands(t *testing.T) {
@@ -175,7 +176,7 @@ func TestCrashedPartIsStartedAgain(t *testing.T) {
 	if err := syscall.Kill(info.Nodes[0].Proxy.PID, syscall.SIGKILL); err != nil {
 		t.Fatal(err)
 	}
-	harness.Eventually(t, "a new proxy", func() error {
+	expect.Soon(t, "a new proxy", func() error {
 		if info, err := sb.Info(t.Context()); err != nil || info.Nodes[0].Proxy.Crashes != 1 {
 			return fmt.Errorf("%+v, %w", info, err)
 		}

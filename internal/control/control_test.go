@@ -97,20 +97,9 @@ func (f *fixture) start() {
 	})
 }
 
-func (f *fixture) await(what string, check func() error) {
-	f.Helper()
-	deadline := time.Now().Add(time.Minute)
-	for err := check(); err != nil; err = check() {
-		if time.Now().After(deadline) {
-			f.Fatalf("waiting until %s: %v", what, err)
-		}
-		time.Sleep(5 * time.Millisecond)
-	}
-}
-
 func (f *fixture) awaitPage(path, want string) {
 	f.Helper()
-	f.await(fmt.Sprintf("%s has %q", path, want), func() error {
+	expect.Soon(f, fmt.Sprintf("%s has %q", path, want), func() error {
 		response, err := http.Get("http://" + f.http + path)
 		if err != nil {
 			return err
@@ -126,7 +115,7 @@ func (f *fixture) awaitPage(path, want string) {
 
 func (f *fixture) awaitServed(what string, met func(translate.Resources) bool) (resources translate.Resources) {
 	f.Helper()
-	f.await(what, func() (err error) {
+	expect.Soon(f, what, func() (err error) {
 		if resources, err = f.mirror.Resources(); err == nil && !met(resources) {
 			err = fmt.Errorf("it serves %v", resources)
 		}
@@ -137,7 +126,7 @@ func (f *fixture) awaitServed(what string, met func(translate.Resources) bool) (
 
 func (f *fixture) awaitState(what string, met func(*manifests.Snapshot) bool) {
 	f.Helper()
-	f.await(what, func() error {
+	expect.Soon(f, what, func() error {
 		snapshot, err := manifests.LoadWithState(f.dir, f.state)
 		if err == nil && !met(snapshot) {
 			err = errors.New("not yet")

@@ -64,7 +64,7 @@ func TestTunnelsThatMoveBetweenWorkersLoseNothing(t *testing.T) {
 		conns, load = append(conns, conn), append(load, keepBusy(conn))
 	}
 	churn := func(p *process) {
-		eventually(t, "many moves", func() error {
+		expect.Soon(t, "many moves", func() error {
 			conn, err := n.tunnelled(d)
 			expect.NoError(t, err)
 			if conn.Close(); p.metric(moves) < 100 {
@@ -101,7 +101,7 @@ func TestTheTwoEndsOfALocalTunnelComeTogether(t *testing.T) {
 		conns[i], err = n.outbound(echoAddress)
 		expect.NoError(t, err)
 	}
-	eventually(t, "a move", func() error {
+	expect.Soon(t, "a move", func() error {
 		expect.NoError(t, errors.Join(echo(conns[0], "one"), echo(conns[1], "two")))
 		if p.metric(moves) == 0 {
 			return errors.New("there is none")

@@ -31,7 +31,7 @@ type wire struct {
 func intercept(n *node) (*wire, *process) {
 	t := n.t
 	w := &wire{t: t}
-	eventually(t, "the handover socket", func() (err error) {
+	expect.Soon(t, "the handover socket", func() (err error) {
 		w.old, err = net.DialUnix("unix", nil, &net.UnixAddr{Name: n.path("handover.sock")})
 		return err
 	})
@@ -113,7 +113,7 @@ func keepBusy(conn net.Conn) *busy {
 // outcome is nil if the connection still makes progress.
 func (b *busy) outcome(t *testing.T, wantAlive bool) (err error) {
 	start := b.rounds.Load()
-	eventually(t, "a connection's fate", func() error {
+	expect.Soon(t, "a connection's fate", func() error {
 		select {
 		case err = <-b.failed:
 			return nil
@@ -194,7 +194,7 @@ func killAtStep(t *testing.T, killOld bool, at int) {
 		}
 	}
 	survivor.waitReady()
-	eventually(t, "new connections", func() error {
+	expect.Soon(t, "new connections", func() error {
 		_, tunnelErr := n.tunnelled(n.dialer(n.peer))
 		_, relayErr := n.relayed()
 		return errors.Join(tunnelErr, relayErr)
@@ -255,7 +255,7 @@ func TestWithNoCommonVersionBothProxiesServe(t *testing.T) {
 	successor.waitReady().waitLog("no handover format in common")
 
 	expect.NoError(t, old.cmd.Process.Signal(syscall.SIGTERM))
-	eventually(t, "the old proxy to drain", func() error {
+	expect.Soon(t, "the old proxy to drain", func() error {
 		if old.ready() == nil {
 			return errors.New("it is ready")
 		}
@@ -275,7 +275,7 @@ func TestASuccessorWithoutTheCertificateWaits(t *testing.T) {
 	expect.NoError(t, err)
 	expect.NoError(t, os.Rename(n.path("pod.pem"), n.path("away.pem")))
 	successor := n.start()
-	eventually(t, "the successor to say why it waits", func() error {
+	expect.Soon(t, "the successor to say why it waits", func() error {
 		if err := successor.ready(); err == nil || !strings.Contains(err.Error(), "certificate for "+podID) {
 			return fmt.Errorf("its readiness is %w", err)
 		}

@@ -54,7 +54,7 @@ func TestAtTheDescriptorLimitTheProxyRefusesAndRecovers(t *testing.T) {
 	for _, conn := range conns {
 		expect.NoError(t, errors.Join(echo(conn, "undisturbed"), conn.Close()))
 	}
-	eventually(t, "the descriptors to be released", func() error {
+	expect.Soon(t, "the descriptors to be released", func() error {
 		if now := p.descriptors(); now > before+2 {
 			return fmt.Errorf("%d are open, and %d were before", now, before)
 		}

@@ -258,13 +258,3 @@ func echo(conn net.Conn, message string) error {
 	}
 	return err
 }
-
-func eventually(t *testing.T, what string, try func() error) {
-	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	defer cancel()
-	var err error
-	if !poll(ctx, 5*time.Millisecond, func() bool { err = try(); return err == nil }) {
-		t.Fatalf("waiting for %s: %v", what, err)
-	}
-}

@@ -40,13 +40,13 @@ func (p *process) ready() error {
 
 func (p *process) waitReady() *process {
 	p.t.Helper()
-	eventually(p.t, "readiness", p.ready)
+	expect.Soon(p.t, "readiness", p.ready)
 	return p
 }
 
 func (p *process) waitLog(text string) {
 	p.t.Helper()
-	eventually(p.t, "a log line", func() error {
+	expect.Soon(p.t, "a log line", func() error {
 		if !strings.Contains(p.logged(), text) {
 			return fmt.Errorf("none has %q", text)
 		}
@@ -77,7 +77,7 @@ func (p *process) reached(limit string) float64 {
 
 func (p *process) waitMetric(series string, want float64) {
 	p.t.Helper()
-	eventually(p.t, series, func() error {
+	expect.Soon(p.t, series, func() error {
 		if got := p.metric(series); got != want {
 			return fmt.Errorf("it is %v, want %v", got, want)
 		}

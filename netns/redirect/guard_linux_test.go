@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -85,15 +84,16 @@ func TestFragmentedSYNDoesNotReachTheApplication(t *testing.T) {
 				l.sendIPv4(l.node, from.Addr(), to.Addr(), 0, syn)
 			}
 		}
-		for buf, deadline := make([]byte, 1500), time.Now().Add(patience); time.Now().Before(deadline); {
-			if n, _ := unix.Read(replies, buf); n < 40 {
-				time.Sleep(time.Millisecond)
-			} else if port := binary.BigEndian.Uint16(buf[22:]); buf[33] == tcpSYN|tcpACK && port == 1003 {
-				return
-			} else if buf[33] == tcpSYN|tcpACK && port < 1003 {
+		buf := make([]byte, 1500)
+		expect.Eventually(l, "an answer to the exempt SYN", func() bool {
+			if n, _ := unix.Read(replies, buf); n < 40 || buf[33] != tcpSYN|tcpACK {
+				return false
+			}
+			port := binary.BigEndian.Uint16(buf[22:])
+			if port < 1003 {
 				l.Fatalf("the application accepted the SYN from port %d", port)
 			}
-		}
-		l.Fatal("the exempt SYN got no answer")
+			return port == 1003
+		})
 	})
 }

@@ -12,14 +12,14 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 // Patience is how long the harness waits for anything. It is far longer than
 // anything takes, because a busy machine must not fail a test.
-const Patience = 2 * time.Minute
+const Patience = expect.Patience
 
 // Options describes a test's mesh.
 type Options struct {
@@ -177,19 +177,5 @@ func (m *Mesh) Restart(part sandbox.Part, options sandbox.RestartOptions) {
 // Eventually calls check until it returns nil.
 func (m *Mesh) Eventually(what string, check func() error) {
 	m.t.Helper()
-	Eventually(m.t, what, check)
-}
-
-// Eventually calls check until it returns nil.
-func Eventually(t testing.TB, what string, check func() error) {
-	t.Helper()
-	for deadline := time.Now().Add(Patience); ; time.Sleep(25 * time.Millisecond) {
-		err := check()
-		if err == nil {
-			return
-		}
-		if time.Now().After(deadline) {
-			t.Fatalf("waiting for %s: %v", what, err)
-		}
-	}
+	expect.Soon(m.t, what, check)
 }

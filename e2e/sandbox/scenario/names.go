@@ -10,8 +10,8 @@ import (
 
 	"github.com/miekg/dns"
 
-	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 const manyAddresses = 42
@@ -169,7 +169,7 @@ func (r *run) expectAddresses(network, name, want string) {
 // awaitAddress waits until a name has one address.
 func (r *run) awaitAddress(name string) (address string) {
 	r.Helper()
-	harness.Eventually(r.T, "an address for "+name, func() error {
+	expect.Soon(r.T, "an address for "+name, func() error {
 		address = summary(r.query("client", "udp", sandbox.DNSAddr, r.question(name, dns.TypeA)))
 		_, err := netip.ParseAddr(address)
 		return err

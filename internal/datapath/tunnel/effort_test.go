@@ -5,6 +5,8 @@ import (
 	"maps"
 	"testing"
 	"time"
+
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestAWorkerReportsItsLoadAndItsTunnelsShares(t *testing.T) {
@@ -18,18 +20,13 @@ func TestAWorkerReportsItsLoadAndItsTunnelsShares(t *testing.T) {
 			}
 		}
 	})
-	for deadline, seen := time.Now().Add(patience), false; !seen; {
-		if r.sync(); time.Now().After(deadline) {
-			t.Fatal("the worker's only tunnel never had all of its time")
-		}
+	expect.Eventually(t, "the worker's only tunnel to have all of its time", func() (seen bool) {
+		r.sync()
 		r.w.Call(func() {
 			time.Sleep(250 * time.Millisecond) // which the loop takes for work
 			seen = len(last) == 1 && last[r.tunnel] == 1
 		})
-	}
-	for deadline := time.Now().Add(patience); r.w.Load() > 0; time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("a worker with nothing to do has a load of %v", r.w.Load())
-		}
-	}
+		return seen
+	})
+	expect.Eventually(t, "a worker with nothing to do to have no load", func() bool { return r.w.Load() == 0 })
 }

@@ -130,11 +130,7 @@ func TestStreamsThatEndWhileWaitingForWindowAreForgotten(t *testing.T) {
 	}
 	_, err := r.open(1).Write([]byte("greeting"))
 	expect.NoError(t, err)
-	for deadline := time.Now().Add(patience); waiting() == 0; time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("the stream does not wait")
-		}
-	}
+	expect.Eventually(t, "the stream to wait", func() bool { return waiting() > 0 })
 	expect.NoError(t, r.WriteRSTStream(1, http2.ErrCodeCancel))
 	if r.sync(); waiting() != 0 {
 		t.Error("the tunnel still holds the closed stream")

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"runtime"
 	"testing"
 
 	"golang.org/x/net/http2"
@@ -19,7 +18,7 @@ import (
 // survives an encoding.
 func (r *rig) move() {
 	r.t.Helper()
-	for moved := false; !moved; runtime.Gosched() {
+	expect.Eventually(r.t, "the tunnel to be movable", func() (moved bool) {
 		var err error
 		r.w.Call(func() {
 			if unread, _ := unix.IoctlGetInt(int(r.tunnel.sock.fd), unix.SIOCINQ); unread > 0 || !r.tunnel.Movable() {
@@ -39,7 +38,8 @@ func (r *rig) move() {
 			moved = true
 		})
 		expect.NoError(r.t, err)
-	}
+		return moved
+	})
 }
 
 func TestATunnelCanMoveAfterEveryByte(t *testing.T) {

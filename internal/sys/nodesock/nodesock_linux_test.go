@@ -12,7 +12,6 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -48,16 +47,15 @@ func start(t *testing.T, path, greeting string) (stop func()) {
 
 func awaitGreeting(t *testing.T, path, want string) {
 	t.Helper()
-	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if conn, err := Dial("unix", path); err == nil {
-			got, _ := io.ReadAll(conn)
-			conn.Close()
-			if string(got) == want {
-				return
-			}
+	expect.Eventually(t, "a server that greets with "+want, func() bool {
+		conn, err := Dial("unix", path)
+		if err != nil {
+			return false
 		}
-	}
-	t.Fatalf("no server greets with %q", want)
+		defer conn.Close()
+		got, _ := io.ReadAll(conn)
+		return string(got) == want
+	})
 }
 
 // asNobody runs f on a thread with another effective user id. The thread is

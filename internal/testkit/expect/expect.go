@@ -1,12 +1,9 @@
-// Package expect has the checks that tests share. Each ends the test when it fails.
+// Package expect has the checks that tests share. Each that takes a test ends it on failure.
 package expect
 
 import (
 	"strings"
 	"testing"
-	"time"
-
-	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // NoError wants err to be nil.
@@ -40,18 +37,5 @@ func Equal[T comparable](t testing.TB, what string, got, want T) {
 	t.Helper()
 	if got != want {
 		t.Fatalf("%s: got %v, want %v", what, got, want)
-	}
-}
-
-// Eventually waits for a condition, far longer than it should take.
-func Eventually(t testing.TB, what string, done func() bool) {
-	t.Helper()
-	deadline := time.Now().Add(2 * time.Minute)
-	backoff := pace.Backoff{First: time.Millisecond, Max: 20 * time.Millisecond}
-	for !done() {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting: %s", what)
-		}
-		time.Sleep(backoff.Next())
 	}
 }

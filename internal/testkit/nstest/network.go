@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/netns"
 )
 
@@ -90,8 +91,9 @@ func Veth(t testing.TB, a, b End) {
 	})
 	Do(t, a.NS, a.configure)
 	Do(t, b.NS, b.configure)
-	Do(t, a.NS, a.awaitCarrier)
-	Do(t, b.NS, b.awaitCarrier)
+	for _, e := range []End{a, b} {
+		expect.Soon(t, e.name()+" to come up", func() error { return e.NS.Do(e.checkUsable) })
+	}
 }
 
 func (e End) name() string {
@@ -129,24 +131,23 @@ func (e End) configure() error {
 	return nil
 }
 
-// awaitCarrier waits for the kernel's background work: until then a link drops packets, and an IPv6 address has no
-// local route.
-func (e End) awaitCarrier() error {
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		link, err := netlink.LinkByName(e.name())
-		if err != nil {
-			return err
-		}
-		ready := link.Attrs().OperState == netlink.OperUp
-		for _, text := range e.Addrs {
-			routes, err := netlink.RouteGet(netip.MustParsePrefix(text).Addr().AsSlice())
-			ready = ready && err == nil && len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
-		}
-		if ready {
-			return nil
+// checkUsable fails until the kernel's background work is done: before that a link drops packets, and an IPv6 address
+// has no local route.
+func (e End) checkUsable() error {
+	link, err := netlink.LinkByName(e.name())
+	if err != nil {
+		return err
+	}
+	if state := link.Attrs().OperState; state != netlink.OperUp {
+		return fmt.Errorf("its state is %s", state)
+	}
+	for _, text := range e.Addrs {
+		routes, err := netlink.RouteGet(netip.MustParsePrefix(text).Addr().AsSlice())
+		if err != nil || len(routes) == 0 || routes[0].Type != unix.RTN_LOCAL {
+			return fmt.Errorf("%s has no local route", text)
 		}
 	}
-	return fmt.Errorf("%s did not come up", e.name())
+	return nil
 }
 
 // Sysctl sets a key such as "net/ipv4/ip_forward" inside ns.
