@@ -4,6 +4,8 @@ LDFLAGS := -s -w -X github.com/ambientd/ambientd/internal/sys/version.stamped=$(
 # gRPC's tracing links html/template, which stops the linker from dropping any
 # unused method. Without it the programs are a quarter smaller, in memory too.
 TAGS := grpcnotrace
+BUILD = $(GO) build -tags $(TAGS) -ldflags '$(LDFLAGS)'
+IMAGE_PROGRAMS := ./cmd/ambientd ./cmd/ambient-proxy ./cmd/ambient-cni
 TESTFLAGS ?=
 
 export CGO_ENABLED := 0
@@ -13,7 +15,7 @@ RACE := $(if $(shell command -v $(shell $(GO) env CC)),1,0)
 
 .PHONY: build
 build:
-	$(GO) build -tags $(TAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+	$(BUILD) -o bin/ ./cmd/...
 
 # "go test ./..." also compiles packages without tests, and so all of Helm under -race.
 TESTED = $(shell $(GO) list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./...)
@@ -40,8 +42,7 @@ ARCHES ?= $(shell $(GO) env GOHOSTARCH) $(filter-out $(shell $(GO) env GOHOSTARC
 .PHONY: image
 image:
 	for arch in $(ARCHES); do \
-		GOOS=linux GOARCH=$$arch $(GO) build -tags $(TAGS) -ldflags '$(LDFLAGS)' -o $(DIST)/$$arch/ \
-			./cmd/ambientd ./cmd/ambient-proxy ./cmd/ambient-cni || exit; \
+		GOOS=linux GOARCH=$$arch $(BUILD) -o $(DIST)/$$arch/ $(IMAGE_PROGRAMS) || exit; \
 	done
 	$(GO) run ./tools/image/mkimage -name $(IMAGE) -version $(VERSION) -o $(DIST)/ambientd.tar $(addprefix $(DIST)/,$(ARCHES))
 
@@ -54,9 +55,11 @@ generate: generate-crds
 generate-crds:
 	$(GO) test ./charts -run TestDefinitions -update
 
+# tools/demo stands in for ambientctl, which takes far longer to compile.
 .PHONY: demo
-demo: build
-	@bin/ambientctl demo
+demo:
+	$(BUILD) -o bin/demo/ $(IMAGE_PROGRAMS) ./tools/demo
+	@bin/demo/demo
 
 .PHONY: bench
 bench: build

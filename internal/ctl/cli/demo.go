@@ -1,9 +1,6 @@
 package cli
 
 import (
-	"os/signal"
-	"syscall"
-
 	"github.com/spf13/cobra"
 
 	"github.com/ambientd/ambientd/internal/sandbox/demo"
@@ -18,10 +15,7 @@ func newDemoCommand() *cobra.Command {
 and send it again. The demo needs only Linux and leaves nothing behind.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			// A reader that stops early, such as head, must not keep the demo from clearing up.
-			signal.Ignore(syscall.SIGPIPE)
 			options.Out = cmd.OutOrStdout()
-			options.Color = wantsColor(options.Out)
 			return demo.Run(cmd.Context(), options)
 		},
 	}

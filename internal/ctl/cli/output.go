@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -13,8 +12,9 @@ import (
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 	"sigs.k8s.io/yaml"
+
+	"github.com/ambientd/ambientd/internal/sys/terminal"
 )
 
 // format is the value of -o.
@@ -76,14 +76,7 @@ type printer struct {
 }
 
 func newPrinter(out io.Writer) *printer {
-	return &printer{out: out, color: wantsColor(out)}
-}
-
-func wantsColor(out io.Writer) bool { return isTerminal(out) && os.Getenv("NO_COLOR") == "" }
-
-func isTerminal(out io.Writer) bool {
-	file, ok := out.(*os.File)
-	return ok && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb"
+	return &printer{out: out, color: terminal.WantsColor(out)}
 }
 
 func (p *printer) good(text string) string { return p.paint("32", text) }

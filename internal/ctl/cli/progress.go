@@ -14,6 +14,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/ambientd/ambientd/internal/sys/pace"
+	"github.com/ambientd/ambientd/internal/sys/terminal"
 )
 
 const (
@@ -34,7 +35,7 @@ type progress struct {
 }
 
 func newProgress(cmd *cobra.Command) *progress {
-	return &progress{out: cmd.ErrOrStderr(), terminal: isTerminal(cmd.ErrOrStderr()), started: time.Now()}
+	return &progress{out: cmd.ErrOrStderr(), terminal: terminal.Is(cmd.ErrOrStderr()), started: time.Now()}
 }
 
 func (p *progress) update(waitingFor string) {

@@ -14,6 +14,7 @@ import (
 	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/ctl/traffic"
 	"github.com/ambientd/ambientd/internal/sys/pace"
+	"github.com/ambientd/ambientd/internal/sys/terminal"
 )
 
 func newTopCommand(g *globals) *cobra.Command {
@@ -30,7 +31,7 @@ func newTopCommand(g *globals) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		refresh := !*once && *out == "text" && isTerminal(cmd.OutOrStdout())
+		refresh := !*once && *out == "text" && terminal.Is(cmd.OutOrStdout())
 		before, _, err := readTraffic(ctx, mesh)
 		if err != nil {
 			return err
@@ -60,19 +61,19 @@ func newTopCommand(g *globals) *cobra.Command {
 }
 
 // redraw replaces the screen in one write, with the busiest flows that fit.
-func redraw(terminal *os.File, flows []traffic.Flow, missing []error, namespace string) error {
+func redraw(out *os.File, flows []traffic.Flow, missing []error, namespace string) error {
 	screen := bytes.NewBufferString("\x1b[H\x1b[2J")
-	p := &printer{out: screen, color: wantsColor(terminal)}
+	p := &printer{out: screen, color: terminal.WantsColor(out)}
 	p.linef("%s  pairs: %d  Ctrl-C quits", time.Now().Format(time.TimeOnly), len(flows))
 	if missing != nil {
 		p.linef("%s %v", p.warn("Some traffic is missing:"), missing[0])
 	}
 	const otherLines = 5
-	if _, height, err := term.GetSize(int(terminal.Fd())); err == nil && height > otherLines {
+	if _, height, err := term.GetSize(int(out.Fd())); err == nil && height > otherLines {
 		flows = flows[:min(len(flows), height-otherLines)]
 	}
 	printFlows(p, flows, namespace)
-	_, err := screen.WriteTo(terminal)
+	_, err := screen.WriteTo(out)
 	return err
 }
 

@@ -11,8 +11,10 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/ambientd/ambientd/examples"
@@ -38,7 +40,6 @@ type Options struct {
 	Backend string
 	Proxy   sandbox.Program
 	Out     io.Writer
-	Color   bool
 }
 
 type demo struct {
@@ -56,6 +57,8 @@ type demo struct {
 
 // Run runs the demo in a sandbox of its own, and leaves nothing behind.
 func Run(ctx context.Context, options Options) (err error) {
+	// A reader that stops early, such as head, must not keep the demo from clearing up.
+	signal.Ignore(syscall.SIGPIPE)
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	dir, err := os.MkdirTemp("", "ambientd-demo-")

@@ -3,6 +3,8 @@ package demo
 import (
 	"fmt"
 	"strings"
+
+	"github.com/ambientd/ambientd/internal/sys/terminal"
 )
 
 // ANSI styles.
@@ -13,14 +15,15 @@ const (
 )
 
 func (d *demo) paint(style, text string) string {
-	if !d.Color {
+	if !terminal.WantsColor(d.Out) {
 		return text
 	}
 	return "\x1b[" + style + "m" + text + "\x1b[0m"
 }
 
 func (d *demo) heading(text string) {
-	if d.step++; d.step > 1 {
+	d.step++
+	if d.step > 1 {
 		fmt.Fprintln(d.Out)
 	}
 	fmt.Fprintln(d.Out, d.paint(bold, fmt.Sprintf("%d. %s", d.step, text)))
