@@ -1,22 +1,21 @@
 package image
 
 import (
-	"archive/tar"
-	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
-	"slices"
-	"strings"
-)
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
 
-const (
-	indexType    = "application/vnd.oci.image.index.v1+json"
-	manifestType = "application/vnd.oci.image.manifest.v1+json"
-	configType   = "application/vnd.oci.image.config.v1+json"
-	layerType    = "application/vnd.oci.image.layer.v1.tar"
+	"github.com/google/go-containerregistry/pkg/name"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/empty"
+	"github.com/google/go-containerregistry/pkg/v1/layout"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
 )
 
 // An Archive is one image, for one or more architectures.
@@ -29,122 +28,79 @@ type Archive struct {
 	Uncompressed bool
 }
 
-type platform struct {
-	Architecture string `json:"architecture"`
-	OS           string `json:"os"`
-}
-
-type descriptor struct {
-	MediaType   string            `json:"mediaType"`
-	Digest      string            `json:"digest"`
-	Size        int               `json:"size"`
-	Platform    *platform         `json:"platform,omitempty"`
-	Annotations map[string]string `json:"annotations,omitempty"`
-}
-
-func (d descriptor) path() string { return "blobs/" + strings.Replace(d.Digest, ":", "/", 1) }
-
-type index struct {
-	SchemaVersion int          `json:"schemaVersion"`
-	MediaType     string       `json:"mediaType"`
-	Manifests     []descriptor `json:"manifests"`
-}
-
-type manifest struct {
-	SchemaVersion int          `json:"schemaVersion"`
-	MediaType     string       `json:"mediaType"`
-	Config        descriptor   `json:"config"`
-	Layers        []descriptor `json:"layers"`
-}
-
-type config struct {
-	platform
-	Config struct {
-		Env        []string
-		Entrypoint []string          `json:",omitempty"`
-		Labels     map[string]string `json:",omitempty"`
-	} `json:"config"`
-	RootFS struct {
-		Type    string   `json:"type"`
-		DiffIDs []string `json:"diff_ids"`
-	} `json:"rootfs"`
-}
-
-type dockerManifest struct {
-	Config   string
-	RepoTags []string
-	Layers   []string
-}
-
-// layout holds an archive's files by name.
-type layout map[string][]byte
-
-func (l layout) addBlob(mediaType string, data []byte) descriptor {
-	d := descriptor{MediaType: mediaType, Digest: fmt.Sprintf("sha256:%x", sha256.Sum256(data)), Size: len(data)}
-	l[d.path()] = data
-	return d
-}
-
-func (l layout) addImage(img Image, compress bool) (manifest, error) {
-	data, diffID, err := img.layer(compress)
-	if err != nil {
-		return manifest{}, err
-	}
-	mediaType := layerType
-	if compress {
-		mediaType += "+gzip"
-	}
-	c := config{platform: platform{img.Arch, "linux"}}
-	c.Config.Env = []string{"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
-	c.Config.Entrypoint, c.Config.Labels = img.Entrypoint, img.Labels
-	c.RootFS.Type, c.RootFS.DiffIDs = "layers", []string{diffID}
-	return manifest{2, manifestType, l.addBlob(configType, marshal(c)), []descriptor{l.addBlob(mediaType, data)}}, nil
-}
-
 // Write writes the archive to w.
 func (a Archive) Write(w io.Writer) error {
 	if len(a.Names) == 0 || len(a.Images) == 0 {
 		return errors.New("an image archive needs a name and an image")
 	}
-	files := layout{"oci-layout": []byte(`{"imageLayoutVersion":"1.0.0"}`)}
-	platforms := index{SchemaVersion: 2, MediaType: indexType}
-	for i, img := range a.Images {
-		m, err := files.addImage(img, !a.Uncompressed)
+	dir, err := os.MkdirTemp("", "ambientd-image-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	if err := a.writeLayout(dir); err != nil {
+		return err
+	}
+	files := map[string]string{}
+	err = fs.WalkDir(os.DirFS(dir), ".", func(file string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			files[file] = filepath.Join(dir, file)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return writeTar(w, files, 0o644)
+}
+
+func (a Archive) writeLayout(dir string) error {
+	var images []v1.Image
+	var platforms v1.ImageIndex = empty.Index
+	for _, img := range a.Images {
+		built, err := img.build(!a.Uncompressed)
 		if err != nil {
 			return err
 		}
-		d := files.addBlob(manifestType, marshal(m))
-		d.Platform = &platform{img.Arch, "linux"}
-		platforms.Manifests = append(platforms.Manifests, d)
-		if i == 0 {
-			files["manifest.json"] = marshal([]dockerManifest{{m.Config.path(), a.Names, []string{m.Layers[0].path()}}})
-		}
+		images = append(images, built)
+		platforms = mutate.AppendManifests(platforms, mutate.IndexAddendum{
+			Add: built, Descriptor: v1.Descriptor{Platform: &v1.Platform{OS: "linux", Architecture: img.Arch}},
+		})
 	}
-	top := index{SchemaVersion: 2, MediaType: indexType}
-	for _, name := range a.Names {
-		colon := strings.LastIndex(name, ":")
-		if colon <= strings.LastIndex(name, "/") || colon == len(name)-1 {
-			return fmt.Errorf("the image name %q has no tag", name)
+	var named v1.ImageIndex = empty.Index
+	for _, reference := range a.Names {
+		tag, err := name.NewTag(reference, name.WithDefaultTag(""))
+		if err != nil {
+			return fmt.Errorf("the image name %q: %w", reference, err)
 		}
-		d := files.addBlob(indexType, marshal(platforms))
-		d.Annotations = map[string]string{"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name[colon+1:]}
-		top.Manifests = append(top.Manifests, d)
+		if tag.TagStr() == "" {
+			return fmt.Errorf("the image name %q has no tag", reference)
+		}
+		annotations := map[string]string{"io.containerd.image.name": reference, "org.opencontainers.image.ref.name": tag.TagStr()}
+		named = mutate.AppendManifests(named, mutate.IndexAddendum{Add: platforms, Descriptor: v1.Descriptor{Annotations: annotations}})
 	}
-	files["index.json"] = marshal(top)
-
-	tw := tar.NewWriter(w)
-	if err := writeDir(tw, map[string]bool{".": true}, "blobs/sha256"); err != nil {
+	oci, err := layout.Write(dir, named)
+	if err != nil {
 		return err
 	}
-	for _, name := range slices.Sorted(maps.Keys(files)) {
-		if err := writeFile(tw, name, 0o644, files[name]); err != nil {
-			return err
-		}
-	}
-	return tw.Close()
+	return writeDockerManifest(oci, images[0], a.Names)
 }
 
-func marshal[T index | manifest | config | []dockerManifest](v T) []byte {
-	data, _ := json.Marshal(v) // these types hold only strings and numbers
-	return data
+// writeDockerManifest adds the manifest.json of `docker save`, which points at the layout's own blobs.
+func writeDockerManifest(oci layout.Path, img v1.Image, names []string) error {
+	manifest, err := img.Manifest()
+	if err != nil {
+		return err
+	}
+	data, err := json.Marshal(tarball.Manifest{{
+		Config: blobPath(manifest.Config), RepoTags: names, Layers: []string{blobPath(manifest.Layers[0])},
+	}})
+	if err != nil {
+		return err
+	}
+	return oci.WriteFile("manifest.json", data, 0o644)
+}
+
+func blobPath(blob v1.Descriptor) string {
+	return path.Join("blobs", blob.Digest.Algorithm, blob.Digest.Hex)
 }

@@ -13,6 +13,9 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
 )
 
 func programs(t *testing.T, arch string) Image {
@@ -25,8 +28,8 @@ func programs(t *testing.T, arch string) Image {
 	return Ambientd(dir, arch, "1.0")
 }
 
-func untar(t *testing.T, data []byte) layout {
-	files := layout{}
+func untar(t *testing.T, data []byte) map[string][]byte {
+	files := map[string][]byte{}
 	for r := tar.NewReader(bytes.NewReader(data)); ; {
 		header, err := r.Next()
 		if errors.Is(err, io.EOF) {
@@ -63,21 +66,21 @@ func TestArchiveLeadsByDigestToEachArchitecturesPrograms(t *testing.T) {
 	}
 	files := untar(t, data)
 	digest := func(data []byte) string { return fmt.Sprintf("sha256:%x", sha256.Sum256(data)) }
-	blob := func(d descriptor) []byte {
-		data := files[d.path()]
-		if digest(data) != d.Digest || len(data) != d.Size {
+	blob := func(d v1.Descriptor) []byte {
+		data := files[blobPath(d)]
+		if digest(data) != d.Digest.String() || int64(len(data)) != d.Size {
 			t.Fatalf("the blob does not match %+v", d)
 		}
 		return data
 	}
-	top := decode[index](t, files["index.json"]).Manifests[0]
+	top := decode[v1.IndexManifest](t, files["index.json"]).Manifests[0]
 	if tag := top.Annotations["org.opencontainers.image.ref.name"]; tag != "1.0" {
 		t.Errorf("the tag is %q", tag)
 	}
 	for i, arch := range []string{"amd64", "arm64"} {
-		d := decode[index](t, blob(top)).Manifests[i]
-		m := decode[manifest](t, blob(d))
-		c := decode[config](t, blob(m.Config))
+		d := decode[v1.IndexManifest](t, blob(top)).Manifests[i]
+		m := decode[v1.Manifest](t, blob(d))
+		c := decode[v1.ConfigFile](t, blob(m.Config))
 		zr, err := gzip.NewReader(bytes.NewReader(blob(m.Layers[0])))
 		if err != nil {
 			t.Fatal(err)
@@ -86,12 +89,20 @@ func TestArchiveLeadsByDigestToEachArchitecturesPrograms(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if d.Platform.Architecture != arch || c.Architecture != arch || c.RootFS.DiffIDs[0] != digest(layer) {
+		if d.Platform.Architecture != arch || c.Architecture != arch || c.RootFS.DiffIDs[0].String() != digest(layer) {
 			t.Errorf("%s is described as %+v with the config %+v", arch, d.Platform, c)
 		}
 		if got := string(untar(t, layer)["usr/local/bin/ambient-cni"]); got != "ambient-cni for "+arch {
 			t.Errorf("the plugin for %s holds %q", arch, got)
 		}
+	}
+
+	saved, err := tarball.Image(func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(data)), nil }, nil)
+	if err != nil {
+		t.Fatalf("reading it as the output of docker save: %v", err)
+	}
+	if c, err := saved.ConfigFile(); err != nil || c.Architecture != "amd64" {
+		t.Errorf("manifest.json leads to %+v, %v", c, err)
 	}
 }
 

@@ -6,18 +6,17 @@
 package image
 
 import (
-	"archive/tar"
 	"bytes"
 	"compress/gzip"
-	"crypto/sha256"
-	"fmt"
 	"io"
-	"maps"
-	"os"
-	"path"
 	"path/filepath"
-	"slices"
-	"strings"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/empty"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/google/go-containerregistry/pkg/v1/static"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
 // An Image is one layer of programs, for Linux on one architecture.
@@ -48,56 +47,35 @@ func Ambientd(binDir, arch, version string) Image {
 	return img
 }
 
-// layer returns the image's files as a tar stream, and that stream's digest
-// before compression.
-func (img Image) layer(compress bool) (data []byte, diffID string, err error) {
-	var buf bytes.Buffer
-	var out io.Writer = &buf
-	zw := gzip.NewWriter(&buf)
-	if compress {
-		out = zw
+func (img Image) build(compress bool) (v1.Image, error) {
+	layer, err := img.layer(compress)
+	if err != nil {
+		return nil, err
 	}
-	sum := sha256.New()
-	tw := tar.NewWriter(io.MultiWriter(out, sum))
-	dirs := map[string]bool{".": true}
-	for _, name := range slices.Sorted(maps.Keys(img.Files)) {
-		content, err := os.ReadFile(img.Files[name])
-		if err != nil {
-			return nil, "", fmt.Errorf("reading the image's %s: %w", name, err)
-		}
-		name = strings.TrimPrefix(path.Clean("/"+name), "/")
-		if err := writeDir(tw, dirs, path.Dir(name)); err != nil {
-			return nil, "", err
-		}
-		if err := writeFile(tw, name, 0o755, content); err != nil {
-			return nil, "", err
-		}
+	base, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{
+		OS: "linux", Architecture: img.Arch, RootFS: v1.RootFS{Type: "layers"},
+		Config: v1.Config{
+			Env:        []string{"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"},
+			Entrypoint: img.Entrypoint,
+			Labels:     img.Labels,
+		},
+	})
+	if err != nil {
+		return nil, err
 	}
-	if err := tw.Close(); err != nil {
-		return nil, "", err
-	}
-	if compress {
-		err = zw.Close()
-	}
-	return buf.Bytes(), fmt.Sprintf("sha256:%x", sum.Sum(nil)), err
+	base = mutate.ConfigMediaType(mutate.MediaType(base, types.OCIManifestSchema1), types.OCIConfigJSON)
+	return mutate.AppendLayers(base, layer)
 }
 
-// writeDir writes dir and its parents, except those already in written.
-func writeDir(tw *tar.Writer, written map[string]bool, dir string) error {
-	if written[dir] {
-		return nil
+func (img Image) layer(compress bool) (v1.Layer, error) {
+	var files bytes.Buffer
+	if err := writeTar(&files, img.Files, 0o755); err != nil {
+		return nil, err
 	}
-	written[dir] = true
-	if err := writeDir(tw, written, path.Dir(dir)); err != nil {
-		return err
+	if !compress {
+		return static.NewLayer(files.Bytes(), types.OCIUncompressedLayer), nil
 	}
-	return tw.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: dir + "/", Mode: 0o755})
-}
-
-func writeFile(tw *tar.Writer, name string, mode int64, content []byte) error {
-	if err := tw.WriteHeader(&tar.Header{Name: name, Mode: mode, Size: int64(len(content))}); err != nil {
-		return err
-	}
-	_, err := tw.Write(content)
-	return err
+	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(files.Bytes())), nil }
+	return tarball.LayerFromOpener(open, tarball.WithMediaType(types.OCILayer),
+		tarball.WithCompressionLevel(gzip.DefaultCompression), tarball.WithCompressedCaching)
 }
