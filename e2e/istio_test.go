@@ -103,7 +103,7 @@ func TestOurAgentServesZtunnelUnderIstiod(t *testing.T) {
 	c.checkPermissions()
 }
 
-// These are the steps of docs/migrate.md.
+// These are the steps of docs/istio.md.
 func TestMigrationFromIstioCNIAndBackRestartsNoPod(t *testing.T) {
 	c := useIstiod(t, "ZTUNNEL_BIN", "ISTIO_CNI_DIR")
 	c.installIstioCNI()

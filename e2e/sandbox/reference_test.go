@@ -71,8 +71,7 @@ func describeCommand(t *testing.T, page *strings.Builder, words ...string) {
 func describeVariables(page *strings.Builder) {
 	page.WriteString("\nThe proxy takes ztunnel's variables, so ztunnel's chart can start it. In ambientd's chart, set them in `proxy.env`. An\n" +
 		"empty variable counts as unset, except for `XDS_ADDRESS` and `CA_ADDRESS`. A bad value stops the start, and the error\n" +
-		"names every bad variable. A duration is written `500ms`, `30s`, `5m`, `1d` or as bare seconds. [Limits](limits.md) says\n" +
-		"what happens at each limit.\n")
+		"names every bad variable. A duration is written `500ms`, `30s`, `5m`, `1d` or as bare seconds.\n")
 	for _, group := range env.Describe() {
 		fmt.Fprintf(page, "\n### %s\n\n| Variable | Default | Meaning |\n|---|---|---|\n", group.Title)
 		for _, v := range group.Variables {

@@ -3,7 +3,7 @@
 // A scenario is a namespace of plain manifests and the results expected there.
 // The table does not know how the mesh was started, so the same one runs with
 // ambientd's parts and with Istio's. Where a part of Istio gives another result
-// on purpose, the scenario says so, and docs/compatibility.md lists it.
+// on purpose, the scenario says so, and docs/istio.md lists it.
 //
 // A runner starts a mesh with [Manifests], gives the proxy of [TunedNode] the
 // settings [TunedEnv], turns dry-run policies on, and calls [Run].
