@@ -2,18 +2,16 @@ package main
 
 import (
 	"cmp"
-	"crypto/rand"
 	"fmt"
 	"net"
 	"os"
 	"runtime/debug"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/ambientd/ambientd/internal/control"
+	"github.com/ambientd/ambientd/internal/control/ca"
 	"github.com/ambientd/ambientd/internal/control/translate"
 )
 
@@ -25,12 +23,14 @@ func newControlCommand() *cobra.Command {
 		Short: "Serve workloads, services, policies and certificates to proxies",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := completeMesh(&o.Mesh, meshConfig); err != nil {
-				return err
-			}
-			if o.Name == "" {
-				host, _ := os.Hostname()
-				o.Name = strings.ToLower(cmp.Or(host, "control") + "-" + rand.Text()[:6])
+			if meshConfig != "" {
+				data, err := os.ReadFile(meshConfig)
+				if err != nil {
+					return fmt.Errorf("--mesh-config: %w", err)
+				}
+				if err := o.Mesh.ReadMeshConfig(data); err != nil {
+					return fmt.Errorf("--mesh-config %s: %w", meshConfig, err)
+				}
 			}
 			o.Log = logger(cmd)
 			server, err := control.New(o)
@@ -73,42 +73,14 @@ func newControlCommand() *cobra.Command {
 	f.BoolVar(&o.Mesh.DryRunPolicies, "dry-run-policies", false, "send policies annotated istio.io/dry-run, which proxies log and do not enforce")
 	f.BoolVar(&o.Mesh.AutoAllowWaypoints, "auto-allow-waypoints", false, "give the workloads behind a waypoint an ALLOW policy for it")
 
-	f.StringSliceVar(&o.CA.ServerNames, "server-names", nil, "`names` and addresses in control's own certificate (default: ambientd-control.NAMESPACE.svc, istiod.NAMESPACE.svc, localhost)")
-	f.StringSliceVar(&o.CA.TrustedNodeAccounts, "trusted-node-accounts", list("CA_TRUSTED_NODE_ACCOUNTS"), "`namespace/account` of the node proxies [CA_TRUSTED_NODE_ACCOUNTS] (default: ztunnel and ambientd-proxy in --namespace)")
-	f.StringSliceVar(&o.CA.TokenAudiences, "token-audiences", list("TOKEN_AUDIENCES"), "`audiences` accepted in tokens [TOKEN_AUDIENCES] (default: istio-ca)")
-	f.StringVar(&o.CA.CACerts, "cacerts", cmp.Or(os.Getenv("ROOT_CA_DIR"), "/etc/cacerts"), "`directory` of a CA of your own, used if it holds one [ROOT_CA_DIR]")
-	f.DurationVar(&o.CA.TTL, "cert-ttl", 24*time.Hour, "lifetime of a certificate whose request names none")
-	f.DurationVar(&o.CA.MaxTTL, "max-cert-ttl", 90*24*time.Hour, "longest lifetime that may be requested")
-	f.StringVar(&o.CA.SignerName, "signer-name", "", "have this signer of the Kubernetes CertificateSigningRequest API sign")
-	f.StringVar(&o.CA.SignerRoots, "signer-roots", "", "PEM `file` with the roots of --signer-name")
-	f.BoolVar(&o.CA.SignerApprove, "signer-approve", false, "approve the requests sent to --signer-name")
+	f.StringSliceVar(&o.ServerNames, "server-names", nil, "`names` and addresses in control's own certificate (default: ambientd-control.NAMESPACE.svc, istiod.NAMESPACE.svc, localhost)")
+	f.StringSliceVar(&o.TrustedNodeAccounts, "trusted-node-accounts", list("CA_TRUSTED_NODE_ACCOUNTS"), "`namespace/account` of the node proxies [CA_TRUSTED_NODE_ACCOUNTS] (default: ztunnel and ambientd-proxy in --namespace)")
+	f.StringSliceVar(&o.TokenAudiences, "token-audiences", list("TOKEN_AUDIENCES"), "`audiences` accepted in tokens [TOKEN_AUDIENCES] (default: istio-ca)")
+	f.StringVar(&o.CACerts, "cacerts", cmp.Or(os.Getenv("ROOT_CA_DIR"), "/etc/cacerts"), "`directory` of a CA of your own, used if it holds one [ROOT_CA_DIR]")
+	f.DurationVar(&o.TTL, "cert-ttl", ca.DefaultTTL, "lifetime of a certificate whose request names none")
+	f.DurationVar(&o.MaxTTL, "max-cert-ttl", ca.DefaultMaxTTL, "longest lifetime that may be requested")
+	f.StringVar(&o.SignerName, "signer-name", "", "have this signer of the Kubernetes CertificateSigningRequest API sign")
+	f.StringVar(&o.SignerRoots, "signer-roots", "", "PEM `file` with the roots of --signer-name")
+	f.BoolVar(&o.SignerApprove, "signer-approve", false, "approve the requests sent to --signer-name")
 	return cmd
-}
-
-// completeMesh lays the mesh configuration under the flags, and checks the result.
-func completeMesh(mesh *translate.Options, file string) error {
-	if file != "" {
-		data, err := os.ReadFile(file)
-		if err != nil {
-			return fmt.Errorf("--mesh-config: %w", err)
-		}
-		if err := mesh.ReadMeshConfig(data); err != nil {
-			return fmt.Errorf("--mesh-config %s: %w", file, err)
-		}
-	}
-	*mesh = mesh.WithDefaults()
-	for _, setting := range []struct {
-		name, value string
-		check       func(string) []string
-	}{
-		{"namespace", mesh.SystemNamespace, validation.IsDNS1123Label},
-		{"root namespace", mesh.RootNamespace, validation.IsDNS1123Label},
-		{"trust domain", mesh.TrustDomain, validation.IsDNS1123Subdomain},
-		{"cluster domain", mesh.ClusterDomain, validation.IsDNS1123Subdomain},
-	} {
-		if len(setting.check(setting.value)) > 0 {
-			return fmt.Errorf("the %s %q is not a lower-case DNS name", setting.name, setting.value)
-		}
-	}
-	return nil
 }

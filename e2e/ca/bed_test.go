@@ -108,18 +108,24 @@ func (b *bed) client() *kube.Client {
 	return expect.Must(kube.New(kube.Config{Kubeconfig: b.kubeconfig}))
 }
 
+// newPort returns control's TLS port, and its client. Neither runs yet.
+func (b *bed) newPort(o control.Options) (*control.TLSPort, *kube.Client) {
+	client := b.client()
+	runsOn := func(node, _, account string) bool { return node == "n1" && account == "web" }
+	return expect.Must(control.NewTLSPort(o, client, runsOn, nil)), client
+}
+
 // replica starts one replica of control's TLS port, as the leader.
-func (b *bed) replica(o control.CAOptions) (*control.CAServer, controlconn.Options) {
-	o.Cluster, o.Log = b.client(), slog.New(slog.NewTextHandler(b.t.Output(), nil))
-	o.RunsOn = func(node, _, account string) bool { return node == "n1" && account == "web" }
-	server, lis := expect.Must(control.NewCAServer(o)), expect.Must(net.Listen("tcp", "127.0.0.1:0"))
+func (b *bed) replica(o control.Options) (*control.TLSPort, controlconn.Options) {
+	o.Log = slog.New(slog.NewTextHandler(b.t.Output(), nil))
+	server, client := b.newPort(o)
+	lis := expect.Must(net.Listen("tcp", "127.0.0.1:0"))
 	server.XDS().MarkSynced()
-	setup.Start(b.t, o.Cluster.Run)
+	setup.Start(b.t, client.Run)
 	setup.Start(b.t, server.Lead)
 	setup.Start(b.t, func(ctx context.Context) error { return server.Run(ctx, lis) })
 	expect.Eventually(b.t, "control", server.Ready)
-	roots, _ := server.Roots()
-	return server, controlconn.Options{Address: lis.Addr().String(), AltHostname: "localhost", RootCA: string(roots), ClusterID: "Kubernetes"}
+	return server, controlconn.Options{Address: lis.Addr().String(), AltHostname: "localhost", RootCA: string(server.Roots()), ClusterID: "Kubernetes"}
 }
 
 type proxy struct {

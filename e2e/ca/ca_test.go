@@ -39,7 +39,7 @@ func TestCA(t *testing.T) {
 }
 
 func tokensAreReviewed(b *bed) {
-	_, conn := b.replica(control.CAOptions{})
+	_, conn := b.replica(control.Options{})
 	good := b.proxy(conn, b.proxyToken("istio-ca"))
 	good.hold(webID)
 	good.refused(dbID, "no pod of that account is on node n1")
@@ -60,8 +60,8 @@ func tokensAreReviewed(b *bed) {
 }
 
 func replicasShareARoot(b *bed) {
-	first, firstConn := b.replica(control.CAOptions{Replica: "first"})
-	second, secondConn := b.replica(control.CAOptions{Replica: "second"})
+	first, firstConn := b.replica(control.Options{Name: "first"})
+	second, secondConn := b.replica(control.Options{Name: "second"})
 	if firstConn.RootCA != secondConn.RootCA {
 		b.t.Fatal("the replicas have different roots")
 	}
@@ -85,12 +85,12 @@ func deletedRootIsNotReplaced(b *bed) {
 	secrets, ctx := b.Client.CoreV1().Secrets(system), b.t.Context()
 	b.t.Run("with a replica running", func(t *testing.T) {
 		b := b.on(t)
-		_, conn := b.replica(control.CAOptions{})
+		_, conn := b.replica(control.Options{})
 		expect.Must(b.Client.CoreV1().ConfigMaps(system).Create(ctx, &corev1.ConfigMap{
 			ObjectMeta: metav1.ObjectMeta{Name: kubeca.RootsConfigMap}, Data: map[string]string{ca.RootsFile: conn.RootCA},
 		}, metav1.CreateOptions{}))
 		b.must(secrets.Delete(ctx, kubeca.SelfMadeSecret, metav1.DeleteOptions{}))
-		if _, fresh := b.replica(control.CAOptions{}); fresh.RootCA != conn.RootCA {
+		if _, fresh := b.replica(control.Options{}); fresh.RootCA != conn.RootCA {
 			t.Error("a fresh leader has another root")
 		}
 	})
@@ -98,7 +98,8 @@ func deletedRootIsNotReplaced(b *bed) {
 	b.must(secrets.Delete(ctx, kubeca.SelfMadeSecret, metav1.DeleteOptions{}))
 	log := expect.Must(os.Create(filepath.Join(b.t.TempDir(), "log")))
 	defer log.Close()
-	stop := setup.Start(b.t, expect.Must(control.NewCAServer(control.CAOptions{Cluster: b.client(), Log: slog.New(slog.NewTextHandler(log, nil))})).Lead)
+	port, _ := b.newPort(control.Options{Log: slog.New(slog.NewTextHandler(log, nil))})
+	stop := setup.Start(b.t, port.Lead)
 	defer stop()
 	exists := func() bool {
 		_, err := secrets.Get(ctx, kubeca.SelfMadeSecret, metav1.GetOptions{})
@@ -157,7 +158,7 @@ func outsideSignerIssues(b *bed) {
 	runSigner(b, issuer, &verdict)
 
 	roots := filepath.Join(setup.WriteFiles(b.t, b.t.TempDir(), issuer.Files()), ca.RootsFile)
-	_, conn := b.replica(control.CAOptions{SignerName: signerName, SignerRoots: roots, SignerApprove: true})
+	_, conn := b.replica(control.Options{SignerName: signerName, SignerRoots: roots, SignerApprove: true})
 	cert := b.proxy(conn, b.proxyToken("istio-ca")).hold(webID)
 	if len(cert.TLS.Certificate) != 2 || time.Until(cert.TLS.Leaf.NotAfter) > 5*time.Minute {
 		b.t.Errorf("got %d certificates, valid until %v", len(cert.TLS.Certificate), cert.TLS.Leaf.NotAfter)
@@ -206,7 +207,7 @@ func TestIstiodServesOurClientsAndSharesItsRoot(t *testing.T) {
 		}
 	})
 
-	_, conn = b.replica(control.CAOptions{})
+	_, conn = b.replica(control.Options{})
 	ours := b.proxy(conn, b.proxyToken("istio-ca")).hold(webID)
 	_, err = theirs.VerifyClient(theirs.Lookup(webID), []*x509.Certificate{ours.TLS.Leaf})
 	b.must(err)

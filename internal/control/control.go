@@ -26,23 +26,12 @@ import (
 	"github.com/ambientd/ambientd/internal/kube"
 )
 
-// Options configure one replica.
-type Options struct {
-	Cluster kube.Config
-	Mesh    translate.Options
-	// CA holds the settings for certificates. New fills in those that the other options imply.
-	CA CAOptions
-	// Name tells this replica from the others.
-	Name string
-	Log  *slog.Logger
-}
-
 // Server is one replica.
 type Server struct {
 	log      *slog.Logger
 	registry *prometheus.Registry
 	cluster  *kube.Client
-	ca       *CAServer
+	port     *TLSPort
 	feed     *feed
 	elector  *elector
 	roots    *rootPublisher
@@ -51,26 +40,22 @@ type Server struct {
 
 // New wires a replica, and starts nothing.
 func New(o Options) (*Server, error) {
+	if err := o.complete(); err != nil {
+		return nil, err
+	}
 	s := &Server{log: o.Log, registry: prometheus.NewRegistry()}
 	s.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	o.Mesh = o.Mesh.WithDefaults()
-
-	o.Cluster.Writer, o.Cluster.Log = "ambientd-control", o.Log
 	var err error
 	if s.cluster, err = kube.New(o.Cluster); err != nil {
 		return nil, err
 	}
 	m := newMetrics(s.registry, s.cluster)
 	s.feed = newFeed(s.cluster, o.Mesh, m)
-
-	o.CA.Cluster, o.CA.StateDir, o.CA.Replica = s.cluster, o.Cluster.StateDir, o.Name
-	o.CA.Namespace, o.CA.TrustDomain, o.CA.ClusterID = o.Mesh.SystemNamespace, o.Mesh.TrustDomain, o.Mesh.ClusterID
-	o.CA.RunsOn, o.CA.Registerer, o.CA.Log = s.feed.runsOn, s.registry, o.Log
-	if s.ca, err = NewCAServer(o.CA); err != nil {
+	if s.port, err = NewTLSPort(o, s.cluster, s.feed.runsOn, s.registry); err != nil {
 		return nil, err
 	}
 	s.elector = &elector{cluster: s.cluster, namespace: o.Mesh.SystemNamespace, name: o.Name, leading: m.leader, log: o.Log}
-	s.roots = newRootPublisher(s.cluster, s.feed.namespaces, o.Mesh, s.ca.Roots, m, o.Log)
+	s.roots = newRootPublisher(s.port, s.feed, m)
 	s.status = &statusWriter{cluster: s.cluster, feed: s.feed, mesh: o.Mesh, metrics: m, log: o.Log}
 	return s, nil
 }
@@ -81,14 +66,14 @@ func (s *Server) Run(ctx context.Context, grpcListener, httpListener net.Listene
 	defer grpcListener.Close()
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return s.cluster.Run(ctx) })
-	group.Go(func() error { return s.ca.Run(ctx, grpcListener) })
+	group.Go(func() error { return s.port.Run(ctx, grpcListener) })
 	group.Go(func() error { return s.serveHTTP(ctx, httpListener) })
 	group.Go(func() error {
 		// Half a cluster is never served or acted on: the missing half may be its policies.
 		if s.cluster.WaitForSync(ctx) != nil {
 			return nil
 		}
-		group.Go(func() error { s.feed.run(ctx, s.ca.XDS(), s.log); return nil })
+		group.Go(func() error { s.feed.run(ctx, s.port.XDS(), s.log); return nil })
 		group.Go(func() error { s.status.observe(ctx); return nil })
 		if s.cluster.Manifests() {
 			// One machine has one replica, which must not wait out the lease of its last life.
@@ -106,8 +91,8 @@ func (s *Server) Run(ctx context.Context, grpcListener, httpListener net.Listene
 
 func (s *Server) lead(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return s.ca.Lead(ctx) })
-	group.Go(func() error { s.roots.run(ctx); return nil })
+	group.Go(func() error { return s.port.Lead(ctx) })
+	group.Go(func() error { reconcile(ctx, s.port.rootsChanged, s.roots.pass); return nil })
 	group.Go(func() error { s.status.write(ctx); return nil })
 	return group.Wait()
 }
@@ -118,7 +103,7 @@ func (s *Server) notReady() string {
 	switch {
 	case !s.feed.serving.Load():
 		return "the cluster's objects have not all been read yet"
-	case !s.ca.Ready():
+	case !s.port.Ready():
 		return "there is no certificate to serve with yet"
 	}
 	return ""
@@ -141,7 +126,7 @@ func (s *Server) serveHTTP(ctx context.Context, listener net.Listener) error {
 		}
 		fmt.Fprintln(w, cmp.Or(why, "ok"))
 	})
-	mux.Handle("GET /debug/proxies", debugPage(s.ca.XDS().Proxies))
+	mux.Handle("GET /debug/proxies", debugPage(s.port.XDS().Proxies))
 	mux.Handle("GET /debug/settings", debugPage(func() translate.Options { return s.status.mesh }))
 	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute}
 	defer context.AfterFunc(ctx, func() { server.Close() })()

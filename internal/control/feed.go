@@ -8,13 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"google.golang.org/protobuf/proto"
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/ambientd/ambientd/internal/control/translate"
 	"github.com/ambientd/ambientd/internal/control/xdsserver"
 	"github.com/ambientd/ambientd/internal/kube"
-	"github.com/ambientd/ambientd/internal/kube/crd"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 )
@@ -25,9 +21,8 @@ const stuckAfter = 5 * time.Minute
 // feed carries changes from the informers through the translator to the xDS
 // server. Changes that arrive during one flush share the next.
 type feed struct {
-	namespaces     *kube.Informer[*corev1.Namespace]
-	serviceEntries *kube.Informer[*crd.ServiceEntry]
-	metrics        *metrics
+	informers map[*resource.Type]*kube.Informer[resource.Instance]
+	metrics   *metrics
 
 	changed pace.Signal
 	// reportsChanged wakes the status writer's two loops after a flush that
@@ -43,48 +38,50 @@ type feed struct {
 
 func newFeed(c *kube.Client, options translate.Options, m *metrics) *feed {
 	f := &feed{
+		informers:      map[*resource.Type]*kube.Informer[resource.Instance]{},
 		metrics:        m,
 		changed:        pace.NewSignal(),
 		reportsChanged: [2]pace.Signal{pace.NewSignal(), pace.NewSignal()},
 		translator:     translate.New(options),
 		configChanged:  true,
 	}
-	const config, churn = true, false
-	follow(f, c, resource.Pods, churn).Trim(translate.TrimPod)
-	follow(f, c, resource.Nodes, churn).Trim(translate.TrimNode)
-	follow(f, c, resource.EndpointSlices, churn).Trim(translate.TrimSlice)
-	f.namespaces = follow(f, c, resource.Namespaces, config)
-	f.serviceEntries = follow(f, c, resource.ServiceEntries, config)
-	follow(f, c, resource.Services, config)
-	follow(f, c, resource.WorkloadEntries, config)
-	follow(f, c, resource.AuthorizationPolicies, config)
-	follow(f, c, resource.PeerAuthentications, config)
-	follow(f, c, resource.Gateways, config)
-	follow(f, c, resource.GatewayClasses, config)
+	for _, kind := range translate.Kinds {
+		f.informers[kind] = f.follow(c, kind)
+	}
 	return f
 }
 
-func follow[T resource.Object](f *feed, c *kube.Client, kind resource.Kind[T], isConfig bool) *kube.Informer[T] {
+func (f *feed) follow(c *kube.Client, kind *resource.Type) *kube.Informer[resource.Instance] {
+	// These kinds change all the time, and no report depends on them.
+	churns := kind == resource.Pods.Type || kind == resource.Nodes.Type || kind == resource.EndpointSlices.Type
 	events := f.metrics.events.WithLabelValues(kind.String())
-	informer := kube.Watch(c, kind, resource.Filter{})
-	informer.OnChange(func(old, updated T) {
-		var none T
-		if updated == none {
+	informer := kube.Watch(c, kind.Untyped(), resource.Filter{})
+	informer.Trim(func(o resource.Instance) { translate.Trim(o) })
+	informer.OnChange(func(old, updated resource.Instance) {
+		if updated == nil {
 			// When a policy is replaced by one of its name, there must be no moment with neither.
 			updated, _ = informer.Get(old.GetNamespace(), old.GetName())
 		}
 		f.mu.Lock()
-		if updated == none {
+		if updated == nil {
 			f.translator.Remove(old)
 		} else {
 			f.translator.Set(updated)
 		}
-		f.configChanged = f.configChanged || isConfig
+		f.configChanged = f.configChanged || !churns
 		f.mu.Unlock()
 		events.Inc()
 		f.changed.Raise()
 	})
 	return informer
+}
+
+// cached returns the objects of one of translate.Kinds.
+func cached[T resource.Object](f *feed, kind resource.Kind[T]) (objects []T) {
+	for _, o := range f.informers[kind.Type].List() {
+		objects = append(objects, o.(T))
+	}
+	return objects
 }
 
 // run must start only once the informers have synced.
@@ -95,10 +92,10 @@ func (f *feed) run(ctx context.Context, xds *xdsserver.Server, log *slog.Logger)
 		resources, configChanged := f.flush()
 		changes := make([]xdsserver.Change, 0, len(resources.Addresses)+len(resources.Policies))
 		for name, policy := range resources.Policies {
-			changes = append(changes, xdsserver.Change{Type: xdsserver.Authorization, Name: name, Message: orNil(policy)})
+			changes = append(changes, xdsserver.Change{Type: xdsserver.Authorization, Name: name, Message: policy})
 		}
 		for name, address := range resources.Addresses {
-			changes = append(changes, xdsserver.Change{Type: xdsserver.Address, Name: name, Message: orNil(address)})
+			changes = append(changes, xdsserver.Change{Type: xdsserver.Address, Name: name, Message: address})
 		}
 		if err := xds.Update(changes...); err != nil {
 			log.Error("a resource cannot be sent; the others are", "error", err)
@@ -132,18 +129,6 @@ func (f *feed) flush() (resources translate.Resources, configChanged bool) {
 	defer f.mu.Unlock()
 	configChanged, f.configChanged = f.configChanged, false
 	return f.translator.Flush(), configChanged
-}
-
-// orNil keeps a nil pointer from becoming a message that is not nil.
-func orNil[M interface {
-	comparable
-	proto.Message
-}](message M) proto.Message {
-	var none M
-	if message == none {
-		return nil
-	}
-	return message
 }
 
 // reports returns false while a change is waiting for its flush, which will signal again.

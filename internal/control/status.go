@@ -43,7 +43,8 @@ func (p *problems) announce(reports []translate.Report, tell func(translate.Repo
 		if r.Problem == "" {
 			continue
 		}
-		if now[r.Object.GetUID()] = r.Problem; (*p)[r.Object.GetUID()] != r.Problem {
+		now[r.Object.GetUID()] = r.Problem
+		if (*p)[r.Object.GetUID()] != r.Problem {
 			tell(r)
 		}
 	}
@@ -85,7 +86,7 @@ func (w *statusWriter) write(ctx context.Context) {
 				ok = false
 			}
 		}
-		for _, a := range translate.Allocate(w.mesh, w.feed.serviceEntries.List()) {
+		for _, a := range translate.Allocate(w.mesh, cached(w.feed, resource.ServiceEntries)) {
 			try("addresses", a.Entry, func(ctx context.Context) error {
 				return kube.PatchStatusIfUnchanged(ctx, w.cluster, resource.ServiceEntries, a.Entry, map[string][]crd.HostAddress{"addresses": a.Addresses})
 			})

@@ -1,5 +1,5 @@
 // Package ca is the mesh's certificate authority: its key material, the service that signs, and root rotation.
-// It knows nothing of Kubernetes; package kube has those parts.
+// It knows nothing of Kubernetes; package kubeca has those parts.
 package ca
 
 import (

@@ -21,6 +21,12 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh/pki"
 )
 
+// Defaults for ServiceOptions.
+const (
+	DefaultTTL    = 24 * time.Hour
+	DefaultMaxTTL = 90 * 24 * time.Hour
+)
+
 // ErrRefused marks an outside signer's decision not to issue, as opposed to its failure.
 var ErrRefused = errors.New("the signer refused the request")
 
@@ -33,7 +39,7 @@ type ServiceOptions struct {
 	NodeAccounts []string
 	// RunsOn reports whether a pod of an account is on a node.
 	RunsOn func(node, namespace, account string) bool
-	// TTL is the lifetime given when none is asked for (default 24 h), and MaxTTL the longest (default 90 days).
+	// TTL is the lifetime given when none is asked for, and MaxTTL the longest.
 	TTL, MaxTTL time.Duration
 	// Issued, if set, is told of each certificate.
 	Issued func(caller authn.Caller, id pki.ID, by *Bundle)
@@ -51,8 +57,8 @@ type Service struct {
 
 // NewService returns the service.
 func NewService(o ServiceOptions) *Service {
-	o.MaxTTL = cmp.Or(o.MaxTTL, 90*24*time.Hour)
-	o.TTL = min(cmp.Or(o.TTL, 24*time.Hour), o.MaxTTL)
+	o.MaxTTL = cmp.Or(o.MaxTTL, DefaultMaxTTL)
+	o.TTL = min(cmp.Or(o.TTL, DefaultTTL), o.MaxTTL)
 	factory := promauto.With(o.Registerer)
 	factory.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "ambientd_ca_seconds_left", Help: "Time until the CA's own chain expires; 0 if there is no CA.",

@@ -10,7 +10,15 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/ambientd/ambientd/internal/kube/crd"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 )
+
+// Kinds lists the kinds that a Translator reads. It ignores objects of any other.
+var Kinds = []*resource.Type{
+	resource.Namespaces.Type, resource.Nodes.Type, resource.Pods.Type, resource.Services.Type, resource.EndpointSlices.Type,
+	resource.ServiceEntries.Type, resource.WorkloadEntries.Type, resource.AuthorizationPolicies.Type,
+	resource.PeerAuthentications.Type, resource.Gateways.Type, resource.GatewayClasses.Type,
+}
 
 // Set adds an object, or replaces the one of its kind and name.
 func (t *Translator) Set(o metav1.Object) { t.change(o, true) }

@@ -11,9 +11,9 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/testkit/corpus"
 )
 
@@ -91,14 +91,7 @@ func TestWrittenCases(t *testing.T) {
 			}
 
 			for _, o := range objects {
-				switch o := o.(type) {
-				case *corev1.Pod:
-					TrimPod(o)
-				case *corev1.Node:
-					TrimNode(o)
-				case *discoveryv1.EndpointSlice:
-					TrimSlice(o)
-				}
+				Trim(o)
 			}
 			slices.Reverse(objects)
 			trimmed, _ := All(options, objects)
@@ -231,6 +224,20 @@ func TestBadMeshConfigIsRefusedWhole(t *testing.T) {
 		var options Options
 		if err := options.ReadMeshConfig([]byte(text)); err == nil || options.TrustDomain != "" {
 			t.Errorf("%q gave error %v and trust domain %q", text, err, options.TrustDomain)
+		}
+	}
+}
+
+func TestKindsAreThoseThatATranslatorReads(t *testing.T) {
+	for _, kind := range resource.All {
+		o := kind.NewObject()
+		o.SetName("one")
+		o.SetLabels(map[string]string{corev1.LabelTopologyRegion: "north"})
+		translator := New(Options{})
+		translator.Set(o)
+		read := !reflect.DeepEqual(translator, New(Options{}))
+		if listed := slices.Contains(Kinds, kind); read != listed {
+			t.Errorf("%s: read = %t, listed = %t", kind, read, listed)
 		}
 	}
 }

@@ -8,17 +8,31 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// The functions here drop what translation does not read. Pods, and the objects
-// that grow with them, are nearly all of a control plane's memory.
-
 // Trimmed pods share these, and are read-only.
 var (
 	redirectedAnnotations = map[string]string{annotationRedirection: "enabled"}
 	readyConditions       = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue}}
 )
 
-// TrimPod keeps the parts of a pod that make its workload.
-func TrimPod(pod *corev1.Pod) {
+// Trim drops what translation does not read. Pods, and the objects that grow
+// with them, are nearly all of a control plane's memory.
+func Trim(o metav1.Object) {
+	switch o := o.(type) {
+	case *corev1.Pod:
+		trimPod(o)
+	case *corev1.Node:
+		o.Annotations, o.Spec, o.Status = nil, corev1.NodeSpec{}, corev1.NodeStatus{}
+	case *discoveryv1.EndpointSlice:
+		o.Annotations, o.OwnerReferences = nil, nil
+		for i, endpoint := range o.Endpoints {
+			if isPod(endpoint) {
+				o.Endpoints[i] = discoveryv1.Endpoint{TargetRef: endpoint.TargetRef}
+			}
+		}
+	}
+}
+
+func trimPod(pod *corev1.Pod) {
 	redirected := pod.Annotations[annotationRedirection] == "enabled"
 	pod.Annotations, pod.Finalizers = nil, nil
 	if redirected {
@@ -36,20 +50,5 @@ func TrimPod(pod *corev1.Pod) {
 	pod.Status = corev1.PodStatus{Phase: pod.Status.Phase, PodIP: pod.Status.PodIP, PodIPs: pod.Status.PodIPs}
 	if ready {
 		pod.Status.Conditions = readyConditions
-	}
-}
-
-// TrimNode keeps a node's labels.
-func TrimNode(node *corev1.Node) {
-	node.Annotations, node.Spec, node.Status = nil, corev1.NodeSpec{}, corev1.NodeStatus{}
-}
-
-// TrimSlice keeps only the reference of an endpoint that is a pod.
-func TrimSlice(slice *discoveryv1.EndpointSlice) {
-	slice.Annotations, slice.OwnerReferences = nil, nil
-	for i, endpoint := range slice.Endpoints {
-		if isPod(endpoint) {
-			slice.Endpoints[i] = discoveryv1.Endpoint{TargetRef: endpoint.TargetRef}
-		}
 	}
 }

@@ -60,7 +60,7 @@ func (t Type) URL() string {
 type Change struct {
 	Type Type
 	Name string
-	// Message is the resource, or nil to remove it. It is not retained.
+	// Message is the resource, or nil, typed or not, to remove it. It is not retained.
 	Message proto.Message
 }
 

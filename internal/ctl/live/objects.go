@@ -17,32 +17,16 @@ import (
 // Objects returns every object that control translates.
 func (m *Mesh) Objects(ctx context.Context) ([]metav1.Object, error) {
 	var all []metav1.Object
-	for _, list := range []func(context.Context, *kube.Client) ([]metav1.Object, error){
-		lister(resource.Namespaces), lister(resource.Nodes), lister(resource.Pods), lister(resource.Services), lister(resource.EndpointSlices),
-		lister(resource.ServiceEntries), lister(resource.WorkloadEntries), lister(resource.AuthorizationPolicies),
-		lister(resource.PeerAuthentications), lister(resource.Gateways), lister(resource.GatewayClasses),
-	} {
-		objects, err := list(ctx, m.Cluster)
-		if err != nil {
-			return nil, err
-		}
-		all = append(all, objects...)
-	}
-	return all, nil
-}
-
-func lister[T resource.Object](kind resource.Kind[T]) func(context.Context, *kube.Client) ([]metav1.Object, error) {
-	return func(ctx context.Context, c *kube.Client) ([]metav1.Object, error) {
-		typed, err := kube.List(ctx, c, kind, resource.Filter{})
+	for _, kind := range translate.Kinds {
+		objects, err := kube.List(ctx, m.Cluster, kind.Untyped(), resource.Filter{})
 		if err != nil {
 			return nil, fmt.Errorf("listing every %s: %w", kind, err)
 		}
-		objects := make([]metav1.Object, len(typed))
-		for i, o := range typed {
-			objects[i] = o
+		for _, o := range objects {
+			all = append(all, o)
 		}
-		return objects, nil
 	}
+	return all, nil
 }
 
 // Settings returns the settings with which control translates. With an error

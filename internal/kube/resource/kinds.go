@@ -105,6 +105,9 @@ func defineCustom[T Object](group, kind, plural string, namespaced bool) Kind[T]
 // String returns the kind's name, such as "Pod".
 func (t *Type) String() string { return t.GVK.Kind }
 
+// Untyped returns the kind for code that treats objects of several kinds alike.
+func (t *Type) Untyped() Kind[Instance] { return Kind[Instance]{t} }
+
 func (t *Type) NewObject() Instance     { return reflect.New(t.object).Interface().(Instance) }
 func (t *Type) NewList() runtime.Object { return reflect.New(t.list).Interface().(runtime.Object) }
 

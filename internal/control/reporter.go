@@ -3,7 +3,6 @@ package control
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"maps"
 	"net/netip"
 	"slices"
@@ -20,7 +19,7 @@ import (
 
 // reporter tells a root rotation how far this replica's proxies have got. It is idle at other times.
 type reporter struct {
-	server *CAServer
+	port *TLSPort
 	// name differs for each process, so that a restart does not overwrite the record of what was issued.
 	name string
 
@@ -28,9 +27,8 @@ type reporter struct {
 	ledger map[string]map[string]ca.Issuance
 }
 
-func newReporter(s *CAServer) *reporter {
-	name := strings.ToLower(cmp.Or(s.o.Replica, "control") + "-" + rand.Text()[:6])
-	return &reporter{server: s, name: name, ledger: map[string]map[string]ca.Issuance{}}
+func newReporter(p *TLSPort) *reporter {
+	return &reporter{port: p, name: withRandomSuffix(p.options.Name), ledger: map[string]map[string]ca.Issuance{}}
 }
 
 func proxyName(c authn.Caller) string {
@@ -56,19 +54,19 @@ func (r *reporter) run(ctx context.Context) error {
 	for wait := ca.ReportInterval; pace.Sleep(ctx, wait); {
 		start := time.Now()
 		var err error
-		if bundle, _ := r.server.authority.Current(); bundle != nil && bundle.Step != "" {
+		if bundle, _ := r.port.authority.Current(); bundle != nil && bundle.Step != "" {
 			beat++
 			err = r.write(ctx, bundle, beat)
 		} else if beat > 0 {
 			r.mu.Lock()
 			clear(r.ledger)
 			r.mu.Unlock()
-			if err = r.server.store.PutReport(ctx, r.name, nil); err == nil {
+			if err = r.port.store.PutReport(ctx, r.name, nil); err == nil {
 				beat = 0
 			}
 		}
 		if fault.IsNew(ctx, err) {
-			r.server.o.Log.Warn("cannot report the progress of the root rotation; retrying", "error", err)
+			r.port.options.Log.Warn("cannot report the progress of the root rotation; retrying", "error", err)
 		}
 		// A report reads the whole mesh, and a rotation can last for days: a large mesh reports less often.
 		wait = min(max(ca.ReportInterval, 10*time.Since(start)), 5*time.Second)
@@ -82,11 +80,11 @@ func (r *reporter) write(ctx context.Context, bundle *ca.Bundle, beat uint64) er
 		return nil
 	}
 	report := &ca.Report{Beat: beat, Generation: bundle.Generation, Places: slices.Sorted(maps.Keys(holders))}
-	for _, p := range r.server.xds.Proxies() {
+	for _, p := range r.port.xds.Proxies() {
 		entry := ca.ProxyReport{Name: proxyName(p.Caller), Confirms: p.Extended, Generation: p.Generation}
-		held := []string{r.server.id(p.Caller.Namespace, p.Caller.ServiceAccount)}
+		held := []string{r.port.id(p.Caller.Namespace, p.Caller.ServiceAccount)}
 		switch {
-		case slices.Contains(r.server.o.TrustedNodeAccounts, p.Caller.Account()) && p.Caller.Node != "":
+		case slices.Contains(r.port.options.TrustedNodeAccounts, p.Caller.Account()) && p.Caller.Node != "":
 			entry.Place = "node/" + p.Caller.Node
 			held = slices.Sorted(maps.Keys(holders[entry.Place]))
 		case p.Caller.Pod != "":
@@ -108,13 +106,13 @@ func (r *reporter) write(ctx context.Context, bundle *ca.Bundle, beat uint64) er
 	}
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	return r.server.store.PutReport(ctx, r.name, data)
+	return r.port.store.PutReport(ctx, r.name, data)
 }
 
 // holders returns the identities that the proxy of each node and VM needs.
 func (r *reporter) holders() (holders map[string]map[string]bool, loaded bool) {
 	holders = map[string]map[string]bool{}
-	loaded = r.server.xds.Workloads(func(w *workload.Workload) {
+	loaded = r.port.xds.Workloads(func(w *workload.Workload) {
 		if w.GetTunnelProtocol() != workload.TunnelProtocol_HBONE || w.GetNativeTunnel() {
 			return
 		}
@@ -129,7 +127,7 @@ func (r *reporter) holders() (holders map[string]map[string]bool, loaded bool) {
 		if holders[place] == nil {
 			holders[place] = map[string]bool{}
 		}
-		holders[place][r.server.id(w.GetNamespace(), w.GetServiceAccount())] = true
+		holders[place][r.port.id(w.GetNamespace(), w.GetServiceAccount())] = true
 	})
 	return holders, loaded
 }

@@ -43,33 +43,34 @@ var (
 
 // control is a replica in manifest mode, on loopback.
 type control struct {
-	*CAServer
+	*TLSPort
 	t       *testing.T
 	address string
 	resign  func()
 }
 
-func options(t *testing.T, state string) CAOptions {
+func options(t *testing.T, state string) Options {
 	manifests := setup.WriteFiles(t, t.TempDir(), map[string][]byte{"group.yaml": []byte(group)})
-	return CAOptions{
-		Cluster:  expect.Must(kube.New(kube.Config{Manifests: manifests, StateDir: state})),
-		StateDir: state, ClusterID: "Kubernetes", Log: slog.New(slog.NewTextHandler(t.Output(), nil)),
-		RunsOn: func(node, _, account string) bool { return node == "n1" && account == "web" },
-	}
+	return Options{Cluster: kube.Config{Manifests: manifests, StateDir: state}, Log: slog.New(slog.NewTextHandler(t.Output(), nil))}
 }
 
-func start(t *testing.T, o CAOptions) *control {
+func newPort(o Options) (*TLSPort, error) {
+	runsOn := func(node, _, account string) bool { return node == "n1" && account == "web" }
+	return NewTLSPort(o, expect.Must(kube.New(o.Cluster)), runsOn, nil)
+}
+
+func start(t *testing.T, o Options) *control {
 	c := launch(t, o)
 	expect.Eventually(t, "control", c.Ready)
 	return c
 }
 
 // launch starts a replica as the leader, and does not wait for it.
-func launch(t *testing.T, o CAOptions) *control {
+func launch(t *testing.T, o Options) *control {
 	lis := expect.Must(net.Listen("tcp", "127.0.0.1:0"))
-	c := &control{CAServer: expect.Must(NewCAServer(o)), t: t, address: lis.Addr().String()}
-	setup.Start(t, o.Cluster.Run)
-	expect.NoError(t, o.Cluster.WaitForSync(t.Context()))
+	c := &control{TLSPort: expect.Must(newPort(o)), t: t, address: lis.Addr().String()}
+	setup.Start(t, c.cluster.Run)
+	expect.NoError(t, c.cluster.WaitForSync(t.Context()))
 	c.XDS().MarkSynced()
 	c.resign = setup.Start(t, c.Lead)
 	setup.Start(t, func(ctx context.Context) error { return c.Run(ctx, lis) })
@@ -80,8 +81,8 @@ func launch(t *testing.T, o CAOptions) *control {
 func (c *control) conn(caller authn.Caller, tokenTTL time.Duration) controlconn.Options {
 	return controlconn.Options{
 		Address: c.address, AltHostname: "istiod.istio-system.svc", ClusterID: "Kubernetes",
-		RootCA: string(expect.Must(os.ReadFile(filepath.Join(c.o.StateDir, ca.RootsFile)))),
-		Token:  expect.Must(authn.MintToken(c.o.StateDir, caller, tokenTTL)),
+		RootCA: string(expect.Must(os.ReadFile(filepath.Join(c.options.Cluster.StateDir, ca.RootsFile)))),
+		Token:  expect.Must(authn.MintToken(c.options.Cluster.StateDir, caller, tokenTTL)),
 	}
 }
 
@@ -141,7 +142,7 @@ func TestOnlyAVMRenewsWithItsCertificateAlone(t *testing.T) {
   spec: {address: 192.0.2.8, serviceAccount: old}}`
 	o := options(t, t.TempDir())
 	manifests := setup.WriteFiles(t, t.TempDir(), map[string][]byte{"vms.yaml": []byte(group + "\n---\n" + entry)})
-	o.Cluster = expect.Must(kube.New(kube.Config{Manifests: manifests, StateDir: o.StateDir}))
+	o.Cluster.Manifests = manifests
 	c := start(t, o)
 	for account, refusal := range map[string]string{"db": "", "old": "", "web": "only a VM may renew"} {
 		id := c.id("shop", account)
@@ -166,11 +167,11 @@ func TestPluggedInCAIsUsedOrStopsTheStart(t *testing.T) {
 	if len(cert.TLS.Certificate) != 2 || !cert.RootCerts[0].Equal(issuer.Roots()[0]) {
 		t.Errorf("got %d certificates under %v", len(cert.TLS.Certificate), cert.RootCerts[0].Subject)
 	}
-	if files, _ := ca.StateDir(o.StateDir).Load(); files != nil {
+	if files, _ := ca.StateDir(o.Cluster.StateDir).Load(); files != nil {
 		t.Error("a root was made as well")
 	}
 	setup.WriteFiles(t, o.CACerts, map[string][]byte{ca.KeyFile: certificates.NewRoot("other").KeyPEM()})
-	_, err := NewCAServer(o)
+	_, err := newPort(o)
 	expect.Error(t, err, "does not match")
 }
 
@@ -224,7 +225,7 @@ func TestVMRegistersAndOutlivesItsToken(t *testing.T) {
 	}
 	state := func(want string) func() bool {
 		return func() bool {
-			entry, err := kube.Get(t.Context(), c.o.Cluster, resource.WorkloadEntries, "shop", "db-192.0.2.7")
+			entry, err := kube.Get(t.Context(), c.cluster, resource.WorkloadEntries, "shop", "db-192.0.2.7")
 			switch {
 			case err != nil:
 				return want == "absent"
@@ -256,7 +257,7 @@ func TestVMRegistersAndOutlivesItsToken(t *testing.T) {
 
 	vm.stop()
 	expect.Eventually(t, "removal after the grace", func() bool {
-		return c.registry.Sweep(t.Context(), time.Now().Add(vmregistry.Grace+time.Second)) == nil && state("absent")()
+		return c.vms.Sweep(t.Context(), time.Now().Add(vmregistry.Grace+time.Second)) == nil && state("absent")()
 	})
 }
 
@@ -290,7 +291,7 @@ func TestVMCannotJoinAnotherAccountsGroup(t *testing.T) {
 			t.Error("the token is in the log")
 		}
 	}
-	if entries := expect.Must(kube.List(t.Context(), c.o.Cluster, resource.WorkloadEntries, resource.Filter{})); len(entries) > 0 {
+	if entries := expect.Must(kube.List(t.Context(), c.cluster, resource.WorkloadEntries, resource.Filter{})); len(entries) > 0 {
 		t.Errorf("%s was registered", entries[0].Name)
 	}
 }
