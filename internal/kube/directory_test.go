@@ -22,6 +22,7 @@ const podYAML = "apiVersion: v1\nkind: Pod\nmetadata:\n  name: web\n  namespace:
 
 func write(t *testing.T, dir, name, text string) {
 	t.Helper()
+	expect.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700))
 	expect.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 }
 
