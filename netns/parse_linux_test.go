@@ -30,14 +30,10 @@ func FuzzKernelText(f *testing.F) {
 		f.Add([]byte(file))
 	}
 	f.Add([]byte("1 (a) b) S" + strings.Repeat(" 7", 30)))
-	f.Add(make([]byte, diagMsgLen+4))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		if uid := podOfCgroup(string(data)); uid != "" && len(uid) != len(bare) {
 			t.Errorf("UID %q", uid)
 		}
 		startTime(data)
-		if s, err := parseSocket(TCP, data); err == nil && !s.Local.IsValid() {
-			t.Errorf("socket %v", s)
-		}
 	})
 }

@@ -3,6 +3,8 @@ package netns
 import (
 	"fmt"
 	"net/netip"
+
+	"github.com/ambientd/ambientd/internal/sys/sockdiag"
 )
 
 // Protocol is an IP protocol number.
@@ -32,9 +34,7 @@ type Socket struct {
 	UID           uint32
 	Inode         uint32 // 0 until a connection is accepted
 
-	// The kernel's own name for the socket. It holds a cookie, so it never matches a later socket.
-	family uint8
-	id     [48]byte
+	id sockdiag.ID
 }
 
 func (s Socket) String() string {

@@ -1,21 +1,13 @@
 package netns
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"net/netip"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
-)
 
-// Sizes and attribute numbers from linux/inet_diag.h.
-const (
-	diagIDLen   = 48
-	diagMsgLen  = 72
-	diagMark    = 15
-	sockDestroy = 21
+	"github.com/ambientd/ambientd/internal/sys/sockdiag"
 )
 
 // Listeners returns the listening TCP sockets and the unconnected UDP sockets. A kernel without udp_diag reports no
@@ -37,10 +29,7 @@ func (ns *NS) Reset(s Socket) error {
 		return err
 	}
 	defer conn.Close()
-	_, err = conn.Execute(netlink.Message{
-		Header: netlink.Header{Type: sockDestroy, Flags: netlink.Request | netlink.Acknowledge},
-		Data:   diagRequest(s.family, s.Protocol, 0, s.id),
-	})
+	_, err = conn.Execute(sockdiag.Destroy(s.id))
 	if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ESTALE) {
 		return fmt.Errorf("reset %s in %s: %w", s, ns, err)
 	}
@@ -67,10 +56,7 @@ func (ns *NS) sockets(states map[Protocol]uint32) ([]Socket, error) {
 			continue
 		}
 		for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
-			replies, err := conn.Execute(netlink.Message{
-				Header: netlink.Header{Type: unix.SOCK_DIAG_BY_FAMILY, Flags: netlink.Request | netlink.Dump},
-				Data:   diagRequest(family, protocol, states[protocol], [diagIDLen]byte{}),
-			})
+			replies, err := conn.Execute(sockdiag.List(family, uint8(protocol), states[protocol]))
 			if errors.Is(err, unix.ENOENT) && (protocol == UDP || family == unix.AF_INET6) {
 				continue
 			}
@@ -78,48 +64,13 @@ func (ns *NS) sockets(states map[Protocol]uint32) ([]Socket, error) {
 				return nil, fmt.Errorf("list %s sockets in %s: %w", protocol, ns, err)
 			}
 			for _, reply := range replies {
-				s, err := parseSocket(protocol, reply.Data)
+				s, err := sockdiag.Parse(uint8(protocol), reply.Data)
 				if err != nil {
 					return nil, fmt.Errorf("list %s sockets in %s: %w", protocol, ns, err)
 				}
-				sockets = append(sockets, s)
+				sockets = append(sockets, Socket{Protocol: protocol, Local: s.Local, Remote: s.Remote, Mark: s.Mark, UID: s.UID, Inode: s.Inode, id: s.ID})
 			}
 		}
 	}
 	return sockets, nil
-}
-
-func diagRequest(family uint8, protocol Protocol, states uint32, id [diagIDLen]byte) []byte {
-	return append(binary.NativeEndian.AppendUint32([]byte{family, uint8(protocol), 0, 0}, states), id[:]...)
-}
-
-func parseSocket(protocol Protocol, msg []byte) (Socket, error) {
-	if len(msg) < diagMsgLen {
-		return Socket{}, fmt.Errorf("the kernel described a socket in %d bytes", len(msg))
-	}
-	s := Socket{
-		Protocol: protocol,
-		UID:      binary.NativeEndian.Uint32(msg[64:]),
-		Inode:    binary.NativeEndian.Uint32(msg[68:]),
-		family:   msg[0],
-		id:       [diagIDLen]byte(msg[4:]),
-	}
-	endpoint := func(addr, port []byte) netip.AddrPort {
-		ip := netip.AddrFrom16([16]byte(addr)).Unmap()
-		if s.family == unix.AF_INET {
-			ip = netip.AddrFrom4([4]byte(addr))
-		}
-		return netip.AddrPortFrom(ip, binary.BigEndian.Uint16(port))
-	}
-	s.Local, s.Remote = endpoint(s.id[4:], s.id[0:]), endpoint(s.id[20:], s.id[2:])
-	attrs, err := netlink.NewAttributeDecoder(msg[diagMsgLen:])
-	if err != nil {
-		return Socket{}, err
-	}
-	for attrs.Next() {
-		if attrs.Type() == diagMark {
-			s.Mark = attrs.Uint32()
-		}
-	}
-	return s, attrs.Err()
 }

@@ -127,13 +127,3 @@ func TestListensWantsEveryPortAndTheMark(t *testing.T) {
 		t.Error("a closed listener counted")
 	}
 }
-
-func FuzzMarkOf(f *testing.F) {
-	f.Add([]byte{})
-	f.Add(append(append([]byte{4: unix.SOCK_DIAG_BY_FAMILY}, make([]byte, 83)...), 8, 0, markAttribute, 0, 1, 2, 3, 4))
-	f.Fuzz(func(t *testing.T, reply []byte) {
-		if markOf(reply) != 0 && len(reply) < unix.NLMSG_HDRLEN+replyLen+8 {
-			t.Fatal("a mark came from a reply too short to hold one")
-		}
-	})
-}

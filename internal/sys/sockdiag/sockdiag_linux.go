@@ -1,0 +1,81 @@
+package sockdiag
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Layout and numbers from linux/inet_diag.h.
+const (
+	localPort, remotePort, localAddr, remoteAddr, cookie = 0, 2, 4, 20, 40 // in inet_diag_sockid
+	sockID, uid, inode, attributes                       = 4, 64, 68, 72   // in inet_diag_msg
+	markAttribute                                        = 15
+)
+
+func (id ID) request(kind netlink.HeaderType, flags netlink.HeaderFlags, states uint32) netlink.Message {
+	data := append(binary.NativeEndian.AppendUint32([]byte{id.family, id.protocol, 0, 0}, states), id.sockID[:]...)
+	return netlink.Message{Header: netlink.Header{Length: uint32(unix.NLMSG_HDRLEN + len(data)), Type: kind, Flags: netlink.Request | flags}, Data: data}
+}
+
+// List asks for the sockets in some states, which is a bit for each.
+func List(family, protocol uint8, states uint32) netlink.Message {
+	return ID{family: family, protocol: protocol}.request(unix.SOCK_DIAG_BY_FAMILY, netlink.Dump, states)
+}
+
+// Lookup asks for the one socket that serves a port of 127.0.0.1, which the kernel finds without walking its tables.
+func Lookup(protocol uint8, port uint16) netlink.Message {
+	// For UDP alone, the kernel takes the two ends the other way round.
+	portAt, addrAt := localPort, localAddr
+	if protocol == unix.IPPROTO_UDP {
+		portAt, addrAt = remotePort, remoteAddr
+	}
+	id := ID{family: unix.AF_INET, protocol: protocol}
+	binary.BigEndian.PutUint16(id.sockID[portAt:], port)
+	copy(id.sockID[addrAt:], []byte{127, 0, 0, 1})
+	binary.NativeEndian.PutUint64(id.sockID[cookie:], ^uint64(0))
+	return id.request(unix.SOCK_DIAG_BY_FAMILY, 0, 0)
+}
+
+// Destroy asks to abort a socket.
+func Destroy(id ID) netlink.Message { return id.request(unix.SOCK_DESTROY, netlink.Acknowledge, 0) }
+
+// Socket is the kernel's description of one.
+type Socket struct {
+	ID               ID
+	Local, Remote    netip.AddrPort
+	Mark, UID, Inode uint32
+}
+
+// Parse reads the data of a reply to a request about protocol.
+func Parse(protocol uint8, data []byte) (Socket, error) {
+	if len(data) < attributes {
+		return Socket{}, fmt.Errorf("the kernel described a socket in %d bytes", len(data))
+	}
+	id := ID{family: data[0], protocol: protocol, sockID: [48]byte(data[sockID:])}
+	s := Socket{
+		ID: id, Local: id.end(localAddr, localPort), Remote: id.end(remoteAddr, remotePort),
+		UID: binary.NativeEndian.Uint32(data[uid:]), Inode: binary.NativeEndian.Uint32(data[inode:]),
+	}
+	attrs, err := netlink.NewAttributeDecoder(data[attributes:])
+	if err != nil {
+		return Socket{}, err
+	}
+	for attrs.Next() {
+		if attrs.Type() == markAttribute {
+			s.Mark = attrs.Uint32()
+		}
+	}
+	return s, attrs.Err()
+}
+
+func (id ID) end(addrAt, portAt int) netip.AddrPort {
+	ip := netip.AddrFrom16([16]byte(id.sockID[addrAt:])).Unmap()
+	if id.family == unix.AF_INET {
+		ip = netip.AddrFrom4([4]byte(id.sockID[addrAt:]))
+	}
+	return netip.AddrPortFrom(ip, binary.BigEndian.Uint16(id.sockID[portAt:]))
+}
