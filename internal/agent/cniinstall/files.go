@@ -12,12 +12,12 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/ambientd/ambientd/internal/sys/atomicfile"
 )
 
 const (
 	maxConfigSize = 1 << 20
-	// tempPrefix gives temporary files a name that no runtime reads.
-	tempPrefix = ".ambientd-tmp-"
 	// freshFor is how long a broken file is taken to be half written.
 	freshFor = 2 * time.Second
 )
@@ -53,7 +53,8 @@ func readConfigs(dir string) ([]file, error) {
 			continue
 		}
 		f, path := file{name: entry.Name()}, filepath.Join(dir, entry.Name())
-		if f.data, f.broken = readBounded(path); f.broken == nil {
+		f.data, f.broken = readBounded(path)
+		if f.broken == nil {
 			f.list, f.broken = parseConfig(f.name, f.data)
 		}
 		if info, err := os.Stat(path); err == nil {
@@ -73,46 +74,21 @@ func writeConfig(path string, old, data []byte, perm fs.FileMode) error {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
-	return writeAtomically(path, bytes.NewReader(data), perm, func() error {
+	return writeFile(path, bytes.NewReader(data), perm, func(temp, path string) error {
 		if now, _ := readBounded(path); !bytes.Equal(now, old) {
 			return errChanged
 		}
-		return nil
+		return os.Rename(temp, path)
 	})
 }
 
-// writeAtomically leaves either the old file or the whole new one, even after a
-// power cut. The last check runs just before the rename.
-func writeAtomically(path string, content io.Reader, perm fs.FileMode, lastCheck func() error) error {
-	dir := filepath.Dir(path)
-	if err := os.MkdirAll(dir, 0o755); err != nil {
+// writeFile makes the directory too, and moves the new file in with place. No runtime reads the temporary file's name.
+func writeFile(path string, content io.Reader, perm fs.FileMode, place func(temp, path string) error) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err
 	}
-	temp, err := os.CreateTemp(dir, tempPrefix)
-	if err != nil {
-		return err
-	}
-	defer os.Remove(temp.Name())
-	if old, err := os.Stat(path); err == nil {
-		// Without CAP_CHOWN the file becomes root's, which runtimes can read.
-		owner := old.Sys().(*syscall.Stat_t)
-		_ = temp.Chown(int(owner.Uid), int(owner.Gid))
-	}
-	_, err = io.Copy(temp, content)
-	if err := errors.Join(err, temp.Chmod(perm), temp.Sync(), temp.Close()); err != nil {
-		return err
-	}
-	if err := lastCheck(); err != nil {
-		return err
-	}
-	if err := os.Rename(temp.Name(), path); err != nil {
-		return err
-	}
-	d, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	return errors.Join(d.Sync(), d.Close())
+	// Without CAP_CHOWN the file becomes root's, which runtimes can read.
+	return atomicfile.Writer{Mode: perm, KeepOwner: true, Place: place}.Write(path, content)
 }
 
 func removeIfPresent(path string) error {
@@ -127,7 +103,7 @@ func removeTemporaries(dirs ...string) {
 	for _, dir := range dirs {
 		entries, _ := os.ReadDir(dir)
 		for _, entry := range entries {
-			if strings.HasPrefix(entry.Name(), tempPrefix) {
+			if strings.HasPrefix(entry.Name(), atomicfile.TempPrefix) {
 				os.Remove(filepath.Join(dir, entry.Name()))
 			}
 		}
@@ -165,7 +141,7 @@ func (b *binary) install() error {
 		return err
 	}
 	defer source.Close()
-	return writeAtomically(b.target, source, 0o755, func() error { return nil })
+	return writeFile(b.target, source, 0o755, os.Rename)
 }
 
 func digest(path string) ([]byte, error) {

@@ -1,6 +1,7 @@
 package authn
 
 import (
+	"bytes"
 	"context"
 	"crypto/hmac"
 	"crypto/rand"
@@ -41,7 +42,7 @@ func OpenTokenKey(stateDir string) (*TokenKey, error) {
 		secret = make([]byte, keySize)
 		rand.Read(secret)
 		if err = os.MkdirAll(stateDir, 0o700); err == nil {
-			err = atomicfile.Create(path, secret, 0o600)
+			err = atomicfile.Writer{Mode: 0o600, Place: os.Link}.Write(path, bytes.NewReader(secret))
 		}
 		if errors.Is(err, fs.ErrExist) {
 			secret, err = os.ReadFile(path)

@@ -105,7 +105,7 @@ func (d *Directory) save(k resource.Key, o overlay) error {
 		return err
 	}
 	name := overlayName(k, d.writer)
-	if err := writeAtomically(filepath.Join(d.overlayDir, name), data); err != nil {
+	if err := writeState(filepath.Join(d.overlayDir, name), data); err != nil {
 		return fmt.Errorf("writing %s: %w", k, err)
 	}
 	d.readOverlay(name)

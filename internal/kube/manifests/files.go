@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/atomicfile"
 )
 
 const (
@@ -163,13 +164,14 @@ func (m *manifestFiles) refresh(path string, file *manifestFile) bool {
 		return true
 	}
 	documents, err := parseManifest(path, data, m.applying)
-	if file.err = err; err != nil {
+	file.err = err
+	if err != nil {
 		return m.restore(path, file)
 	}
 	file.documents = append([]*document{}, documents...)
 	if m.lastGood != "" {
 		// Without the copy, only a restart during a later fault loses the file.
-		_ = writeAtomically(m.lastGoodPath(path), data)
+		_ = writeState(m.lastGoodPath(path), data)
 	}
 	return true
 }
@@ -254,18 +256,7 @@ func (m *manifestFiles) beingWritten() bool {
 	return errors.Is(errors.Join(m.problems()...), errBeingWritten)
 }
 
-// writeAtomically does not sync: a state directory need not outlive its machine's boot.
-func writeAtomically(path string, data []byte) error {
-	f, err := os.CreateTemp(filepath.Dir(path), ".new-*")
-	if err != nil {
-		return err
-	}
-	_, err = f.Write(data)
-	if err = errors.Join(err, f.Close()); err == nil {
-		err = os.Rename(f.Name(), path)
-	}
-	if err != nil {
-		_ = os.Remove(f.Name())
-	}
-	return err
+// writeState does not sync: a state directory need not outlive its machine's boot.
+func writeState(path string, data []byte) error {
+	return atomicfile.Writer{Mode: 0o600, NoSync: true}.Write(path, bytes.NewReader(data))
 }
