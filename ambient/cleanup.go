@@ -10,6 +10,7 @@ import (
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
@@ -52,13 +53,12 @@ func HandBack(ctx context.Context, args AmbientArgs) (CleanupResult, error) {
 	}
 	defer c.close()
 	for {
-		if err = c.removePodRules(false); err == nil {
+		err := c.removePodRules(false)
+		if err == nil {
 			return c.result, errors.Join(c.removePlugin(), c.hostRules.Remove())
 		}
-		select {
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, 500*time.Millisecond) {
 			return c.result, fmt.Errorf("these pods keep their rules; is istio-cni running, with reconcileIptablesOnStartup? %w", err)
-		case <-time.After(500 * time.Millisecond):
 		}
 	}
 }
@@ -160,13 +160,13 @@ func (c *cleaner) removeAnnotations(ctx context.Context) error {
 	var wanted []netns.Pod
 	for _, pod := range pods {
 		if isAnnotated(pod) {
-			wanted = append(wanted, netns.Pod{UID: sandboxUID(pod), IPs: statusIPs(pod)})
+			wanted = append(wanted, netns.Pod{UID: runtimeUID(pod), IPs: statusIPs(pod)})
 		}
 	}
 	found := search(c.args, wanted)
 	defer found.close()
 	for _, pod := range pods {
-		if !isAnnotated(pod) || c.isCaptured(found.found[sandboxUID(pod)]) {
+		if !isAnnotated(pod) || c.isCaptured(found.found[runtimeUID(pod)]) {
 			continue
 		}
 		patch := kube.Metadata{Annotations: map[string]*string{status.Annotation: nil}}

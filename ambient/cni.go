@@ -22,14 +22,14 @@ const (
 // Add answers CNI ADD. It returns nil only when the sandbox is captured and
 // served, or the pod is known not to belong in the mesh.
 func (h *K8sHandlers) Add(ctx context.Context, call cniserver.Sandbox) error {
-	if call.PodName == "" || slices.Contains(h.args.Membership.ExcludeNamespaces, call.PodNamespace) {
+	if h.ignores(call) {
 		return nil
 	}
 	err := h.add(ctx, call)
 	if errors.Is(err, ztunnelapi.ErrNoProxy) {
 		waitCtx, cancel := context.WithTimeout(ctx, proxyWait)
 		defer cancel()
-		if h.dataplane.zds.WaitForProxy(waitCtx) == nil {
+		if h.dataplane.waitForProxy(waitCtx) == nil {
 			err = h.add(ctx, call)
 		}
 	}
@@ -39,14 +39,30 @@ func (h *K8sHandlers) Add(ctx context.Context, call cniserver.Sandbox) error {
 	return err
 }
 
+func (h *K8sHandlers) ignores(call cniserver.Sandbox) bool {
+	return call.PodName == "" || slices.Contains(h.args.Membership.ExcludeNamespaces, call.PodNamespace)
+}
+
+func (h *K8sHandlers) awaitStart(ctx context.Context) error {
+	select {
+	case <-h.started:
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("%w: %w", cniserver.ErrTryAgain, errStarting)
+	}
+}
+
 func (h *K8sHandlers) add(ctx context.Context, call cniserver.Sandbox) error {
-	p, err := h.lockNewPod(ctx, call)
+	if err := h.awaitStart(ctx); err != nil {
+		return err
+	}
+	p, err := h.pods.lockNewPod(ctx, call)
 	if err != nil {
 		return err
 	}
 	defer p.unlock()
 
-	box, err := h.openSandbox(call)
+	ns, err := h.dataplane.open(call)
 	if err != nil {
 		if p.decision.Member {
 			return err
@@ -54,18 +70,14 @@ func (h *K8sHandlers) add(ctx context.Context, call cniserver.Sandbox) error {
 		h.log.Debug("a pod outside the mesh starts unseen", "pod", p.name(), "error", err)
 		return nil
 	}
-	h.adoptAnnounced(ctx, p, box)
-	p.captured = false
-	box.fresh = true
-	defer func() { box.fresh = false }()
-
-	if p.forgotten {
-		h.dropSandbox(p)
+	h.adoptAnnounced(ctx, p, ns)
+	if h.pods.holds(p) {
+		err = h.visit(ctx, p, trigger{starting: true})
 	} else {
-		err = h.visit(ctx, p, nil)
+		h.claims.drop(p)
 	}
 	switch {
-	case p.sandbox != box && p.decision.Member:
+	case p.netns != ns && p.decision.Member:
 		return fmt.Errorf("%w: pod %s is gone", cniserver.ErrTryAgain, p.name())
 	case p.decision.Member:
 		return err
@@ -75,21 +87,21 @@ func (h *K8sHandlers) add(ctx context.Context, call cniserver.Sandbox) error {
 
 // Del answers CNI DEL. It ignores the late DEL of a sandbox that has been replaced.
 func (h *K8sHandlers) Del(ctx context.Context, call cniserver.Sandbox) error {
-	pods := slices.DeleteFunc(h.all(), func(p *podRecord) bool {
+	pods := slices.DeleteFunc(h.pods.all(), func(p *podRecord) bool {
 		if call.PodUID != "" {
 			return p.uid != call.PodUID
 		}
 		return call.PodName != "" && p.name() != call.PodNamespace+"/"+call.PodName
 	})
-	named, err := h.openSandbox(call)
+	named, err := h.dataplane.open(call)
 	if err == nil {
-		defer named.ns.Close()
+		defer named.close()
 	}
-	h.endSandboxes(ctx, pods, func(box *sandbox) bool {
-		if box.cni != nil {
-			return box.cni.ContainerID == call.ContainerID && box.cni.IfName == call.IfName
+	h.deleteNetns(ctx, pods, func(ns *podNetns) bool {
+		if ns.cni != nil {
+			return ns.cni.ContainerID == call.ContainerID && ns.cni.IfName == call.IfName
 		}
-		return err == nil && box.ns.ID() == named.ns.ID()
+		return err == nil && ns.ID() == named.ID()
 	})
 	return nil
 }
@@ -97,20 +109,19 @@ func (h *K8sHandlers) Del(ctx context.Context, call cniserver.Sandbox) error {
 // GC answers CNI GC: it releases the network's sandboxes that are not in valid.
 // Those that an earlier agent was told of are left to the sweep.
 func (h *K8sHandlers) GC(ctx context.Context, network string, valid []cniserver.Attachment) error {
-	h.endSandboxes(ctx, h.all(), func(box *sandbox) bool {
-		return box.cni != nil && box.cni.Network == network &&
-			!slices.Contains(valid, cniserver.Attachment{ContainerID: box.cni.ContainerID, IfName: box.cni.IfName})
+	h.deleteNetns(ctx, h.pods.all(), func(ns *podNetns) bool {
+		return ns.cni != nil && ns.cni.Network == network &&
+			!slices.Contains(valid, cniserver.Attachment{ContainerID: ns.cni.ContainerID, IfName: ns.cni.IfName})
 	})
 	return nil
 }
 
-func (h *K8sHandlers) endSandboxes(ctx context.Context, pods []*podRecord, ended func(*sandbox) bool) {
-	eachPod(pods, func(p *podRecord) {
-		if p.sandbox != nil && ended(p.sandbox) {
-			p.retired = retirement{p.sandbox.ns.ID(), p.sandbox.path, time.Now()}
-			h.endSandbox(ctx, p)
-			p.captured, p.awaitsAdd = false, true
-			h.dirty.Add(p.uid)
+func (h *K8sHandlers) deleteNetns(ctx context.Context, pods []*podRecord, ended func(*podNetns) bool) {
+	h.pods.each(pods, func(p *podRecord) {
+		if p.netns != nil && ended(p.netns) {
+			p.ended, p.expect = &endedNetns{p.netns.ID(), p.netns.path, time.Now()}, expectAdd
+			h.endNetns(ctx, p)
+			h.pods.dirty.Add(p.uid)
 		}
 	})
 }
@@ -118,10 +129,13 @@ func (h *K8sHandlers) endSandboxes(ctx context.Context, pods []*podRecord, ended
 // Check answers CNI CHECK from the kernel and the proxy. It repairs nothing
 // itself, but a failure brings the pod's next reconciliation forward.
 func (h *K8sHandlers) Check(ctx context.Context, call cniserver.Sandbox) error {
-	if call.PodName == "" || slices.Contains(h.args.Membership.ExcludeNamespaces, call.PodNamespace) {
+	if h.ignores(call) {
 		return nil
 	}
-	p, err := h.lockPod(ctx, call, nil)
+	if err := h.awaitStart(ctx); err != nil {
+		return err
+	}
+	p, err := h.pods.lockPod(ctx, call, nil)
 	if err != nil {
 		return err
 	}
@@ -130,31 +144,22 @@ func (h *K8sHandlers) Check(ctx context.Context, call cniserver.Sandbox) error {
 		return nil
 	}
 	if err := h.check(p, call); err != nil {
-		h.dirty.Add(p.uid)
+		h.pods.dirty.Add(p.uid)
 		return fmt.Errorf("pod %s is not properly in the mesh: %w", p.name(), err)
 	}
 	return nil
 }
 
 func (h *K8sHandlers) check(p *podRecord, call cniserver.Sandbox) error {
-	named, err := h.openSandbox(call)
+	named, err := h.dataplane.open(call)
 	if err != nil {
 		return err
 	}
-	defer named.ns.Close()
-	pod, _ := h.describe(p)
-	if err := h.dataplane.rules.Verify(named.ns, pod.capture); err != nil {
-		return err
-	}
-	if p.sandbox == nil || p.sandbox.ns.ID() != named.ns.ID() {
+	defer named.close()
+	pod, _ := describe(h.args, p, named)
+	err = h.dataplane.check(pod)
+	if err == nil && (p.netns == nil || p.netns.ID() != named.ID()) {
 		return errors.New("the proxy was not given this sandbox")
-	}
-	if err := h.dataplane.zds.Served(p.uid); err != nil {
-		return err
-	}
-	listens, err := h.dataplane.listening(named.ns, pod.capture)
-	if err == nil && !listens {
-		return errors.New("the proxy does not listen in the pod")
 	}
 	return err
 }

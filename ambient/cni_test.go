@@ -35,7 +35,7 @@ func wantTryAgain(t *testing.T, err error) {
 
 func TestAPodIsCapturedAndServedWhenAddReturns(t *testing.T) {
 	n := runningNode(t)
-	p := n.createPod("mesh/web").newSandbox()
+	p := n.createPod("mesh/web").newNetns()
 	expect.NoError(t, p.add())
 
 	expect.Equal(t, "a connection", p.dialOut(), outbound)
@@ -74,7 +74,7 @@ func TestAddNeverPassesAPodThatItCannotLookUp(t *testing.T) {
 	n := runningNode(t)
 	n.api.lag("pods", true)
 	n.api.failAll(http.StatusInternalServerError)
-	p := n.createPod("mesh/web").newSandbox()
+	p := n.createPod("mesh/web").newNetns()
 	wantTryAgain(t, p.addBriefly())
 
 	failures := 0
@@ -90,7 +90,7 @@ func TestAddNeverPassesAPodThatItCannotLookUp(t *testing.T) {
 
 func TestAddAnswersFromTheCacheWhileTheAPIServerIsDown(t *testing.T) {
 	n := runningNode(t)
-	plain, meshed := n.createPod("plain/web").newSandbox(), n.createPod("mesh/web").newSandbox()
+	plain, meshed := n.createPod("plain/web").newNetns(), n.createPod("mesh/web").newNetns()
 	n.settle()
 	n.api.failAll(hang)
 
@@ -126,8 +126,8 @@ func TestAddReadsPastALaggingWatch(t *testing.T) {
 	p.awaitEnrolled()
 
 	n.api.lag("pods", false)
-	expect.Eventually(t, "the watch shows the pod", n.server.Handlers.record(p.uid).watched.Load)
-	n.server.Handlers.pass(t.Context(), n.server.Handlers.all())
+	expect.Eventually(t, "the watch shows the pod", func() bool { return n.server.Handlers.pods.record(p.uid).presence.Load() == watched })
+	n.server.Handlers.pass(t.Context(), n.server.Handlers.pods.all())
 	n.api.lag("namespaces", false)
 	n.settle()
 	expect.Equal(t, "times the stale caches un-enrolled the pod", n.proxy.timesStopped(p), 0)
@@ -140,12 +140,12 @@ func TestAPodOfAJustLabelledNamespaceIsCapturedThoughTheWatchLags(t *testing.T) 
 	n := runningNode(t)
 	n.api.lag("namespaces", true)
 	n.label("plain", true)
-	p := n.createPod("plain/web").newSandbox()
-	expect.Eventually(t, "the watch shows the pod", func() bool { return n.server.Handlers.record(p.uid) != nil })
+	p := n.createPod("plain/web").newNetns()
+	expect.Eventually(t, "the watch shows the pod", func() bool { return n.server.Handlers.pods.record(p.uid) != nil })
 
 	expect.NoError(t, p.add())
 	expect.Equal(t, "its first connection", p.dialOut(), outbound)
-	n.server.Handlers.pass(t.Context(), n.server.Handlers.all())
+	n.server.Handlers.pass(t.Context(), n.server.Handlers.pods.all())
 	expect.Equal(t, "a connection while the watch still lags", p.dialOut(), outbound)
 }
 
@@ -159,7 +159,7 @@ func TestAPodRecreatedUnderItsNameIsNotTakenForTheOldOne(t *testing.T) {
 			n.api.patch(old.key(), `{"status":{"phase":"Failed"}}`)
 			n.api.remove(old.key())
 
-			next := n.createPod("mesh/web").newSandbox()
+			next := n.createPod("mesh/web").newNetns()
 			if !runtimeSendsUID {
 				next.call.PodUID = ""
 			}
@@ -169,9 +169,9 @@ func TestAPodRecreatedUnderItsNameIsNotTakenForTheOldOne(t *testing.T) {
 
 			// The old pod's end would strip the annotation, if the write went by name.
 			h := n.server.Handlers
-			stale := newPodRecord(h.record(old.uid).object.Load())
+			stale := newPodRecord(h.pods.record(old.uid).object.Load())
 			stale.outcome.Store(&outcome{state: status.StateOutside})
-			expect.NoError(t, h.publish(t.Context(), stale))
+			expect.NoError(t, h.publisher.publish(t.Context(), stale))
 			expect.Equal(t, "the annotation", next.annotation(), status.Enabled)
 
 			n.api.lag("pods", false)
@@ -210,7 +210,7 @@ func TestAMirrorPodCannotStandInForAnotherPod(t *testing.T) {
 func TestWithoutAProxyAddFailsClosedAndThePodIsPending(t *testing.T) {
 	n := newNode(t)
 	n.start()
-	p := n.createPod("mesh/web").newSandbox()
+	p := n.createPod("mesh/web").newNetns()
 	expect.Eventually(t, "ADD names the missing proxy", func() bool {
 		err := p.addBriefly()
 		wantTryAgain(t, err)
@@ -229,7 +229,7 @@ func TestWithoutAProxyAddFailsClosedAndThePodIsPending(t *testing.T) {
 
 func TestAddRefusesWhatIsNotAPodsNamespace(t *testing.T) {
 	n := runningNode(t)
-	p := n.createPod("mesh/web").newSandbox()
+	p := n.createPod("mesh/web").newNetns()
 	for path, want := range map[string]error{n.args.HostNetns: netns.ErrHost, n.api.kubeconfig: netns.ErrNotNamespace} {
 		if p.call.Netns = path; !errors.Is(p.add(), want) {
 			t.Errorf("%s: got %v, want %v", path, p.add(), want)

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/ambient/internal/tripwire"
+	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect"
 	"github.com/ambientd/ambientd/ztunnelapi"
@@ -18,10 +19,12 @@ import (
 // pod, the proxy's listeners, and the host's rules for kubelet probes. It knows
 // nothing of Kubernetes. Calls for different pods may run concurrently.
 type MeshDataplane struct {
-	rules  *redirect.Redirector
-	zds    *ztunnelapi.Server
-	probes *probeSet
-	host   *netns.NS
+	args     *AmbientArgs
+	rules    *redirect.Redirector
+	zds      *ztunnelapi.Server
+	probes   *probeSet
+	host     *netns.NS
+	hostSync hostSync
 	// seesUDP is false on a kernel that cannot list UDP sockets, where their absence says nothing.
 	seesUDP bool
 }
@@ -29,13 +32,12 @@ type MeshDataplane struct {
 // meshPod is what the data plane needs to know of a pod. The caller owns netns.
 type meshPod struct {
 	ztunnelapi.Workload
-	netns   *netns.NS
-	ips     []netip.Addr
+	netns   *podNetns
 	capture redirect.Config
 }
 
-// errPending marks the failures of addPod that leave the pod captured.
-var errPending = errors.New("captured, but not in service")
+// errPending marks the failures that leave a pod captured.
+var errPending = codedError{status.NotServed, errors.New("captured, but not in service")}
 
 func newMeshDataplane(args *AmbientArgs, onProxyChange func()) (*MeshDataplane, error) {
 	host, hostRules, err := openHost(args)
@@ -47,6 +49,7 @@ func newMeshDataplane(args *AmbientArgs, onProxyChange func()) (*MeshDataplane, 
 		return nil, errors.Join(err, hostRules.Close(), host.Close())
 	}
 	return &MeshDataplane{
+		args:    args,
 		rules:   rules,
 		host:    host,
 		seesUDP: tripwire.SeesUDP(),
@@ -97,28 +100,44 @@ func (d *MeshDataplane) hostHasIPv6() bool {
 	return err != nil || host.IPv6
 }
 
-// addPod captures a pod. The rules go in last, so that a running pod's first
-// redirected connection finds a listener, and its probes never miss.
+// serveProxies serves ZDS until ctx ends. A proxy's first snapshot stops it in every
+// pod that is left out, so each captured pod must have been kept or served by now.
+func (d *MeshDataplane) serveProxies(ctx context.Context) error { return d.zds.Run(ctx) }
+
+func (d *MeshDataplane) waitForProxy(ctx context.Context) error { return d.zds.WaitForProxy(ctx) }
+func (d *MeshDataplane) hasProxy() bool                         { return d.zds.Synced() }
+func (d *MeshDataplane) healthy() error                         { return d.zds.Healthy() }
+
+// keep leaves a pod with the proxy and the probes that an earlier agent gave it.
+func (d *MeshDataplane) keep(uid string, ips []netip.Addr) {
+	d.zds.Keep(uid)
+	d.probes.seed(uid, ips)
+}
+
+// capture serves a pod and writes its rules. The rules go in last, so that a running
+// pod's first redirected connection finds a listener, and its probes never miss.
 //
 // With no proxy the pod is captured all the same, and fails closed. The
-// exception is a pod with spare set that the proxy refuses: it is running
-// uncaptured, and capture would cut it off for good.
-func (d *MeshDataplane) addPod(ctx context.Context, pod meshPod, spare bool) error {
-	unserved := d.servePod(ctx, pod)
-	if spare && isRefusal(unserved) {
-		return errors.Join(unserved, d.releasePod(ctx, pod.UID))
+// exception is a running pod that the proxy refuses: capture would cut it off for good.
+func (d *MeshDataplane) capture(ctx context.Context, pod meshPod, running bool) error {
+	interfaces := pod.netns.listInterfaces()
+	unserved := d.serve(ctx, pod)
+	if refusal, refused := errors.AsType[*ztunnelapi.RefusedError](unserved); refused && running {
+		d.release(ctx, pod.UID)
+		return codedError{status.NotServed, fmt.Errorf("not captured: %w", refusal)}
 	}
-	if err := d.rules.Apply(pod.netns, pod.capture); err != nil {
+	if err := d.rules.Apply(pod.netns.NS, pod.capture); err != nil {
 		return fmt.Errorf("write capture rules: %w", err)
 	}
+	pod.netns.written, pod.netns.interfaces = &pod.capture, interfaces
 	return unserved
 }
 
-// servePod does everything for a pod but its rules, and no I/O if all is done.
-func (d *MeshDataplane) servePod(ctx context.Context, pod meshPod) error {
-	err := d.probes.add(pod.UID, pod.ips)
+// serve does everything for a pod but its rules, and no I/O if all is done.
+func (d *MeshDataplane) serve(ctx context.Context, pod meshPod) error {
+	err := d.probes.add(pod.UID, pod.netns.ips)
 	if d.zds.Served(pod.UID) != nil {
-		err = errors.Join(err, d.zds.Add(ctx, pod.Workload, pod.netns.File()), d.rules.SharePorts(pod.netns))
+		err = errors.Join(err, d.zds.Add(ctx, pod.Workload, pod.netns.File()), d.sharePorts(pod))
 	}
 	if err != nil {
 		return fmt.Errorf("%w: %w", errPending, err)
@@ -126,35 +145,51 @@ func (d *MeshDataplane) servePod(ctx context.Context, pod meshPod) error {
 	return nil
 }
 
-// reopenListeners makes the proxy start afresh in a pod. An add alone would not:
+func (d *MeshDataplane) sharePorts(pod meshPod) error { return d.rules.SharePorts(pod.netns.NS) }
+
+// reopen makes the proxy start afresh in a pod. An add alone would not:
 // a proxy acknowledges a pod that it knows without looking at it.
-func (d *MeshDataplane) reopenListeners(ctx context.Context, pod meshPod) error {
+func (d *MeshDataplane) reopen(ctx context.Context, pod meshPod) error {
 	if err := d.zds.Delete(ctx, pod.UID); err != nil {
 		return fmt.Errorf("%w: %w", errPending, err)
 	}
-	return d.servePod(ctx, pod)
+	if err := d.serve(ctx, pod); err != nil {
+		return err
+	}
+	return d.checkListeners(pod)
 }
 
-// removePod takes a running pod out of the mesh. The proxy stays until the
+func (d *MeshDataplane) resetConnection(pod meshPod, socket netns.Socket) error {
+	if err := pod.netns.Reset(socket); err != nil {
+		return fmt.Errorf("reset a connection that predates enrolment: %w", err)
+	}
+	return nil
+}
+
+// free takes a running pod out of the mesh. The proxy stays until the
 // rules are seen to be gone, since rules without a proxy cut a pod off.
-func (d *MeshDataplane) removePod(ctx context.Context, uid string, ns *netns.NS) error {
-	if err := d.rules.Remove(ns); err != nil {
+func (d *MeshDataplane) free(ctx context.Context, pod meshPod) error {
+	pod.netns.forgetRules()
+	if err := d.rules.Remove(pod.netns.NS); err != nil {
 		return fmt.Errorf("remove capture rules: %w", err)
 	}
-	left, err := d.rules.Inspect(ns)
+	left, err := d.rules.Inspect(pod.netns.NS)
 	if err != nil {
-		return fmt.Errorf("confirm that the capture rules are gone: %w", err)
+		return unreadable("confirm that the capture rules are gone", err)
 	}
 	if left.Backend != "" || left.Istio {
 		return errors.New("capture rules are still there after their removal")
 	}
-	return d.releasePod(ctx, uid)
+	return errors.Join(d.probes.remove(pod.UID), d.zds.Delete(ctx, pod.UID))
 }
 
-// releasePod forgets a pod and leaves its rules, so a sandbox that is being
-// torn down sends no plaintext.
-func (d *MeshDataplane) releasePod(ctx context.Context, uid string) error {
-	return errors.Join(d.probes.remove(uid), d.zds.Delete(ctx, uid))
+// release forgets a pod and leaves its rules, so that a pod that is being torn down sends no
+// plaintext. It needs no retry: both tables forget the pod at once, and the sweep and
+// the next snapshot bring the kernel and the proxy into line with them.
+func (d *MeshDataplane) release(ctx context.Context, uid string) {
+	if err := errors.Join(d.probes.remove(uid), d.zds.Delete(ctx, uid)); err != nil {
+		d.args.Logger.Warn("releasing a pod is incomplete", "uid", uid, "error", err)
+	}
 }
 
 func (d *MeshDataplane) close() error {

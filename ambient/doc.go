@@ -3,14 +3,18 @@
 // keeps all of that true.
 //
 // A [Server] holds two parts. [K8sHandlers] follows the node's pods through
-// the Kubernetes API and the CNI plugin, and decides. [MeshDataplane] acts: on
-// the rules in a pod, on the proxy, and on the host's rules for kubelet probes.
+// the Kubernetes API and the CNI plugin, and decides. It acts only through the
+// methods of [MeshDataplane]: on the rules in a pod, on the proxy, and on the
+// host's rules for kubelet probes.
 //
-// The kernel is the agent's only state. One function, in reconcile.go,
-// compares what a pod's network namespace should hold with what it does hold,
-// and fixes the difference. CNI ADD, watch events, start-up and the periodic
-// sweep all call it. Annotations, labels, evictions and Events are written
-// afterwards from a separate queue, so a slow API server delays no pod.
+// The kernel is the agent's only lasting state. CNI ADD, watch events, start-up
+// and the periodic sweep all reconcile a pod in the same steps, under its lock:
+//
+//  1. observe.go reads what the API and the kernel show;
+//  2. plan.go turns that into a phase and a list of actions, and does no I/O;
+//  3. apply.go carries the actions out, and stores the outcome;
+//  4. publish.go writes annotations, labels, evictions and Events from a queue
+//     of its own, so that a slow API server delays no pod.
 //
 // The package runs on Linux only. Its subpackages membership and status build
 // everywhere.

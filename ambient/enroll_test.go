@@ -54,7 +54,7 @@ func TestALabelEnrolsRunningPodsAndItsRemovalFreesThem(t *testing.T) {
 
 func TestAManifestDirectoryStandsInForTheAPIServer(t *testing.T) {
 	n := newNode(t, func(a *AmbientArgs) { a.Kubeconfig, a.Manifests, a.StateDir = "", t.TempDir(), t.TempDir() })
-	p := n.createPod("shop/web").newSandbox()
+	p := n.createPod("shop/web").newNetns()
 	write := func(mode string) {
 		expect.NoError(t, os.WriteFile(filepath.Join(n.args.Manifests, "web.yaml"), fmt.Appendf(nil, `
 apiVersion: v1
@@ -102,7 +102,7 @@ func TestEnrolByDefaultAndRevisionsDecideForRunningPods(t *testing.T) {
 
 func TestAFailedSearchIsReportedAndRetriedThroughProc(t *testing.T) {
 	n := runningNode(t, withoutSweep)
-	p := n.createPod("mesh/web").newSandbox()
+	p := n.createPod("mesh/web").newNetns()
 	p.unmount()
 	p.reportRunning().awaitEvent("EnrollmentFailed", "no network namespace")
 	expect.Equal(t, "failures counted", n.metric(`ambientd_agent_failures_total{reason="EnrollmentFailed"}`) > 0, true)
@@ -229,7 +229,7 @@ func TestADualStackPodIsCapturedInTheFamiliesThatAreOn(t *testing.T) {
 	for ipv6, want := range map[bool]string{true: outbound, false: direct} {
 		t.Run(fmt.Sprint("ipv6=", ipv6), func(t *testing.T) {
 			n := runningNode(t, func(a *AmbientArgs) { a.IPv6 = ipv6 })
-			p := n.createPod("mesh/web").newSandbox()
+			p := n.createPod("mesh/web").newNetns()
 			nstest.Veth(t, nstest.End{NS: n.host, Name: "six", Addrs: []string{"fd00::1/64"}},
 				nstest.End{NS: p.ns, Name: "eth1", Addrs: []string{"fd00::2/64"}, Via: []string{"fd00::1"}})
 			p.call.IPs = append(p.call.IPs, netip.MustParseAddr("fd00::2"))
@@ -247,7 +247,7 @@ func TestADualStackPodIsCapturedInTheFamiliesThatAreOn(t *testing.T) {
 
 func TestAPodWithIPv6DisabledIsEnrolledOnIPv4(t *testing.T) {
 	n := runningNode(t)
-	p := n.createPod("mesh/web").newSandbox()
+	p := n.createPod("mesh/web").newNetns()
 	nstest.Sysctl(t, p.ns, "net/ipv6/conf/all/disable_ipv6", "1")
 	expect.NoError(t, p.add())
 	p.reportRunning().awaitEnrolled()

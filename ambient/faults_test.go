@@ -35,6 +35,14 @@ func deleteLink(name string) error {
 // when the returned function closes the socket.
 func blockRules(t *testing.T, ns *netns.NS) (unblock func()) {
 	t.Helper()
+	unblock = blockTable(t, ns, "ambientd")
+	expect.Equal(t, "tables", tables(t, ns), "ambientd")
+	return unblock
+}
+
+// blockTable makes a table that nobody can change or delete. Unblocking deletes it.
+func blockTable(t *testing.T, ns *netns.NS, table string) (unblock func()) {
+	t.Helper()
 	fd, err := ns.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_NETFILTER)
 	expect.NoError(t, err)
 	unblock = sync.OnceFunc(func() { unix.Close(fd) })
@@ -50,7 +58,7 @@ func blockRules(t *testing.T, ns *netns.NS) (unblock func()) {
 		batch = append(batch, request.Serialize()...)
 	}
 	const subsystem, owned = unix.NFNL_SUBSYS_NFTABLES << 8, 2
-	name := nl.NewRtAttr(unix.NFTA_TABLE_NAME, nl.ZeroTerminated("ambientd"))
+	name := nl.NewRtAttr(unix.NFTA_TABLE_NAME, nl.ZeroTerminated(table))
 	add(unix.NFNL_MSG_BATCH_BEGIN, 0)
 	add(subsystem|unix.NFT_MSG_NEWTABLE, unix.NFPROTO_INET, name)
 	add(subsystem|unix.NFT_MSG_DELTABLE, unix.NFPROTO_INET, name)
@@ -58,7 +66,6 @@ func blockRules(t *testing.T, ns *netns.NS) (unblock func()) {
 	add(subsystem|unix.NFT_MSG_NEWCHAIN, unix.NFPROTO_INET, name, nl.NewRtAttr(unix.NFTA_CHAIN_NAME, nl.ZeroTerminated("stuck")))
 	add(unix.NFNL_MSG_BATCH_END, 0)
 	expect.NoError(t, unix.Sendto(fd, batch, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}))
-	expect.Equal(t, "tables", tables(t, ns), "ambientd")
 	return unblock
 }
 

@@ -1,23 +1,28 @@
 package ambient
 
 import (
+	"context"
+	"errors"
+	"fmt"
 	"log/slog"
-	"maps"
-	"reflect"
-	"slices"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	"k8s.io/client-go/util/workqueue"
-
-	"github.com/ambientd/ambientd/ambient/membership"
+	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/kube"
-	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/netns"
 )
+
+const (
+	// podTimeout bounds one reconciliation's wait for the proxy.
+	podTimeout = 15 * time.Second
+	// stuckAfter is how long work on one pod, or a pass, may stand still before liveness fails.
+	stuckAfter = 2 * time.Minute
+)
+
+var errStarting = errors.New("the node's pods and the namespaces have not been read from the API yet")
 
 // K8sHandlers follows the node's pods, through the API and through the CNI
 // plugin, and drives the [MeshDataplane] until each pod is as it should be.
@@ -27,196 +32,137 @@ type K8sHandlers struct {
 	log       *slog.Logger
 	metrics   *metrics
 	dataplane *MeshDataplane
-
-	client     *kube.Client
-	pods       *kube.Informer[*corev1.Pod]
-	namespaces *kube.Informer[*corev1.Namespace]
-
-	// dirty holds pods to reconcile, and unpublished those whose API object lags their outcome.
-	dirty, unpublished workqueue.TypedRateLimitingInterface[string]
+	pods      *podTable
+	claims    claims
+	publisher *publisher
 
 	created time.Time
 	// started is closed once every pod that was there at the start has been reconciled.
 	started chan struct{}
 	// passMoved is when the running pass last made progress, in Unix nanoseconds, or 0.
 	passMoved atomic.Int64
-	hostFault atomic.Pointer[error]
-	// uninstalling makes every pod a non-member.
-	uninstalling atomic.Bool
-	// abandoned counts the namespaces that a search found, and that were captured and then let go.
-	abandoned atomic.Uint64
-
-	// mu guards the two maps. It is taken after a pod's lock, never before.
-	mu      sync.Mutex
-	records map[string]*podRecord
-	// owners says which pod each held namespace belongs to.
-	owners map[netns.ID]string
 }
 
-func newK8sHandlers(args *AmbientArgs, client *kube.Client) *K8sHandlers {
-	h := &K8sHandlers{
-		args:        args,
-		log:         args.Logger,
-		client:      client,
-		pods:        kube.Watch(client, resource.Pods, resource.Filter{Node: args.NodeName}),
-		namespaces:  kube.Watch(client, resource.Namespaces, resource.Filter{}),
-		dirty:       newQueue(),
-		unpublished: newQueue(),
-		created:     time.Now(),
-		started:     make(chan struct{}),
-		records:     map[string]*podRecord{},
-		owners:      map[netns.ID]string{},
+func newK8sHandlers(args *AmbientArgs, client *kube.Client, dataplane *MeshDataplane) *K8sHandlers {
+	pods := newPodTable(args, client)
+	pods.metrics = newMetrics(args, pods, dataplane)
+	return &K8sHandlers{
+		args: args, log: args.Logger, metrics: pods.metrics, dataplane: dataplane, pods: pods,
+		publisher: &publisher{args: args, log: args.Logger, metrics: pods.metrics, client: client, pods: pods, queue: newQueue()},
+		created:   time.Now(), started: make(chan struct{}),
 	}
-	h.pods.Trim(trimPod)
-	h.pods.OnChange(h.podChanged)
-	h.namespaces.Trim(trimNamespace)
-	h.namespaces.OnChange(h.namespaceChanged)
-	return h
 }
 
-func newQueue() workqueue.TypedRateLimitingInterface[string] {
-	return workqueue.NewTypedRateLimitingQueue(
-		workqueue.NewTypedItemExponentialFailureRateLimiter[string](50*time.Millisecond, 5*time.Second))
+// start reconciles the pods that are already on the node. It touches nothing
+// until the watches have listed, so that what the previous agent left keeps
+// working however slow the API server is.
+func (h *K8sHandlers) start(ctx context.Context) error {
+	for !h.pods.isComplete() {
+		if !pace.Sleep(ctx, 10*time.Millisecond) {
+			return ctx.Err()
+		}
+	}
+	pods := h.pods.all()
+	h.pods.each(pods, func(p *podRecord) {
+		pod, decision := p.object.Load(), h.pods.decide(p)
+		if isAnnotated(pod) && !pod.Spec.HostNetwork {
+			p.expect = expectRules
+			p.outcome.Store(&outcome{state: status.StateWaiting, annotation: pod.Annotations[status.Annotation]})
+		}
+		// An agent that died before it could annotate has captured members too.
+		if p.expect == expectRules || decision.Member {
+			h.dataplane.keep(p.uid, statusIPs(pod))
+		}
+	})
+	_, _ = h.dataplane.syncHost() // Readiness reports a failure, and each sweep tries again.
+	h.pass(ctx, pods)
+	close(h.started)
+	return ctx.Err()
 }
 
-func (h *K8sHandlers) podChanged(before, after *corev1.Pod) {
+// run reconciles pods as they become dirty.
+func (h *K8sHandlers) run(ctx context.Context) {
+	defer context.AfterFunc(ctx, h.pods.dirty.ShutDown)()
+	for ctx.Err() == nil {
+		h.pass(ctx, h.pods.takeDirty())
+	}
+}
+
+// pass reconciles pods. Those whose network namespace must be searched for
+// share one scan of the node, which is what makes enrolling many pods quick.
+func (h *K8sHandlers) pass(ctx context.Context, pods []*podRecord) {
+	moved := func() { h.passMoved.Store(time.Now().UnixNano()) }
+	moved()
+	defer h.passMoved.Store(0)
+
+	var mu sync.Mutex
+	var lost []*podRecord
+	var wanted []netns.Pod
+	h.pods.each(pods, func(p *podRecord) {
+		defer moved()
+		if err := h.visit(ctx, p, trigger{}); errors.Is(err, errNeedsSearch) {
+			mu.Lock()
+			defer mu.Unlock()
+			lost = append(lost, p)
+			wanted = append(wanted, netns.Pod{UID: p.uid, IPs: searchIPs(p)})
+		}
+	})
+	if len(lost) == 0 {
+		return
+	}
+	result := h.dataplane.search(wanted)
+	defer result.close()
+	h.pods.each(lost, func(p *podRecord) {
+		defer moved()
+		_ = h.visit(ctx, p, trigger{found: result})
+	})
+}
+
+// visit reconciles a pod, whose lock the caller holds, and schedules a retry if that fails.
+func (h *K8sHandlers) visit(ctx context.Context, p *podRecord, t trigger) error {
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	ctx, cancel := context.WithTimeout(ctx, podTimeout)
+	defer cancel()
+	err := h.reconcile(ctx, p, t)
 	switch {
-	case before == nil:
-		h.metrics.events.WithLabelValues("add").Inc()
-	case after == nil:
-		h.metrics.events.WithLabelValues("delete").Inc()
+	case err == nil:
+		h.pods.dirty.Forget(p.uid)
+	case !errors.Is(err, errNeedsSearch):
+		h.pods.dirty.AddRateLimited(p.uid)
+	}
+	return err
+}
+
+func (h *K8sHandlers) hasStarted() bool {
+	select {
+	case <-h.started:
+		return true
 	default:
-		h.metrics.events.WithLabelValues("update").Inc()
+		return false
 	}
+}
 
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if before != nil && h.claimsAnotherLocked(before) {
-		before = nil
+// ready returns nil when the handlers can enrol a pod.
+func (h *K8sHandlers) ready() error {
+	if !h.hasStarted() {
+		return errStarting
 	}
-	if after != nil && h.claimsAnotherLocked(after) {
-		after = nil
-	}
-	if before != nil && (after == nil || sandboxUID(before) != sandboxUID(after)) {
-		if p := h.records[sandboxUID(before)]; p != nil {
-			p.deleted.Store(true)
-			h.dirty.Add(p.uid)
+	return h.dataplane.hostFault()
+}
+
+// healthy returns an error when work has stopped moving. An unreachable API
+// server or proxy does not count, because a restart would not bring it back.
+func (h *K8sHandlers) healthy(now time.Time) error {
+	stuck := func(since int64) bool { return since != 0 && now.Sub(time.Unix(0, since)) > stuckAfter }
+	for _, p := range h.pods.all() {
+		if stuck(p.lockedAt.Load()) {
+			return fmt.Errorf("work on pod %s has been stuck for over %s", p.name(), stuckAfter)
 		}
 	}
-	if after != nil {
-		p := h.recordLocked(after)
-		p.object.Store(after)
-		p.watched.Store(true)
-		p.deleted.Store(false)
-		if before == nil || differs(*before, *after) {
-			h.dirty.Add(p.uid)
-		}
+	if stuck(h.passMoved.Load()) {
+		return fmt.Errorf("a pass over the node's pods has been stuck for over %s", stuckAfter)
 	}
-}
-
-// claimsAnotherLocked reports whether pod is a mirror whose hash is the UID of another pod.
-// Anyone who can create a pod can write that annotation.
-func (h *K8sHandlers) claimsAnotherLocked(pod *corev1.Pod) bool {
-	p := h.records[sandboxUID(pod)]
-	return isMirror(pod) && p != nil && p.name() != pod.Namespace+"/"+pod.Name
-}
-
-// differs compares two trimmed pods. Most of a kubelet's updates change nothing that is left in them.
-func differs(a, b corev1.Pod) bool {
-	a.ResourceVersion = b.ResourceVersion
-	return !reflect.DeepEqual(a, b)
-}
-
-// namespaceChanged ignores deletions: the namespace's pods keep their last
-// decision until their own deletions arrive.
-func (h *K8sHandlers) namespaceChanged(before, after *corev1.Namespace) {
-	if after == nil || before != nil && maps.Equal(before.Labels, after.Labels) {
-		return
-	}
-	h.markDirty(func(p *podRecord) bool { return p.object.Load().Namespace == after.Name })
-}
-
-func (h *K8sHandlers) recordLocked(pod *corev1.Pod) *podRecord {
-	p := h.records[sandboxUID(pod)]
-	if p == nil {
-		p = newPodRecord(pod)
-		h.records[p.uid] = p
-	}
-	return p
-}
-
-func (h *K8sHandlers) record(uid string) *podRecord {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.records[uid]
-}
-
-func (h *K8sHandlers) all() []*podRecord {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return slices.Collect(maps.Values(h.records))
-}
-
-func (h *K8sHandlers) markDirty(which func(*podRecord) bool) {
-	for _, p := range h.all() {
-		if which(p) {
-			h.dirty.Add(p.uid)
-		}
-	}
-}
-
-// forget drops the record of a pod that is gone, unless the watch has just brought it back.
-func (h *K8sHandlers) forget(p *podRecord) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if p.deleted.Load() || !p.watched.Load() {
-		p.forgotten = true
-		delete(h.records, p.uid)
-	}
-}
-
-// decide refreshes p.decision, and reports whether there is one. An unknown
-// namespace is never taken for an unlabelled one.
-func (h *K8sHandlers) decide(p *podRecord) bool {
-	pod := p.object.Load()
-	namespace, known := h.namespaces.Get("", pod.Namespace)
-	if p.namespace != nil && (!known || isNewer(p.namespace.ResourceVersion, namespace.ResourceVersion)) {
-		namespace, known = p.namespace, true
-	} else {
-		p.namespace = nil
-	}
-	if known {
-		p.decision = h.args.Membership.Decide(pod, namespace)
-	}
-	if h.uninstalling.Load() && (p.decision.Member || p.decision.Reason == "") {
-		p.decision = membership.Decision{Reason: membership.NotSelected, Detail: "the agent is being uninstalled"}
-	}
-	return p.decision.Reason != ""
-}
-
-func isNewer(version, than string) bool {
-	a, errA := strconv.ParseUint(version, 10, 64)
-	b, errB := strconv.ParseUint(than, 10, 64)
-	return errA == nil && errB == nil && a > b
-}
-
-// announce gives a log line and an Event, unless the last one of this reason said the same.
-func (h *K8sHandlers) announce(p *podRecord, eventType, reason, message string) {
-	if p.announced[reason] == message {
-		return
-	}
-	if p.announced == nil {
-		p.announced = map[string]string{}
-	}
-	p.announced[reason] = message
-	h.event(p, eventType, reason, message)
-}
-
-func (h *K8sHandlers) event(p *podRecord, eventType, reason, message string) {
-	log := h.log.Info
-	if eventType == corev1.EventTypeWarning {
-		log = h.log.Warn
-	}
-	log(message, "pod", p.name(), "reason", reason)
-	h.client.Event(p.object.Load(), eventType, reason, message)
+	return nil
 }

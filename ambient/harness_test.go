@@ -150,12 +150,12 @@ func (n *testNode) settle() {
 	n.api.put("namespaces", &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}})
 	n.api.put("pods", &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: name, Name: name, UID: types.UID(name)}})
 	expect.Eventually(n.t, "the watches catch up", func() bool {
-		_, ok := h.namespaces.Get("", name)
-		return ok && h.record(name) != nil
+		_, ok := h.pods.namespaces.Get("", name)
+		return ok && h.pods.record(name) != nil
 	})
 	n.api.remove("pods/" + name + "/" + name)
-	expect.Eventually(n.t, "the marker is gone", func() bool { return h.record(name) == nil })
-	h.pass(n.t.Context(), h.all())
+	expect.Eventually(n.t, "the marker is gone", func() bool { return h.pods.record(name) == nil })
+	h.pass(n.t.Context(), h.pods.all())
 }
 
 func (n *testNode) label(namespace string, on bool) {

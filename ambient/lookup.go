@@ -13,6 +13,7 @@ import (
 	"github.com/ambientd/ambientd/cniserver"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -26,22 +27,22 @@ const (
 // shown a label that its namespace has just been given, so "not in the mesh" is
 // confirmed with the API server. If that gives no answer the watch is believed:
 // otherwise its outage would stop every pod outside the mesh, perhaps its own cure.
-func (h *K8sHandlers) lockNewPod(ctx context.Context, call cniserver.Sandbox) (*podRecord, error) {
-	p, err := h.lockPod(ctx, call, nil)
+func (t *podTable) lockNewPod(ctx context.Context, call cniserver.Sandbox) (*podRecord, error) {
+	p, err := t.lockPod(ctx, call, nil)
 	if err != nil || !labelsCouldAdmit(p.decision) {
 		return p, err
 	}
 	// A pass over the node's pods would wait for this lock.
 	p.unlock()
-	namespace, err := h.fetchNamespace(ctx, call.PodNamespace)
+	namespace, err := t.fetchNamespace(ctx, call.PodNamespace)
 	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
 	if err != nil {
-		h.metrics.failures.WithLabelValues("NamespaceUnconfirmed").Inc()
-		h.log.Warn("cannot read a new pod's namespace; going by its last known labels", "pod", p.name(), "error", err)
+		t.metrics.failures.WithLabelValues("NamespaceUnconfirmed").Inc()
+		t.args.Logger.Warn("cannot read a new pod's namespace; going by its last known labels", "pod", p.name(), "error", err)
 	}
-	return h.lockPod(ctx, call, namespace)
+	return t.lockPod(ctx, call, namespace)
 }
 
 // labelsCouldAdmit reports whether other labels on its namespace could bring a pod into the mesh.
@@ -51,71 +52,67 @@ func labelsCouldAdmit(d membership.Decision) bool {
 
 // lockPod returns the locked record of the pod that call is about, with a decision.
 // namespace, unless it is nil, has just been read from the API.
-func (h *K8sHandlers) lockPod(ctx context.Context, call cniserver.Sandbox, namespace *corev1.Namespace) (*podRecord, error) {
-	select {
-	case <-h.started:
-	case <-ctx.Done():
-		return nil, fmt.Errorf("%w: %w", cniserver.ErrTryAgain, errStarting)
-	}
+func (t *podTable) lockPod(ctx context.Context, call cniserver.Sandbox, namespace *corev1.Namespace) (*podRecord, error) {
 	ctx, cancel := context.WithTimeout(ctx, lookupLimit)
 	defer cancel()
 
 	var p *podRecord
 	err := errors.New("the pod is not known")
 	if call.PodUID != "" {
-		p = h.record(call.PodUID)
+		p = t.record(call.PodUID)
 	}
-	for pause := time.Duration(0); ; pause = min(2*pause+10*time.Millisecond, 500*time.Millisecond) {
+	backoff := pace.Backoff{First: 10 * time.Millisecond, Max: 500 * time.Millisecond}
+	for pause := time.Duration(0); ; pause = backoff.Next() {
 		if p != nil {
 			p.lock()
 			if namespace != nil {
 				p.namespace = namespace
 			}
-			if !p.forgotten && h.decide(p) {
+			decision := t.decide(p)
+			if t.holds(p) && decision.Reason != "" {
 				return p, nil
 			}
 			p.unlock()
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, pause) {
 			return nil, fmt.Errorf("%w: cannot tell whether pod %s/%s belongs in the mesh: %w",
 				cniserver.ErrTryAgain, call.PodNamespace, call.PodName, err)
 		}
 		var fetchErr error
-		if p, namespace, fetchErr = h.fetch(ctx, call); fetchErr != nil {
-			p, err = h.cached(call, fetchErr), fetchErr
+		p, namespace, fetchErr = t.fetch(ctx, call)
+		if fetchErr != nil {
+			p, err = t.cached(call, fetchErr), fetchErr
 		}
 	}
 }
 
 // fetch reads a pod past the watch. A watch that lags on the pod may lag on its
 // namespace's label too, so that is read as well.
-func (h *K8sHandlers) fetch(ctx context.Context, call cniserver.Sandbox) (*podRecord, *corev1.Namespace, error) {
+func (t *podTable) fetch(ctx context.Context, call cniserver.Sandbox) (*podRecord, *corev1.Namespace, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchLimit)
 	defer cancel()
-	pod, err := kube.Get(ctx, h.client, resource.Pods, call.PodNamespace, call.PodName)
+	pod, err := kube.Get(ctx, t.client, resource.Pods, call.PodNamespace, call.PodName)
 	if err != nil {
 		return nil, nil, err
 	}
-	if call.PodUID != "" && sandboxUID(pod) != call.PodUID {
-		return nil, nil, fmt.Errorf("the sandbox is for UID %s, and the pod of that name has UID %s", call.PodUID, sandboxUID(pod))
+	if call.PodUID != "" && runtimeUID(pod) != call.PodUID {
+		return nil, nil, fmt.Errorf("the sandbox is for UID %s, and the pod of that name has UID %s", call.PodUID, runtimeUID(pod))
 	}
-	namespace, err := h.fetchNamespace(ctx, call.PodNamespace)
+	namespace, err := t.fetchNamespace(ctx, call.PodNamespace)
 	if err != nil {
 		return nil, nil, err
 	}
 	pod = pod.DeepCopy()
 	trimPod(pod)
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.recordLocked(pod), namespace, nil
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.recordLocked(pod), namespace, nil
 }
 
-func (h *K8sHandlers) fetchNamespace(ctx context.Context, name string) (*corev1.Namespace, error) {
+func (t *podTable) fetchNamespace(ctx context.Context, name string) (*corev1.Namespace, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchLimit)
 	defer cancel()
-	namespace, err := kube.Get(ctx, h.client, resource.Namespaces, "", name)
+	namespace, err := kube.Get(ctx, t.client, resource.Namespaces, "", name)
 	if err != nil {
 		return nil, err
 	}
@@ -126,12 +123,12 @@ func (h *K8sHandlers) fetchNamespace(ctx context.Context, name string) (*corev1.
 
 // cached returns what the watch has for a pod that could not be fetched. A name
 // may belong to an earlier pod, so it is trusted only when the API gave no answer.
-func (h *K8sHandlers) cached(call cniserver.Sandbox, fetchErr error) *podRecord {
+func (t *podTable) cached(call cniserver.Sandbox, fetchErr error) *podRecord {
 	if call.PodUID != "" {
-		return h.record(call.PodUID)
+		return t.record(call.PodUID)
 	}
-	if pod, ok := h.pods.Get(call.PodNamespace, call.PodName); ok && !apierrors.IsNotFound(fetchErr) {
-		return h.record(sandboxUID(pod))
+	if pod, ok := t.objects.Get(call.PodNamespace, call.PodName); ok && !apierrors.IsNotFound(fetchErr) {
+		return t.record(runtimeUID(pod))
 	}
 	return nil
 }

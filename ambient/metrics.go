@@ -23,8 +23,8 @@ type metrics struct {
 	events, pluginRequests, istioRepairs *prometheus.CounterVec
 }
 
-func newMetrics(registry prometheus.Registerer, h *K8sHandlers) *metrics {
-	auto := promauto.With(registry)
+func newMetrics(args *AmbientArgs, pods *podTable, dataplane *MeshDataplane) *metrics {
+	auto := promauto.With(args.Metrics)
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return auto.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
 	}
@@ -34,7 +34,7 @@ func newMetrics(registry prometheus.Registerer, h *K8sHandlers) *metrics {
 
 	for _, state := range status.States() {
 		gauge("ambientd_agent_pods", "Pods on the node, by state.", prometheus.Labels{"state": string(state)}, func() (n int) {
-			for _, p := range h.all() {
+			for _, p := range pods.all() {
 				if p.last().state == state {
 					n++
 				}
@@ -43,14 +43,14 @@ func newMetrics(registry prometheus.Registerer, h *K8sHandlers) *metrics {
 		})
 	}
 	gauge("ambientd_agent_plaintext_connections", "Open connections that predate their pod's enrolment.", nil, func() (n int) {
-		for _, p := range h.all() {
+		for _, p := range pods.all() {
 			n += p.last().plaintext
 		}
 		return n
 	})
 	gauge("ambientd_agent_info", "The backend and repair mode in use.",
-		prometheus.Labels{"backend": string(h.dataplane.Backend()), "repair_mode": string(h.args.RepairMode)}, func() int { return 1 })
-	gauge("ztunnel_connected", "Proxies connected over ZDS.", nil, h.dataplane.Proxies)
+		prometheus.Labels{"backend": string(dataplane.Backend()), "repair_mode": string(args.RepairMode)}, func() int { return 1 })
+	gauge("ztunnel_connected", "Proxies connected over ZDS.", nil, dataplane.Proxies)
 
 	return &metrics{
 		enrollments:   counter("ambientd_agent_enrollments_total", "Sandboxes captured, at CNI ADD or while running.", "trigger"),

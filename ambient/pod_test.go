@@ -46,7 +46,7 @@ func (n *testNode) createPod(fullName string, tune ...func(*corev1.Pod)) *testPo
 	for _, f := range tune {
 		f(object)
 	}
-	p.uid = sandboxUID(object)
+	p.uid = runtimeUID(object)
 	n.api.put("pods", object)
 	return p
 }
@@ -54,7 +54,7 @@ func (n *testNode) createPod(fullName string, tune ...func(*corev1.Pod)) *testPo
 // startPod does what a kubelet does, CNI ADD included.
 func (n *testNode) startPod(fullName string, tune ...func(*corev1.Pod)) *testPod {
 	n.t.Helper()
-	p := n.createPod(fullName, tune...).newSandbox()
+	p := n.createPod(fullName, tune...).newNetns()
 	expect.NoError(n.t, p.add())
 	return p.reportRunning()
 }
@@ -70,7 +70,7 @@ func (n *testNode) enrolledPod(name string, tune ...func(*corev1.Pod)) *testPod 
 // runningPod is a pod that the agent was never told of by the plugin.
 func (n *testNode) runningPod(fullName string, tune ...func(*corev1.Pod)) *testPod {
 	n.t.Helper()
-	return n.createPod(fullName, tune...).newSandbox().reportRunning()
+	return n.createPod(fullName, tune...).newNetns().reportRunning()
 }
 
 func annotated(key, value string) func(*corev1.Pod) {
@@ -79,8 +79,8 @@ func annotated(key, value string) func(*corev1.Pod) {
 
 func (p *testPod) key() string { return "pods/" + p.namespace + "/" + p.name }
 
-// newSandbox gives the pod a new namespace, with its old address if it had one.
-func (p *testPod) newSandbox() *testPod {
+// newNetns gives the pod a new namespace, with its old address if it had one.
+func (p *testPod) newNetns() *testPod {
 	n, t := p.n, p.n.t
 	t.Helper()
 	serial := n.serial.Add(1)
@@ -108,8 +108,8 @@ func (p *testPod) unmount() {
 	expect.NoError(p.n.t, os.Remove(p.call.Netns))
 }
 
-// destroySandbox ends the sandbox with no CNI DEL, as a reboot does.
-func (p *testPod) destroySandbox() {
+// destroyNetns ends the sandbox with no CNI DEL, as a reboot does.
+func (p *testPod) destroyNetns() {
 	p.unmount()
 	nstest.Do(p.n.t, p.ns, func() error { return deleteLink("eth0") })
 }

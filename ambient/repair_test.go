@@ -27,7 +27,7 @@ func inMode(mode RepairMode) func(*AmbientArgs) {
 
 func (p *testPod) awaitUndisturbed() {
 	h := p.n.server.Handlers
-	expect.Eventually(p.n.t, "the sweep takes its short cut", func() bool { return h.isUndisturbed(h.record(p.uid)) })
+	expect.Eventually(p.n.t, "the sweep takes its short cut", func() bool { return h.isUndisturbed(h.pods.record(p.uid)) })
 }
 
 func TestTheSweepRepairsAPodInPlace(t *testing.T) {
@@ -49,8 +49,8 @@ func TestTheSweepRepairsAPodInPlace(t *testing.T) {
 		"listeners closed": {causeListeners, func(n *testNode, p *testPod) { n.proxy.served()[p.uid].close() }},
 		"namespace replaced": {causeNamespace, func(n *testNode, p *testPod) {
 			old := p.ns
-			p.destroySandbox()
-			p.newSandbox()
+			p.destroyNetns()
+			p.newNetns()
 			expect.Eventually(n.t, "the old namespace is let go", func() bool { return holds(n.t, old) == 0 })
 		}},
 	} {
@@ -122,8 +122,8 @@ func TestLabelModeMarksABrokenPodUntilItIsWholeAgain(t *testing.T) {
 	n.settle()
 	expect.Equal(t, "labellings counted", n.repairs(RepairByLabeling, causeRules, "success"), 1)
 
-	p.destroySandbox()
-	expect.NoError(t, p.newSandbox().add())
+	p.destroyNetns()
+	expect.NoError(t, p.newNetns().add())
 	p.awaitEnrolled()
 	expect.Eventually(t, "the label goes", func() bool { return len(p.object().Labels) == 0 })
 }
@@ -179,7 +179,7 @@ func TestSandboxesThatSkippedThePluginAtBootAreCapturedAndReported(t *testing.T)
 	pods := []*testPod{n.enrolledPod("a"), n.enrolledPod("b"), n.enrolledPod("c")}
 	n.reboot(pods...)
 	for _, p := range pods {
-		p.newSandbox()
+		p.newNetns()
 	}
 	n.start()
 	for _, p := range pods {
@@ -199,7 +199,7 @@ func TestANewPodThatSkippedThePluginIsCapturedInAnyMode(t *testing.T) {
 	// A template can carry an annotation that was copied from an enrolled pod.
 	p := n.createPod("mesh/web", annotated(status.Annotation, status.Enabled))
 	p.awaitAnnotation("")
-	p.newSandbox().reportRunning().awaitEnrolled()
+	p.newNetns().reportRunning().awaitEnrolled()
 	p.awaitEvent("CaptureRepaired", "without calling the CNI plugin")
 	expect.Equal(t, "repairs counted", n.repairs(RepairInPlace, causePluginSkipped, "success"), 1)
 }
@@ -248,7 +248,7 @@ func (n *testNode) reboot(pods ...*testPod) {
 	expect.NoError(n.t, n.stop())
 	n.proxy.stop()
 	for _, p := range pods {
-		p.destroySandbox()
+		p.destroyNetns()
 	}
 	flushRules(n.t, n.host)
 }

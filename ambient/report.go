@@ -3,14 +3,12 @@ package ambient
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 	"sync"
 
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/sys/version"
-	"github.com/ambientd/ambientd/netns/redirect"
 )
 
 // Status reports on the node. It reads each pod's rules and sockets afresh, and changes nothing.
@@ -25,11 +23,11 @@ func (s *Server) Status() *status.Node {
 		Proxies:    s.Dataplane.Proxies(),
 		Pods:       []status.Pod{},
 	}
-	if err := errors.Join(s.canEnroll(), errors.Join(s.Handlers.client.Problems()...)); err != nil {
+	if err := errors.Join(s.canEnroll(), errors.Join(s.client.Problems()...)); err != nil {
 		node.Problems = strings.Split(err.Error(), "\n")
 	}
 	var mu sync.Mutex
-	eachPod(s.Handlers.all(), func(p *podRecord) {
+	s.Handlers.pods.each(s.Handlers.pods.all(), func(p *podRecord) {
 		pod := s.Handlers.report(p)
 		mu.Lock()
 		defer mu.Unlock()
@@ -52,68 +50,27 @@ func (h *K8sHandlers) report(p *podRecord) status.Pod {
 		State:      last.state,
 		Annotation: object.Annotations[status.Annotation],
 		Rules:      status.RulesUnknown,
-		Served:     h.dataplane.zds.Served(p.uid) == nil,
 	}
-	if last.problem != "" {
-		report.Problems = append(report.Problems, last.problem)
+	add := func(fault status.Fault) {
+		// The last reconciliation may have met the same fault, and put it in a context.
+		known := func(f status.Fault) bool { return f.Code == fault.Code && strings.HasSuffix(f.Message, fault.Message) }
+		if fault.Code != "" && !slices.ContainsFunc(report.Faults, known) {
+			report.Faults, report.Problems = append(report.Faults, fault), append(report.Problems, fault.Message)
+		}
 	}
-	pod, warnings := h.describe(p)
+	add(last.fault)
+	pod, ignored := describe(h.args, p, p.netns)
 	if p.decision.Member {
-		report.Problems = append(report.Problems, warnings...)
+		for _, message := range ignored {
+			add(status.Fault{Code: status.IncompleteCapture, Message: message})
+		}
 	}
-	if p.sandbox == nil {
-		return report
+	for _, err := range h.dataplane.report(pod, &report) {
+		add(faultOf(err))
 	}
-	report.Netns, report.IPs, report.NeedsRestart = pod.netns.String(), pod.ips, p.sandbox.legacy
-	if report.NeedsRestart {
-		report.Problems = append(report.Problems, needsRestart)
-	}
-	if err := h.dataplane.observe(pod, &report); err != nil && err.Error() != last.problem {
-		report.Problems = append(report.Problems, err.Error())
-	}
-	if report.State == status.StateEnrolled && report.Rules != status.RulesCorrect {
+	// Rules that could not be read are not known to be wrong.
+	if report.State == status.StateEnrolled && (report.Rules == status.RulesAbsent || report.Rules == status.RulesDiffer) {
 		report.State = status.StateBroken
 	}
 	return report
-}
-
-// observe fills in what the kernel holds in the pod.
-func (d *MeshDataplane) observe(pod meshPod, report *status.Pod) error {
-	held, err := d.rules.Inspect(pod.netns)
-	if err != nil {
-		return err
-	}
-	report.Backend = string(held.Backend)
-
-	ports, err := redirect.Listening(pod.netns)
-	if err != nil {
-		return err
-	}
-	report.Listening = d.complete(ports, pod.capture)
-	for _, socket := range ports.Proxy {
-		report.Listeners = append(report.Listeners, fmt.Sprint(socket.Protocol, " ", socket.Local))
-	}
-	slices.Sort(report.Listeners)
-	report.Listeners = slices.Compact(report.Listeners)
-	if held.Backend == "" {
-		report.Rules = status.RulesAbsent
-		return nil
-	}
-
-	sockets, err := redirect.Uncaptured(pod.netns, pod.capture)
-	if err != nil {
-		return err
-	}
-	report.PlaintextConnections = len(sockets)
-	for _, socket := range sockets[:min(len(sockets), status.MaxPlaintext)] {
-		report.Plaintext = append(report.Plaintext, status.Connection{Local: socket.Local, Remote: socket.Remote})
-	}
-
-	switch err = d.rules.Verify(pod.netns, pod.capture); {
-	case err == nil:
-		report.Rules = status.RulesCorrect
-	case errors.Is(err, redirect.ErrDrift):
-		report.Rules = status.RulesDiffer
-	}
-	return err
 }

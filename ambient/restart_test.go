@@ -46,7 +46,7 @@ func TestAPodCapturedButNotYetAnnotatedSurvivesARestart(t *testing.T) {
 		}
 		return 0
 	})
-	running, starting := n.startPod("mesh/running"), n.createPod("mesh/starting").newSandbox()
+	running, starting := n.startPod("mesh/running"), n.createPod("mesh/starting").newNetns()
 	expect.NoError(t, starting.add())
 	defer staysInMesh(t, running)()
 	n.restart()
@@ -94,7 +94,7 @@ func TestARestartUnderTrafficAndNewPodsBreaksNothing(t *testing.T) {
 		p.awaitEnrolled()
 	}
 	for i := range 20 {
-		fresh = append(fresh, n.createPod(fmt.Sprint("mesh/new-", i)).newSandbox())
+		fresh = append(fresh, n.createPod(fmt.Sprint("mesh/new-", i)).newNetns())
 	}
 
 	stop := staysInMesh(t, old...)
@@ -130,7 +130,7 @@ func TestAfterARebootWithNoAPIServerAPodWaitsAndIsThenCaptured(t *testing.T) {
 	n.api.failAll(hang)
 	n.launch()
 	n.startProxy()
-	wantTryAgain(t, p.newSandbox().addBriefly())
+	wantTryAgain(t, p.newNetns().addBriefly())
 
 	n.api.setFault(nil)
 	n.awaitProxy()
@@ -164,7 +164,7 @@ func TestTheNewestLiveProxyGetsEachPod(t *testing.T) {
 func TestSnapshotsHoldNoPodThatWasDeletedWhileTheProxyReconnected(t *testing.T) {
 	n := runningNode(t, withoutSweep)
 	stays := n.enrolledPod("stays")
-	box := n.createPod("plain/spare").newSandbox()
+	box := n.createPod("plain/spare").newNetns()
 	for round := range 200 {
 		p := n.createPod(fmt.Sprint("mesh/pod-", round))
 		p.ns, p.call = box.ns, box.call
@@ -180,7 +180,7 @@ func TestSnapshotsHoldNoPodThatWasDeletedWhileTheProxyReconnected(t *testing.T) 
 		n.proxy = n.startProxy()
 		n.api.remove(p.key())
 		expect.Eventually(t, "the proxy is ready with only the live pod", func() bool {
-			return n.server.Handlers.record(p.uid) == nil && n.proxy.client.Ready() == nil &&
+			return n.server.Handlers.pods.record(p.uid) == nil && n.proxy.client.Ready() == nil &&
 				len(n.proxy.served()) == 1 && n.proxy.serves(stays)
 		})
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ambientd/ambientd/cniserver"
+	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
@@ -20,10 +21,11 @@ type Server struct {
 	Handlers  *K8sHandlers
 	Dataplane *MeshDataplane
 
-	args  *AmbientArgs
-	ready *atomic.Bool
-	cni   *cniserver.Server
-	node  *nodeWatch
+	args   *AmbientArgs
+	client *kube.Client
+	ready  *atomic.Bool
+	cni    *cniserver.Server
+	node   *nodeWatch
 }
 
 // NewServer builds an agent that answers the CNI plugin on pluginSocket. It
@@ -45,17 +47,16 @@ func NewServer(ctx context.Context, ready *atomic.Bool, pluginSocket string, arg
 		return nil, err
 	}
 	var h *K8sHandlers
-	dataplane, err := newMeshDataplane(&args, func() { h.markDirty(func(*podRecord) bool { return true }) })
+	dataplane, err := newMeshDataplane(&args, func() { h.pods.markDirty(func(*podRecord) bool { return true }) })
 	if err != nil {
 		return nil, err
 	}
-	h = newK8sHandlers(&args, client)
-	h.dataplane = dataplane
-	h.metrics = newMetrics(args.Metrics, h)
+	h = newK8sHandlers(&args, client, dataplane)
 	return &Server{
 		Handlers:  h,
 		Dataplane: dataplane,
 		args:      &args,
+		client:    client,
 		ready:     ready,
 		node:      newNodeWatch(&args, client),
 		cni: cniserver.NewServer(cniserver.ServerConfig{
@@ -75,7 +76,7 @@ func (s *Server) Run(ctx context.Context) (err error) {
 	if s.args.StatusSocket != "" && agentAnswers(s.args.StatusSocket) {
 		return fmt.Errorf("another agent is running on %s", s.args.StatusSocket)
 	}
-	services := []func(context.Context) error{h.client.Run, s.cni.Run}
+	services := []func(context.Context) error{s.client.Run, s.cni.Run}
 	if s.args.HTTPListen != "" {
 		listener, err := net.Listen("tcp", s.args.HTTPListen)
 		if err != nil {
@@ -115,8 +116,7 @@ func (s *Server) Run(ctx context.Context) (err error) {
 	defer stopWork()
 	defer context.AfterFunc(servicesCtx, stopWork)()
 	if h.start(workCtx) == nil {
-		// Only now is the table of pods whole, as a proxy's first snapshot must be.
-		serve(s.Dataplane.zds.Run)
+		serve(s.Dataplane.serveProxies)
 		s.work(workCtx)
 	}
 	s.ready.Store(false)
@@ -128,18 +128,19 @@ func (s *Server) Run(ctx context.Context) (err error) {
 }
 
 func (s *Server) close() error {
-	s.Handlers.dirty.ShutDown()
-	s.Handlers.unpublished.ShutDown()
-	eachPod(s.Handlers.all(), s.Handlers.dropSandbox)
+	h := s.Handlers
+	h.pods.dirty.ShutDown()
+	h.publisher.queue.ShutDown()
+	h.pods.each(h.pods.all(), h.claims.drop)
 	return s.Dataplane.close()
 }
 
 func (s *Server) work(ctx context.Context) {
-	s.args.Logger.Info("agent started", "pods", len(s.Handlers.all()))
+	s.args.Logger.Info("agent started", "pods", len(s.Handlers.pods.all()))
 	var workers sync.WaitGroup
 	workers.Go(func() { s.Handlers.run(ctx) })
 	workers.Go(func() { s.Handlers.runSweeps(ctx) })
-	workers.Go(func() { s.Handlers.runPublisher(ctx) })
+	workers.Go(func() { s.Handlers.publisher.run(ctx) })
 	workers.Go(func() { pace.Every(ctx, 100*time.Millisecond, func() { s.ready.Store(s.Ready() == nil) }) })
 	workers.Go(func() { pace.Every(ctx, 500*time.Millisecond, func() { s.node.liftTaint(ctx, s.canEnroll) }) })
 	workers.Wait()
@@ -165,7 +166,7 @@ func (s *Server) installed() error {
 // canEnroll returns nil when a new pod of the mesh could start on the node.
 func (s *Server) canEnroll() error {
 	err := s.installed()
-	if !s.Dataplane.zds.Synced() {
+	if !s.Dataplane.hasProxy() {
 		err = errors.Join(err, fmt.Errorf("no proxy is connected to %s", s.args.ZDSSocket))
 	}
 	return err
@@ -173,7 +174,7 @@ func (s *Server) canEnroll() error {
 
 // Healthy returns an error when the agent is stuck and a restart would help.
 func (s *Server) Healthy() error {
-	err := errors.Join(s.Handlers.healthy(time.Now()), s.Dataplane.zds.Healthy())
+	err := errors.Join(s.Handlers.healthy(time.Now()), s.Dataplane.healthy())
 	if s.args.Installer != nil {
 		err = errors.Join(err, s.args.Installer.Healthy())
 	}

@@ -47,7 +47,7 @@ func TestTheStatusSocketReportsWhatTheKernelHolds(t *testing.T) {
 
 	// With its lock held, nothing can repair the pod before the report is made.
 	h := n.server.Handlers
-	eachPod([]*podRecord{h.record(p.uid)}, func(record *podRecord) {
+	h.pods.each([]*podRecord{h.pods.record(p.uid)}, func(record *podRecord) {
 		flushRules(t, p.ns)
 		node.Pods[0] = h.report(record)
 	})
@@ -69,7 +69,7 @@ func TestReadinessCanBeMadeToWaitForAProxy(t *testing.T) {
 
 func TestAStuckAgentFailsItsLivenessCheck(t *testing.T) {
 	n := runningNode(t)
-	p := n.server.Handlers.record(n.enrolledPod("web").uid)
+	p := n.server.Handlers.pods.record(n.enrolledPod("web").uid)
 	p.lock()
 	expect.NoError(t, n.server.Healthy())
 	p.lockedAt.Store(time.Now().Add(-2 * stuckAfter).UnixNano())

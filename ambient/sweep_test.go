@@ -15,7 +15,7 @@ func (p *testPod) sweepOnceAfter(damage func()) {
 	h := p.n.server.Handlers
 	expect.Eventually(p.n.t, "the sweep takes its short cut", func() bool {
 		p.n.settle()
-		return h.isUndisturbed(h.record(p.uid))
+		return h.isUndisturbed(h.pods.record(p.uid))
 	})
 	damage()
 	h.sweep()

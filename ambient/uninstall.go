@@ -33,16 +33,16 @@ func (s *Server) uninstallIfRemoved(ctx context.Context) error {
 	if !h.hasStarted() {
 		return errors.Join(err, errors.New(`the node's pods are not known; run "ambientd cleanup" on the node`))
 	}
-	h.uninstalling.Store(true)
-	h.pass(ctx, h.all())
-	err = errors.Join(err, s.Dataplane.probes.rules.Remove())
+	h.pods.uninstalling.Store(true)
+	h.pass(ctx, h.pods.all())
+	err = errors.Join(err, s.Dataplane.removeHostRules())
 
 	var annotated, captured atomic.Int32
-	eachPod(h.all(), func(p *podRecord) {
+	h.pods.each(h.pods.all(), func(p *podRecord) {
 		if last := p.last(); last.state != status.StateOutside {
 			captured.Add(1)
-			log.Error("the pod may still be captured; restart it", "pod", p.name(), "problem", last.problem)
-		} else if h.publish(ctx, p) != nil {
+			log.Error("the pod may still be captured; restart it", "pod", p.name(), "problem", last.fault.Message)
+		} else if err := h.publisher.publish(ctx, p); err != nil {
 			annotated.Add(1)
 		}
 	})

@@ -205,6 +205,20 @@ func TestPodsMoveFromIstioCNIAndBackWithNoUncapturedMoment(t *testing.T) {
 	expect.Equal(t, "the annotation, even after a plain cleanup", p.annotation(), status.Enabled)
 }
 
+func TestIstioCNIsHostRulesGoEvenIfTheFirstAttemptFails(t *testing.T) {
+	for obstacle, table := range map[string]string{"ours cannot be written": "ambientd_host", "theirs cannot be removed": "istio-ambient-mangle"} {
+		t.Run(obstacle, func(t *testing.T) {
+			n := newNode(t)
+			writeIstioRules(t, n.host)
+			unblock := blockTable(t, n.host, table)
+			n.start()
+			expect.Equal(t, "istio-cni's rules outlast the first attempt", strings.Contains(tables(t, n.host), "istio-ambient-nat"), true)
+			unblock()
+			expect.Eventually(t, "only our rules are left", func() bool { return tables(t, n.host) == "ambientd_host" })
+		})
+	}
+}
+
 func TestIstioCNIsRulesGoFromAPodThatNoLongerBelongs(t *testing.T) {
 	n := newNode(t)
 	p := n.runningPod("plain/web", annotated(status.Annotation, status.Pending))
@@ -242,14 +256,14 @@ func TestAPodWithLegacyRulesIsServedUntilItRestarts(t *testing.T) {
 	p.awaitEvent("RestartRequired", "legacy iptables")
 	p.awaitEnrolled()
 
-	p.destroySandbox()
-	expect.NoError(t, p.newSandbox().add())
+	p.destroyNetns()
+	expect.NoError(t, p.newNetns().add())
 	p.awaitOutside()
 }
 
 func TestASidecarsRulesAreNeverTouched(t *testing.T) {
 	n, _, _ := installedNode(t)
-	p := n.createPod("mesh/sidecar", annotated(membership.SidecarAnnotation, "{}"), annotated(status.Annotation, status.Enabled)).newSandbox()
+	p := n.createPod("mesh/sidecar", annotated(membership.SidecarAnnotation, "{}"), annotated(status.Annotation, status.Enabled)).newNetns()
 	before := p.iptables("iptables-nft", "-t nat -N ISTIO_REDIRECT", "-t nat -N ISTIO_OUTPUT", "-t nat -A OUTPUT -j ISTIO_OUTPUT", "-t nat -S")
 	expect.NoError(t, p.add())
 	p.reportRunning().awaitOutside()

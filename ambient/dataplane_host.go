@@ -6,9 +6,58 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
+
+// hostSync is what syncHost remembers.
+type hostSync struct {
+	fault atomic.Pointer[error]
+	// istioGone says that istio-cni's host rules have been removed. Until then, the next attempt is due at istioDue.
+	istioGone     bool
+	istioAttempts int
+	istioDue      time.Time
+}
+
+// syncHost writes the host's rules for kubelet probes, and reports whether they differed.
+// Once they are in place it removes istio-cni's. Calls must not overlap.
+func (d *MeshDataplane) syncHost() (differed bool, err error) {
+	s := &d.hostSync
+	differed, err = d.probes.sync()
+	if err != nil {
+		err = fmt.Errorf("write the host's rules for kubelet probes: %w", err)
+		if d.hostFault() == nil {
+			d.args.Logger.Error("kubelet probes may fail", "error", err)
+		}
+		s.fault.Store(&err)
+		return false, err
+	}
+	s.fault.Store(nil)
+
+	if !s.istioGone && time.Now().After(s.istioDue) {
+		err := d.probes.rules.RemoveIstio()
+		if err != nil {
+			d.args.Logger.Warn("istio-cni's host rules stay in place until a later attempt", "error", err)
+		}
+		s.istioGone = err == nil
+		s.istioDue = time.Now().Add(pace.Backoff{First: d.args.RepairInterval, Max: maxRepairWait}.Nth(s.istioAttempts))
+		s.istioAttempts++
+	}
+	return differed, nil
+}
+
+// hostFault returns the error of the last syncHost.
+func (d *MeshDataplane) hostFault() error {
+	if fault := d.hostSync.fault.Load(); fault != nil {
+		return *fault
+	}
+	return nil
+}
+
+func (d *MeshDataplane) removeHostRules() error { return d.probes.rules.Remove() }
 
 // probeSet is the set of pod addresses that kubelet probes reach without the
 // proxy. An address belongs to the pod that added it last, so the late removal

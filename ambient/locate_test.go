@@ -25,7 +25,7 @@ func TestEveryEndOfAPodReleasesItsNamespaceAndProxy(t *testing.T) {
 			expect.NoError(n.t, n.server.Handlers.Del(n.t.Context(), p.call))
 		},
 		"GC":         func(n *testNode, _ *testPod) { expect.NoError(n.t, n.server.Handlers.GC(n.t.Context(), "net", nil)) },
-		"missed DEL": func(_ *testNode, p *testPod) { p.destroySandbox() },
+		"missed DEL": func(_ *testNode, p *testPod) { p.destroyNetns() },
 		"finished": func(n *testNode, p *testPod) {
 			n.api.patch(p.key(), `{"status":{"phase":"Succeeded","podIP":null,"podIPs":null}}`)
 			p.awaitAnnotation("")
@@ -58,8 +58,8 @@ func TestALateDelOrAnotherNetworksGCSparesTheLiveSandbox(t *testing.T) {
 	n := runningNode(t)
 	p := n.enrolledPod("web")
 	old := p.call
-	p.destroySandbox()
-	expect.NoError(t, p.newSandbox().add())
+	p.destroyNetns()
+	expect.NoError(t, p.newNetns().add())
 
 	h := n.server.Handlers
 	expect.NoError(t, h.Del(t.Context(), old))
@@ -71,10 +71,10 @@ func TestALateDelOrAnotherNetworksGCSparesTheLiveSandbox(t *testing.T) {
 func TestAnAddressHandedOnKeepsItsProbesWhenTheOldPodIsDeleted(t *testing.T) {
 	n := runningNode(t)
 	old := n.enrolledPod("old")
-	old.destroySandbox()
+	old.destroyNetns()
 	next := n.createPod("mesh/next")
 	next.ip, next.gateway = old.ip, old.gateway
-	expect.NoError(t, next.newSandbox().add())
+	expect.NoError(t, next.newNetns().add())
 	next.reportRunning()
 	n.settle()
 	n.api.remove(old.key())
@@ -87,7 +87,7 @@ func TestAddTakesBackANamespaceFoundByAnotherPodsStaleAddress(t *testing.T) {
 	for _, namespace := range []string{"mesh", "plain"} {
 		t.Run(namespace, func(t *testing.T) {
 			n := runningNode(t)
-			owner := n.createPod(namespace + "/owner").newSandbox()
+			owner := n.createPod(namespace + "/owner").newNetns()
 			stale := n.createPod("mesh/stale")
 			stale.ip, stale.ns = owner.ip, owner.ns
 			stale.reportRunning()
@@ -111,7 +111,7 @@ func TestAnExcludedPodCapturedByAnotherPodsStaleAddressIsFreed(t *testing.T) {
 	for _, knownFirst := range []bool{true, false} {
 		t.Run(fmt.Sprint("its address is known first=", knownFirst), func(t *testing.T) {
 			n := runningNode(t)
-			owner := n.createPod("kube-system/dns").newSandbox()
+			owner := n.createPod("kube-system/dns").newNetns()
 			n.api.patch(owner.key(), `{"status":{"podIP":"192.0.2.9"}}`)
 			stale := n.createPod("mesh/stale")
 			stale.ip, stale.ns = owner.ip, owner.ns
@@ -122,7 +122,7 @@ func TestAnExcludedPodCapturedByAnotherPodsStaleAddressIsFreed(t *testing.T) {
 			n.settle()
 
 			stale.ip = netip.Addr{}
-			expect.NoError(t, stale.newSandbox().add())
+			expect.NoError(t, stale.newNetns().add())
 			stale.reportRunning().awaitEnrolled()
 			n.settle()
 			owner.reportRunning()

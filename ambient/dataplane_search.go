@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"sync"
 
+	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/netns"
 )
 
@@ -20,10 +21,21 @@ type searchResult struct {
 	found map[string]*netns.NS
 }
 
+// search looks for the pods' namespaces in one scan of the node. The host's is never a pod's.
+func (d *MeshDataplane) search(pods []netns.Pod) *searchResult {
+	result := search(d.args, pods)
+	for uid, ns := range result.found {
+		if ns.ID() == d.host.ID() {
+			result.take(uid).close()
+		}
+	}
+	return result
+}
+
 func search(args *AmbientArgs, pods []netns.Pod) *searchResult {
 	found, err := netns.Finder{Dir: args.NetnsDir, Proc: args.ProcDir}.Find(pods)
 	if err != nil {
-		err = fmt.Errorf("search for the pod's network namespace: %w", err)
+		err = codedError{status.NotLocated, fmt.Errorf("search for the pod's network namespace: %w", err)}
 	}
 	result := &searchResult{found: found, err: err, paths: map[netns.ID]string{}}
 	for _, ns := range found {
@@ -62,7 +74,7 @@ func namespacePaths(args *AmbientArgs) iter.Seq[string] {
 	}
 }
 
-func (r *searchResult) take(uid string) *sandbox {
+func (r *searchResult) take(uid string) *podNetns {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	ns := r.found[uid]
@@ -70,7 +82,7 @@ func (r *searchResult) take(uid string) *sandbox {
 		return nil
 	}
 	delete(r.found, uid)
-	return &sandbox{ns: ns, path: r.paths[ns.ID()]}
+	return &podNetns{NS: ns, path: r.paths[ns.ID()]}
 }
 
 func (r *searchResult) close() {

@@ -1,0 +1,145 @@
+package ambient
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/ambient/internal/tripwire"
+	"github.com/ambientd/ambientd/cniserver"
+	"github.com/ambientd/ambientd/netns"
+	"github.com/ambientd/ambientd/netns/redirect"
+)
+
+// rereadAfter is how long a pod goes without a full check while nothing is
+// announced in it. It bounds any drift that the wire cannot show.
+const rereadAfter = 2 * time.Minute
+
+// podNetns is a pod's network namespace, and what the data plane has put there.
+type podNetns struct {
+	*netns.NS
+	// path is where the runtime keeps the netns, or its link under a process of the pod.
+	path string
+	// cni is the ADD that announced the netns, or nil if a search found it.
+	cni *cniserver.Sandbox
+	ips []netip.Addr
+
+	// written is what this process last wrote into the netns, and interfaces those it had then.
+	written    *redirect.Config
+	interfaces string
+	// wire trips on any change since checkedAt, when a full check found all well.
+	wire      *tripwire.Wire
+	checkedAt time.Time
+}
+
+// open opens the netns that the runtime names by its path on the host.
+func (d *MeshDataplane) open(call cniserver.Sandbox) (*podNetns, error) {
+	if !filepath.IsAbs(call.Netns) {
+		return nil, fmt.Errorf("the network namespace %q is not an absolute path", call.Netns)
+	}
+	onHost := filepath.Clean(call.Netns)
+	path := filepath.Join(d.args.HostRoot, onHost)
+	if rest, ok := strings.CutPrefix(onHost, "/proc/"); ok {
+		path = filepath.Join(d.args.ProcDir, rest)
+	} else if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		// The runtime's directory is mounted at NetnsDir, whatever the host calls it.
+		path = filepath.Join(d.args.NetnsDir, filepath.Base(onHost))
+	}
+	ns, err := netns.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if ns.ID() == d.host.ID() {
+		_ = ns.Close()
+		return nil, fmt.Errorf("open network namespace %s: %w", path, netns.ErrHost)
+	}
+	return &podNetns{NS: ns, path: path, cni: &call, ips: call.IPs}, nil
+}
+
+// beginCheck precedes every look at a netns. One that gets no wire has a full check at each sweep.
+func (d *MeshDataplane) beginCheck(ns *podNetns) {
+	ns.checkedAt = time.Time{}
+	switch {
+	case ns.wire != nil:
+		ns.wire.Reset()
+	case ns.written != nil:
+		// eBPF capture depends on these.
+		ns.wire, _ = tripwire.New(ns.NS, "ipv4/conf/lo/accept_local", "ipv4/conf/lo/route_localnet", "ipv4/conf/all/src_valid_mark")
+	}
+}
+
+// endCheck records that a full check found all well.
+func (d *MeshDataplane) endCheck(ns *podNetns) { ns.checkedAt = time.Now() }
+
+// isUndisturbed reports whether an enrolled pod is sure to be as its last full check found it.
+func (d *MeshDataplane) isUndisturbed(uid string, ns *podNetns) bool {
+	if ns.wire == nil || time.Since(ns.checkedAt) > rereadAfter {
+		return false
+	}
+	return !ns.wire.Tripped() && !ns.wire.SysctlChanged() && ns.isMounted() && d.zds.Served(uid) == nil && d.surelyListening(ns)
+}
+
+func (ns *podNetns) hasTripped() bool { return ns.wire != nil && ns.wire.Tripped() }
+
+// forgetRules makes missing or incomplete rules stop counting as drift.
+func (ns *podNetns) forgetRules() {
+	if ns.wire != nil {
+		ns.wire.Close()
+	}
+	ns.written, ns.wire = nil, nil
+}
+
+func (ns *podNetns) close() {
+	ns.forgetRules()
+	_ = ns.Close()
+}
+
+// isMounted reports whether the runtime still has the netns. Holding it
+// proves nothing, because the hold itself keeps it alive.
+func (ns *podNetns) isMounted() bool {
+	id, ok := idAt(ns.path)
+	return ok && id == ns.ID()
+}
+
+// refreshIPs sets ns.ips to the candidates that the netns really has, and reports whether there are any.
+func (ns *podNetns) refreshIPs(candidates []netip.Addr) bool {
+	present, err := ns.Addrs()
+	if err != nil {
+		return false
+	}
+	ips := slices.DeleteFunc(slices.Clone(candidates), func(ip netip.Addr) bool { return !slices.Contains(present, ip) })
+	if len(ips) > 0 {
+		ns.ips = ips
+	}
+	return len(ips) > 0
+}
+
+// listInterfaces returns a text that differs whenever the interfaces would need other programs.
+func (ns *podNetns) listInterfaces() string {
+	var text strings.Builder
+	_ = ns.Do(func() error {
+		links, err := netlink.LinkList()
+		for _, link := range links {
+			a := link.Attrs()
+			fmt.Fprintln(&text, a.Index, a.Name, a.MasterIndex, a.Flags&net.FlagUp)
+		}
+		return err
+	})
+	return text.String()
+}
+
+func idAt(path string) (netns.ID, bool) {
+	var stat unix.Stat_t
+	err := unix.Stat(path, &stat)
+	return netns.ID{Dev: stat.Dev, Ino: stat.Ino}, err == nil
+}
