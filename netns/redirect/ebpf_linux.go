@@ -167,7 +167,10 @@ func (v *visit) verifyEBPF(c Config) error {
 		}
 	}
 	for name := range loopbackSettings {
-		if sysctl("ipv4/conf/lo/"+name) != "1" {
+		switch sysctl("ipv4/conf/lo/" + name) {
+		case "":
+			return fmt.Errorf("cannot read %s on lo", name)
+		case "0":
 			return drift("%s is off on lo", name)
 		}
 	}
