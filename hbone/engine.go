@@ -7,9 +7,11 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"syscall"
 
 	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // engine is the event loop under a Dialer or a Server. Only that loop touches
@@ -68,7 +70,7 @@ type handshakeFunc func(context.Context, tlsrecord.Transport, *tls.Config) (*tls
 // secure takes over conn, also when it fails.
 func secure(ctx context.Context, conn net.Conn, config *tls.Config, handshake handshakeFunc) (*secured, error) {
 	defer conn.Close()
-	file, ok := conn.(tunnel.File)
+	file, ok := conn.(syscall.Conn)
 	if !ok {
 		return nil, fmt.Errorf("a %T has no socket to run a tunnel on", conn)
 	}
@@ -79,7 +81,7 @@ func secure(ctx context.Context, conn net.Conn, config *tls.Config, handshake ha
 	if s.records, s.state, err = handshake(ctx, conn, config); err != nil {
 		return nil, fmt.Errorf("TLS handshake with %s: %w", s.remote, err)
 	}
-	s.fd, err = tunnel.TakeDescriptor(file)
+	s.fd, err = rawfd.Dup(file)
 	return s, err
 }
 

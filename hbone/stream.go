@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // Stream is one connection in a tunnel. An error caused by the peer's reset
@@ -34,14 +35,12 @@ func (e *engine) newStream(inner *tunnel.Stream, under *secured, header http.Hea
 	if err != nil {
 		return nil, 0, err
 	}
-	file := os.NewFile(uintptr(pair[0]), "hbone stream")
-	defer file.Close()
-	conn, err := net.FileConn(file)
+	conn, err := rawfd.UnixConn(pair[0])
 	if err != nil {
 		unix.Close(pair[1])
 		return nil, 0, err
 	}
-	s := &Stream{conn: conn.(*net.UnixConn), engine: e, inner: inner, under: under, header: header}
+	s := &Stream{conn: conn, engine: e, inner: inner, under: under, header: header}
 	e.streams[s] = struct{}{}
 	return s, pair[1], nil
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
@@ -32,7 +33,7 @@ func TestWireFormatIsIstios(t *testing.T) {
 }
 
 func TestPodsOutliveTheAgent(t *testing.T) {
-	path, netns := socketPath(t), sandbox(t)
+	path, netns := socketPath(t), newNetns(t)
 	first := NewServer(ServerConfig{Path: path, Timeout: patience})
 	stop := background(t, first.Run)
 	p := startProxy(t, path, newTable())
@@ -55,7 +56,7 @@ func TestPodsOutliveTheAgent(t *testing.T) {
 
 func TestRefusedPodIsReportedAndRetried(t *testing.T) {
 	s, path := startServer(t)
-	p, netns := startProxy(t, path, newTable()), sandbox(t)
+	p, netns := startProxy(t, path, newTable()), newNetns(t)
 	p.refuse(errors.New("port 15001 is taken " + strings.Repeat("é", 2000)))
 	for _, uid := range []string{"recovers", "deleted"} {
 		refused, ok := errors.AsType[*RefusedError](s.Add(t.Context(), workload(uid), netns))
@@ -77,7 +78,7 @@ func TestRefusedPodIsReportedAndRetried(t *testing.T) {
 }
 
 func TestMalformedRequestIsRefusedAndTheProxyReconnects(t *testing.T) {
-	path, netns := socketPath(t), sandbox(t)
+	path, netns := socketPath(t), newNetns(t)
 	listener, err := net.ListenUnix(network, &net.UnixAddr{Net: network, Name: path})
 	expect.NoError(t, err)
 	defer listener.Close()
@@ -148,7 +149,7 @@ func FuzzRequests(f *testing.F) {
 		if len(packet) == 0 || len(packet) > 2*maxReceive {
 			return
 		}
-		netns := sandbox(t)
+		netns := newNetns(t)
 		ours, theirs := packetPair(t)
 		agent := newRawPeer(t, ours)
 		var rights []byte
@@ -181,7 +182,7 @@ func FuzzReplies(f *testing.F) {
 			return
 		}
 		s := NewServer(ServerConfig{Timeout: patience})
-		_ = s.Add(t.Context(), workload("a"), sandbox(t))
+		_ = s.Add(t.Context(), workload("a"), newNetns(t))
 		defer s.forget("a")
 		ours, theirs := packetPair(t)
 		proxy, done := newRawPeer(t, ours), make(chan struct{})
@@ -193,7 +194,7 @@ func FuzzReplies(f *testing.F) {
 		_, _ = ours.Write(hello)
 		served := false
 		if files, err := proxy.receive(&zdspb.Request{}); err == nil {
-			closeAll(files)
+			rawfd.CloseAll(files)
 			_, _ = ours.Write(ack)
 			_, _ = proxy.receive(&zdspb.Request{})
 			served = s.Served("a") == nil

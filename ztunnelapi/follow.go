@@ -7,6 +7,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
 
@@ -40,10 +41,10 @@ func (f *follower) follow(conn *net.UnixConn) error {
 			return err
 		}
 		var request zdspb.Request
-		files, result := in.receive(&request)
+		fds, result := in.receive(&request)
 		switch {
 		case result == nil:
-			result = f.apply(&request, files)
+			result = f.apply(&request, fds)
 		case errors.Is(result, os.ErrDeadlineExceeded):
 			f.retryAll()
 			continue
@@ -60,10 +61,10 @@ func (f *follower) follow(conn *net.UnixConn) error {
 	}
 }
 
-// apply carries out one request. It owns files.
-func (f *follower) apply(request *zdspb.Request, files []*os.File) error {
-	if err := f.validate(request, len(files)); err != nil {
-		closeAll(files)
+// apply carries out one request. It owns fds.
+func (f *follower) apply(request *zdspb.Request, fds []int) error {
+	if err := f.validate(request, len(fds)); err != nil {
+		rawfd.CloseAll(fds)
 		return fmt.Errorf("%w: %w", errMalformed, err)
 	}
 	c := f.client
@@ -75,7 +76,7 @@ func (f *follower) apply(request *zdspb.Request, files []*os.File) error {
 			f.snapshot[w.UID] = true
 		}
 		f.abandonRetry(w.UID)
-		err := f.add(w, files[0])
+		err := f.add(w, os.NewFile(uintptr(fds[0]), "netns"))
 		if err != nil {
 			c.config.Logger.Error("cannot serve a pod; retrying", "pod", w.Namespace+"/"+w.Name, "error", err)
 		}
@@ -98,8 +99,8 @@ func (f *follower) apply(request *zdspb.Request, files []*os.File) error {
 	return nil
 }
 
-func (f *follower) validate(request *zdspb.Request, files int) error {
-	wantFiles := 0
+func (f *follower) validate(request *zdspb.Request, fds int) error {
+	wantFDs := 0
 	switch payload := request.Payload.(type) {
 	case nil:
 		return errors.New("unknown kind of request")
@@ -107,14 +108,14 @@ func (f *follower) validate(request *zdspb.Request, files int) error {
 		if payload.Add.GetUid() == "" || payload.Add.GetPod() == nil {
 			return errors.New("an add must have a UID and name its pod")
 		}
-		wantFiles = 1
+		wantFDs = 1
 	case *zdspb.Request_SnapshotEnd:
 		if f.snapshot == nil {
 			return errors.New("the snapshot has ended already")
 		}
 	}
-	if files != wantFiles {
-		return fmt.Errorf("it carries %d descriptors and should carry %d", files, wantFiles)
+	if fds != wantFDs {
+		return fmt.Errorf("it carries %d descriptors and should carry %d", fds, wantFDs)
 	}
 	return nil
 }
@@ -122,7 +123,7 @@ func (f *follower) validate(request *zdspb.Request, files int) error {
 // add gives the handler a duplicate of netns, and keeps the original if there
 // has to be another attempt.
 func (f *follower) add(w Workload, netns *os.File) error {
-	dup, err := duplicate(netns.Fd())
+	dup, err := duplicate(netns)
 	if err == nil {
 		err = f.client.config.Handler.AddWorkload(w, dup)
 	}

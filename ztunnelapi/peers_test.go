@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/ambientd/ambientd/internal/sys/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
@@ -60,8 +61,8 @@ func workload(uid string) Workload {
 	return Workload{UID: uid, Name: "pod-" + uid, Namespace: "shop", ServiceAccount: "default"}
 }
 
-// sandbox returns a file to stand for a namespace: ZDS only compares and passes them.
-func sandbox(t *testing.T) *os.File {
+// newNetns returns a file to stand for a namespace: ZDS only compares and passes them.
+func newNetns(t *testing.T) *os.File {
 	f, err := os.CreateTemp(t.TempDir(), "netns")
 	expect.NoError(t, err)
 	t.Cleanup(func() { f.Close() })
@@ -192,7 +193,7 @@ func (p rawPeer) expect(want *zdspb.Request) {
 	var got zdspb.Request
 	files, err := p.receive(&got)
 	expect.NoError(p.t, err)
-	closeAll(files)
+	rawfd.CloseAll(files)
 	if !proto.Equal(&got, want) || (len(files) == 1) != (want.GetAdd() != nil) {
 		p.t.Fatalf("got %v with %d descriptors, want %v", &got, len(files), want)
 	}

@@ -122,7 +122,7 @@ func (s *Server) next(p *proxy) (st *step, caughtUp bool, err error) {
 	}
 	if st.pod != nil {
 		// The table may close its descriptor while this one is being sent.
-		st.netns, err = duplicate(st.pod.netns.Fd())
+		st.netns, err = duplicate(st.pod.netns)
 	}
 	return st, false, err
 }
@@ -145,7 +145,7 @@ func (s *Server) difference(p *proxy, uid string) *step {
 			return &step{request: addRequest(want.workload), uid: uid, pod: want}
 		}
 	case have != nil && !os.SameFile(have.identity, want.identity):
-		// An older proxy gets no new pods, but must let go of a dead sandbox.
+		// An older proxy gets no new pods, but must let go of a dead netns.
 		return &step{request: deleteRequest(uid), uid: uid}
 	}
 	return nil

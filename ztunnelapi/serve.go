@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
 
@@ -66,11 +67,11 @@ func (s *Server) readHello(in *receiver) error {
 		return err
 	}
 	var hello zdspb.Hello
-	files, err := in.receive(&hello)
+	fds, err := in.receive(&hello)
 	if err != nil {
 		return err
 	}
-	closeAll(files)
+	rawfd.CloseAll(fds)
 	// A later version is the newer side, so it is the one that has to adapt.
 	if hello.Version < zdspb.Hello_V1 {
 		return fmt.Errorf("%w: it names no protocol version", errMalformed)
@@ -80,8 +81,8 @@ func (s *Server) readHello(in *receiver) error {
 
 func readReply(in *receiver) reply {
 	var response zdspb.Response
-	files, err := in.receive(&response)
-	closeAll(files)
+	fds, err := in.receive(&response)
+	rawfd.CloseAll(fds)
 	if err == nil && response.GetAck() == nil {
 		err = fmt.Errorf("%w: not an acknowledgement", errMalformed)
 	}

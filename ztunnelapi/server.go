@@ -116,7 +116,7 @@ func (s *Server) Add(ctx context.Context, w Workload, netns interface{ Fd() uint
 	if _, err := encode(addRequest(w)); err != nil {
 		return fmt.Errorf("describing the pod to the proxy: %w", err)
 	}
-	file, err := duplicate(netns.Fd())
+	file, err := duplicate(netns)
 	if err != nil {
 		return err
 	}

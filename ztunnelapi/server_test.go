@@ -16,7 +16,7 @@ import (
 )
 
 func TestSnapshotBringsAProxyInStep(t *testing.T) {
-	path, netns := socketPath(t), sandbox(t)
+	path, netns := socketPath(t), newNetns(t)
 	s := NewServer(ServerConfig{Path: path, Timeout: patience})
 	if err := s.Add(t.Context(), workload("added"), netns); !errors.Is(err, ErrNoProxy) {
 		t.Fatalf("Add with no proxy: %v", err)
@@ -48,7 +48,7 @@ func TestNewestLiveProxyGetsEachPod(t *testing.T) {
 	for _, order := range []string{"abc", "acb", "bac", "bca", "cab", "cba"} {
 		t.Run(order, func(t *testing.T) {
 			s, path := startServer(t)
-			netns := sandbox(t)
+			netns := newNetns(t)
 			proxies, live := map[rune]testProxy{}, []rune{}
 			var all []string
 			addPod := func() {
@@ -86,8 +86,8 @@ func TestNewestLiveProxyGetsEachPod(t *testing.T) {
 func TestDeletionsReachEveryProxy(t *testing.T) {
 	s, path := startServer(t)
 	old := startProxy(t, path, newTable())
-	expect.NoError(t, s.Add(t.Context(), workload("deleted"), sandbox(t)))
-	first, second := sandbox(t), sandbox(t)
+	expect.NoError(t, s.Add(t.Context(), workload("deleted"), newNetns(t)))
+	first, second := newNetns(t), newNetns(t)
 	expect.NoError(t, s.Add(t.Context(), workload("recreated"), first))
 	fresh := startProxy(t, path, newTable())
 
@@ -97,9 +97,9 @@ func TestDeletionsReachEveryProxy(t *testing.T) {
 	}
 	expect.NoError(t, s.Add(t.Context(), workload("recreated"), second))
 	if !fresh.serves("recreated", second) {
-		t.Fatal("the newest proxy lacks the new sandbox")
+		t.Fatal("the newest proxy lacks the new netns")
 	}
-	expect.Eventually(t, "the old sandbox is released", func() bool { return !old.has("recreated") && copiesOf(t, first) == 0 })
+	expect.Eventually(t, "the old netns is released", func() bool { return !old.has("recreated") && copiesOf(t, first) == 0 })
 }
 
 func TestSurvivorCatchesUpUnasked(t *testing.T) {
@@ -113,14 +113,14 @@ func TestSurvivorCatchesUpUnasked(t *testing.T) {
 	}})
 	background(t, s.Run)
 	old, fresh := startProxy(t, path, newTable()), startProxy(t, path, newTable())
-	expect.NoError(t, s.Add(t.Context(), workload("a"), sandbox(t)))
+	expect.NoError(t, s.Add(t.Context(), workload("a"), newNetns(t)))
 	fresh.stop()
 	expect.Eventually(t, "the survivor has the pod and the agent is told", func() bool { return old.has("a") && servedAtChange.Load() })
 }
 
 func TestSnapshotsCompleteWhilePodsAreDeleted(t *testing.T) {
 	s, path := startServer(t)
-	netns, h := sandbox(t), newTable()
+	netns, h := newNetns(t), newTable()
 	_ = s.Add(t.Context(), workload("steady"), netns)
 	abandoned, cancel := context.WithCancel(t.Context())
 	cancel()
@@ -157,7 +157,7 @@ func TestSnapshotsCompleteWhilePodsAreDeleted(t *testing.T) {
 func TestPodThatDiesDuringTheSnapshotIsLeftOut(t *testing.T) {
 	s, path := startServer(t)
 	for _, uid := range []string{"a", "b"} {
-		_ = s.Add(t.Context(), workload(uid), sandbox(t))
+		_ = s.Add(t.Context(), workload(uid), newNetns(t))
 	}
 	p := dialRaw(t, path)
 	p.hello()
@@ -175,7 +175,7 @@ func TestPodThatDiesDuringTheSnapshotIsLeftOut(t *testing.T) {
 
 	// A keep now would make ztunnel exit.
 	s.Keep("late")
-	_ = s.Add(impatient, workload("c"), sandbox(t))
+	_ = s.Add(impatient, workload("c"), newNetns(t))
 	p.expect(addRequest(workload("c")))
 }
 
@@ -192,7 +192,7 @@ func TestLateAcknowledgementIsNeverCredited(t *testing.T) {
 	})
 	p.expect(snapshotEndRequest())
 
-	netns, results := sandbox(t), make(chan error, 2)
+	netns, results := newNetns(t), make(chan error, 2)
 	go func() { results <- s.Add(t.Context(), workload("slow"), netns) }()
 	p.expect(addRequest(workload("slow")))
 	go func() { results <- s.Add(t.Context(), workload("queued"), netns) }()
@@ -211,7 +211,7 @@ func TestAddMovesToTheOlderProxyWhenTheNewestFails(t *testing.T) {
 	p.hello()
 	p.expect(snapshotEndRequest())
 	p.ack()
-	netns, result := sandbox(t), make(chan error)
+	netns, result := newNetns(t), make(chan error)
 	go func() { result <- s.Add(t.Context(), workload("a"), netns) }()
 	p.expect(addRequest(workload("a")))
 	p.conn.Close()
@@ -231,7 +231,7 @@ func TestPeerCountsOnlyAfterAValidHello(t *testing.T) {
 		expect.NoError(t, err)
 		p.expectClosed()
 	}
-	expect.NoError(t, s.Add(t.Context(), workload("a"), sandbox(t)))
+	expect.NoError(t, s.Add(t.Context(), workload("a"), newNetns(t)))
 	if !good.has("a") || s.Proxies() != 1 {
 		t.Fatalf("%d proxies, and the real one serves %v", s.Proxies(), good.uids())
 	}
@@ -253,7 +253,7 @@ func TestUnsolicitedPacketDropsTheProxy(t *testing.T) {
 func TestUnsendablePodIsRefusedAndSpoilsNoSnapshot(t *testing.T) {
 	s, path := startServer(t)
 	for _, w := range []Workload{{}, {UID: "a", Name: strings.Repeat("x", 2000)}, {UID: "a", Name: "\xff"}} {
-		if err := s.Add(t.Context(), w, sandbox(t)); err == nil || errors.Is(err, ErrNoProxy) {
+		if err := s.Add(t.Context(), w, newNetns(t)); err == nil || errors.Is(err, ErrNoProxy) {
 			t.Errorf("Add(%.40v) returned %v", w, err)
 		}
 	}
@@ -262,7 +262,7 @@ func TestUnsendablePodIsRefusedAndSpoilsNoSnapshot(t *testing.T) {
 }
 
 func TestStoppedServerIsUnhealthyAndHoldsNothing(t *testing.T) {
-	path, netns := socketPath(t), sandbox(t)
+	path, netns := socketPath(t), newNetns(t)
 	s := NewServer(ServerConfig{Path: path, Timeout: patience})
 	stop := background(t, s.Run)
 	startProxy(t, path, newTable())

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
 
@@ -85,12 +86,10 @@ func send(conn *net.UnixConn, m proto.Message, file *os.File) error {
 	if err != nil {
 		return err
 	}
-	var rights []byte
-	if file != nil {
-		rights = unix.UnixRights(int(file.Fd()))
+	if file == nil {
+		return rawfd.Send(conn, data)
 	}
-	_, _, err = conn.WriteMsgUnix(data, rights, nil)
-	return err
+	return rawfd.Send(conn, data, int(file.Fd()))
 }
 
 // receiver reads the packets of one connection.
@@ -99,55 +98,29 @@ type receiver struct {
 	data [maxReceive]byte
 }
 
-// receive decodes one packet into m. The caller owns the files that came with
-// it; on error there are none.
-func (r *receiver) receive(m proto.Message) ([]*os.File, error) {
-	control := make([]byte, unix.CmsgSpace(4*maxFiles))
-	n, controlLen, flags, _, err := r.conn.ReadMsgUnix(r.data[:], control)
-	if err != nil && !errors.Is(err, io.EOF) {
-		return nil, err
-	}
-	files := attachedFiles(control[:controlLen])
+// receive decodes one packet into m. The caller owns the descriptors that came
+// with it; on error there are none.
+func (r *receiver) receive(m proto.Message) ([]int, error) {
+	n, fds, err := rawfd.Receive(r.conn, r.data[:], maxFiles)
 	switch {
-	case n <= 0:
-		err = io.EOF
-	case flags&unix.MSG_TRUNC != 0:
-		err = fmt.Errorf("%w: longer than %d bytes", errMalformed, maxReceive)
-	case flags&unix.MSG_CTRUNC != 0:
-		err = fmt.Errorf("%w: its descriptors were lost; there were too many, or this process is at its limit", errMalformed)
-	default:
-		if err = proto.Unmarshal(r.data[:n], m); err != nil {
-			err = fmt.Errorf("%w: %w", errMalformed, err)
-		}
-	}
-	if err != nil {
-		closeAll(files)
+	case errors.Is(err, rawfd.ErrTooLong):
+		return nil, fmt.Errorf("%w: longer than %d bytes", errMalformed, maxReceive)
+	case errors.Is(err, rawfd.ErrLost):
+		return nil, fmt.Errorf("%w: its %w", errMalformed, err)
+	case errors.Is(err, io.EOF):
+		return nil, io.EOF
+	case err != nil:
 		return nil, err
 	}
-	return files, nil
-}
-
-func attachedFiles(control []byte) []*os.File {
-	var files []*os.File
-	// The kernel wrote these headers, so the only error is another kind of message.
-	messages, _ := unix.ParseSocketControlMessage(control)
-	for i := range messages {
-		fds, _ := unix.ParseUnixRights(&messages[i])
-		for _, fd := range fds {
-			files = append(files, os.NewFile(uintptr(fd), "netns"))
-		}
+	if err := proto.Unmarshal(r.data[:n], m); err != nil {
+		rawfd.CloseAll(fds)
+		return nil, fmt.Errorf("%w: %w", errMalformed, err)
 	}
-	return files
+	return fds, nil
 }
 
-func closeAll(files []*os.File) {
-	for _, f := range files {
-		f.Close()
-	}
-}
-
-func duplicate(fd uintptr) (*os.File, error) {
-	dup, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
+func duplicate(netns interface{ Fd() uintptr }) (*os.File, error) {
+	dup, err := unix.FcntlInt(netns.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("duplicating the namespace's descriptor: %w", err)
 	}

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 const (
@@ -142,7 +142,7 @@ func (g *giving) send(sh *shard, p *parcel) error {
 		sh.Call(func() { sh.adopt(p) })
 		return err
 	}
-	sock.CloseAll(fds)
+	rawfd.CloseAll(fds)
 	g.p.metrics.given.Add(float64(p.connections()))
 	return nil
 }

@@ -15,8 +15,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
@@ -77,7 +77,7 @@ func (m wireMessage) write(to *net.UnixConn) {
 	_, _ = to.Write(m.header)
 	if len(m.fds) > 0 {
 		_, _, _ = to.WriteMsgUnix([]byte{0}, unix.UnixRights(m.fds...), nil)
-		sock.CloseAll(m.fds)
+		rawfd.CloseAll(m.fds)
 	}
 	_, _ = to.Write(m.payload)
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 type handshakeError struct{ err error }
@@ -63,7 +64,7 @@ func (pod *pod) handshake(ctx context.Context, fd int, state *linkState) (int, *
 	if state.Expires = peer.PeerCertificates[0].NotAfter; own.TLS.Leaf.NotAfter.Before(state.Expires) {
 		state.Expires = own.TLS.Leaf.NotAfter
 	}
-	fd, err = tunnel.TakeDescriptor(file)
+	fd, err = rawfd.Dup(file)
 	return fd, records, err
 }
 

@@ -6,7 +6,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
@@ -18,7 +18,8 @@ const ownUID = "/self"
 type agentHandler struct{ p *Proxy }
 
 func (h agentHandler) AddWorkload(w ztunnelapi.Workload, file *os.File) error {
-	fd, err := tunnel.TakeDescriptor(file)
+	defer file.Close()
+	fd, err := rawfd.Dup(file)
 	if err != nil {
 		return err
 	}

@@ -25,10 +25,7 @@ func (pod *pod) tcpSocket(domain int) (int, error) {
 }
 
 func configure(fd int, s *env.Sockets) error {
-	err := errors.Join(sock.SetOption(fd, unix.SOL_TCP, unix.TCP_NODELAY, 1), tunnel.ResetOnClose(fd))
-	if s.Mark != 0 {
-		err = errors.Join(err, sock.SetOption(fd, unix.SOL_SOCKET, unix.SO_MARK, s.Mark))
-	}
+	err := errors.Join(sock.SetOption(fd, unix.SOL_TCP, unix.TCP_NODELAY, 1), tunnel.ResetOnClose(fd), sock.SetMark(fd, s.Mark))
 	if s.Keepalive {
 		err = errors.Join(err,
 			sock.SetOption(fd, unix.SOL_TCP, unix.TCP_KEEPIDLE, int(s.KeepaliveTime.Seconds())),

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // startSOCKS5 learns the destination from the client, for a workload that has
@@ -30,7 +30,7 @@ func (sh *shard) startSOCKS5(fd int, client netip.AddrPort, t ticket) {
 			return p.resolver.Resolve(ctx, host, client.Addr())
 		})
 		if err == nil {
-			fd, err = tunnel.TakeDescriptor(file)
+			fd, err = rawfd.Dup(file)
 		}
 		return func() {
 			if err == nil && sh.stopped {

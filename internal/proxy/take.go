@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
@@ -92,7 +92,7 @@ func (pod *pod) adopt(p *parcel) {
 		}
 	}
 	if len(p.DNS) == 0 || !pod.lacksDNS() {
-		sock.CloseAll(p.DNS)
+		rawfd.CloseAll(p.DNS)
 	} else if err := pod.attachDNS(p.DNS); err != nil {
 		pod.proxy.log.Warn("cannot adopt the DNS sockets", "pod", pod.String(), "error", err)
 	}

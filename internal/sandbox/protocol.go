@@ -12,14 +12,13 @@ package sandbox
 import (
 	"encoding/binary"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
 	"path/filepath"
 	"syscall"
 
-	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 const (
@@ -69,11 +68,7 @@ func send[M request | reply](conn *net.UnixConn, message M, fds ...int) error {
 	if err != nil {
 		return err
 	}
-	var rights []byte
-	if len(fds) > 0 {
-		rights = syscall.UnixRights(fds...)
-	}
-	if _, _, err := conn.WriteMsgUnix(binary.BigEndian.AppendUint32(nil, uint32(len(body))), rights, nil); err != nil {
+	if err := rawfd.Send(conn, binary.BigEndian.AppendUint32(nil, uint32(len(body))), fds...); err != nil {
 		return err
 	}
 	_, err = conn.Write(body)
@@ -83,25 +78,16 @@ func send[M request | reply](conn *net.UnixConn, message M, fds ...int) error {
 // receive reads one message. The caller owns the descriptors.
 func receive[M request | reply](conn *net.UnixConn) (message M, fds []int, err error) {
 	var header [4]byte
-	oob := make([]byte, syscall.CmsgSpace(4*maxFiles))
-	n, oobn, flags, _, err := conn.ReadMsgUnix(header[:], oob)
+	n, fds, err := rawfd.Receive(conn, header[:], maxFiles)
 	if err != nil {
 		return message, nil, err
 	}
-	controls, _ := syscall.ParseSocketControlMessage(oob[:oobn])
-	for _, control := range controls {
-		rights, _ := syscall.ParseUnixRights(&control)
-		fds = append(fds, rights...)
-	}
 	defer func() {
 		if err != nil {
-			sock.CloseAll(fds)
+			rawfd.CloseAll(fds)
 			fds = nil
 		}
 	}()
-	if flags&syscall.MSG_CTRUNC != 0 {
-		return message, fds, errors.New("a descriptor was lost on the way: too many open files")
-	}
 	if _, err := io.ReadFull(conn, header[n:]); err != nil {
 		return message, fds, err
 	}

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/sys/pace"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 func (s *supervisor) serve(listener *net.UnixListener) {
@@ -42,12 +42,12 @@ func (s *supervisor) serveConn(conn *net.UnixConn) {
 	if err == nil && req.Exec != nil {
 		child, err = s.exec(req.Target, req.Exec, fds)
 	}
-	sock.CloseAll(fds)
+	rawfd.CloseAll(fds)
 	s.tasks.Go(func() {
 		defer cancel()
 		for {
 			next, fds, err := receive[request](conn)
-			sock.CloseAll(fds)
+			rawfd.CloseAll(fds)
 			if err != nil {
 				return
 			}
@@ -87,20 +87,13 @@ func (s *supervisor) serveConn(conn *net.UnixConn) {
 
 // checkPeer admits only the sandbox's owner, whatever the state directory's mode.
 func checkPeer(conn *net.UnixConn) error {
-	raw, err := conn.SyscallConn()
-	if err != nil {
+	return rawfd.Use(conn, func(fd int) error {
+		peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		if err == nil && int(peer.Uid) != os.Geteuid() {
+			return errors.New("the sandbox belongs to another user")
+		}
 		return err
-	}
-	var peer *unix.Ucred
-	if controlErr := raw.Control(func(fd uintptr) {
-		peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-	}); controlErr != nil || err != nil {
-		return errors.Join(controlErr, err)
-	}
-	if int(peer.Uid) != os.Geteuid() {
-		return errors.New("the sandbox belongs to another user")
-	}
-	return nil
+	})
 }
 
 // resolve finds a target's network, and the Kubernetes namespace if it is a pod.

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // socket sends a request that is answered with a non-blocking socket.
@@ -22,7 +22,7 @@ func (s *Sandbox) socket(ctx context.Context, req request) (int, error) {
 		return -1, err
 	}
 	if len(fds) != 1 {
-		sock.CloseAll(fds)
+		rawfd.CloseAll(fds)
 		return -1, errors.New("the sandbox's supervisor sent no socket")
 	}
 	return fds[0], nil

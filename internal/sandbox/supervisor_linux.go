@@ -20,6 +20,7 @@ import (
 	"github.com/ambientd/ambientd/internal/kube/manifests"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/sys/pace"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/sys/unshare"
 )
 
@@ -64,7 +65,7 @@ func Supervise(ctx context.Context) error {
 	}
 	// It is never closed, so that its lock lasts exactly as long as the process.
 	unix.CloseOnExec(stateDirFD)
-	lifeline, err := unixConn(lifelineFD)
+	lifeline, err := rawfd.UnixConn(lifelineFD)
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/sys/unshare"
 )
 
@@ -78,7 +79,7 @@ func startSupervisor(plan plan, stateDir *os.File) (*exec.Cmd, *net.UnixConn, er
 	}
 	theirs := os.NewFile(uintptr(pair[1]), "lifeline")
 	defer theirs.Close()
-	ours, err := unixConn(pair[0])
+	ours, err := rawfd.UnixConn(pair[0])
 	if err != nil {
 		return nil, nil, err
 	}
@@ -110,17 +111,6 @@ func followStart(lifeline *net.UnixConn, plan plan) error {
 			plan.Progress(report.Progress)
 		}
 	}
-}
-
-// unixConn takes ownership of fd.
-func unixConn(fd int) (*net.UnixConn, error) {
-	file := os.NewFile(uintptr(fd), "lifeline")
-	defer file.Close()
-	conn, err := net.FileConn(file)
-	if err != nil {
-		return nil, err
-	}
-	return conn.(*net.UnixConn), nil
 }
 
 func openLog(path string) (*os.File, error) {

@@ -3,12 +3,3 @@
 // The sockets must not block. The calls are made on event loops for each
 // connection, so they skip the Go scheduler and allocate nothing.
 package sock
-
-import "syscall"
-
-// CloseAll closes descriptors.
-func CloseAll(fds []int) {
-	for _, fd := range fds {
-		_ = syscall.Close(fd)
-	}
-}

@@ -103,6 +103,15 @@ func SetOption(fd, level, name, value int) error {
 	return Error("setsockopt", errno)
 }
 
+// SetMark gives fd's packets the mark that exempts them from capture. 0 sets
+// none, and so needs no privilege.
+func SetMark(fd, mark int) error {
+	if mark == 0 {
+		return nil
+	}
+	return SetOption(fd, unix.SOL_SOCKET, unix.SO_MARK, mark)
+}
+
 // SetTransparent lets fd use addresses that are not local.
 func SetTransparent(fd, domain int) error {
 	if domain == unix.AF_INET {

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
@@ -26,7 +27,8 @@ func tcpPair(t *testing.T) (int, *net.TCPConn) {
 	t.Cleanup(func() { far.Close() })
 	near, err := l.AcceptTCP()
 	expect.NoError(t, err)
-	fd, err := TakeDescriptor(near)
+	fd, err := rawfd.Dup(near)
+	near.Close()
 	expect.NoError(t, errors.Join(err, far.SetDeadline(time.Now().Add(patience))))
 	return fd, far
 }

@@ -1,6 +1,7 @@
 package tunnel
 
 import (
+	"os"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -55,4 +56,11 @@ func totalSize(pieces [][]byte) (n int) {
 		n += len(p)
 	}
 	return n
+}
+
+// SocketPair returns two joined sockets. A stream attached to one can be read
+// and written through the other, even by another tunnel.
+func SocketPair() ([2]int, error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	return pair, os.NewSyscallError("socketpair", err)
 }

@@ -11,13 +11,13 @@ import (
 	"net/netip"
 	"os"
 	"strings"
-	"syscall"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/keepalive"
 
+	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/mesh/pki"
 )
 
@@ -117,10 +117,9 @@ func (o Options) LocalAddr(ctx context.Context) (netip.Addr, error) {
 func (o Options) dialer() *net.Dialer {
 	d := &net.Dialer{Timeout: 5 * time.Second}
 	if o.Mark != 0 {
-		control := func(_, _ string, c syscall.RawConn) error { return setMark(c, o.Mark) }
-		d.Control = control
+		d.Control = sock.Marking(o.Mark)
 		// The captured resolver cannot answer before this connection is up.
-		d.Resolver = &net.Resolver{PreferGo: true, Dial: (&net.Dialer{Control: control}).DialContext}
+		d.Resolver = &net.Resolver{PreferGo: true, Dial: (&net.Dialer{Control: d.Control}).DialContext}
 	}
 	return d
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/ambientd/ambientd/internal/datapath/loop"
 	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/netns"
 )
 
@@ -122,7 +123,7 @@ func (a *Attachment) Drain(ctx context.Context) {
 		})
 		a.workers.Wait()
 		a.cancel()
-		sock.CloseAll(a.pod.Sockets)
+		rawfd.CloseAll(a.pod.Sockets)
 		a.server.metrics.forget(a)
 	})
 }

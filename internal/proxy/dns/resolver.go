@@ -9,12 +9,12 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/miekg/dns"
 	"golang.org/x/sync/singleflight"
-	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/datapath/sock"
 )
 
 const (
@@ -148,13 +148,7 @@ func (r resolution) pick(like netip.Addr) netip.Addr {
 // retries but hides TTLs, so it reads those off the replies as they pass.
 func (o ResolverOptions) lookup(ctx context.Context, hostname string) ([]netip.Addr, time.Duration, error) {
 	var seen ttls
-	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) (err error) {
-		if o.Mark == 0 {
-			return nil
-		}
-		controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK, o.Mark) })
-		return errors.Join(controlErr, err)
-	}}
+	dialer := net.Dialer{Control: sock.Marking(o.Mark)}
 	resolver := net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
 		conn, err := dialer.DialContext(ctx, network, address)
 		if udp, ok := conn.(*net.UDPConn); ok {

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/netns"
 )
 
@@ -38,7 +39,7 @@ func Listen(ns *netns.NS, opts ListenOptions) (sockets []int, err error) {
 				break
 			}
 			if err != nil {
-				sock.CloseAll(sockets)
+				rawfd.CloseAll(sockets)
 				return nil, fmt.Errorf("listening for DNS on %s: %w", address, err)
 			}
 			sockets = append(sockets, fd)
@@ -65,10 +66,10 @@ func listen(ns *netns.NS, kind int, address netip.AddrPort, opts ListenOptions) 
 
 func markedSocket(ns *netns.NS, kind int, like netip.AddrPort, mark int) (int, error) {
 	fd, err := ns.Socket(sock.Family(like.Addr()), kind|unix.SOCK_NONBLOCK, 0)
-	if err != nil || mark == 0 {
+	if err != nil {
 		return fd, err
 	}
-	if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, mark); err != nil {
+	if err := sock.SetMark(fd, mark); err != nil {
 		unix.Close(fd)
 		return -1, fmt.Errorf("marking a socket: %w", err)
 	}

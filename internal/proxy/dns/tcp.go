@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // tcpIdleTimeout closes a connection on which neither side sends a whole message.
@@ -78,9 +79,7 @@ func (s *stream) serve() {
 	if s.upstream != nil {
 		// A client may stop sending and still expect its answers.
 		defer context.AfterFunc(s.ctx, func() { s.upstream.Close() })()
-		if raw, err := s.upstream.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) })
-		}
+		_ = rawfd.Use(s.upstream, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) })
 		s.relayed.Wait()
 	}
 }

@@ -8,9 +8,7 @@ import (
 	"net"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // Version names the messages here and the parcels inside them. It changes only
@@ -41,9 +39,6 @@ const (
 	maxPayload = 1 << 30
 )
 
-// errNoRoom means that a message was read to its end, but without its descriptors.
-var errNoRoom = errors.New("the descriptors did not fit under this process's limit")
-
 type message struct {
 	kind    kind
 	payload []byte
@@ -59,7 +54,7 @@ func send(conn *net.UnixConn, m message) error {
 		return err
 	}
 	for batch := range slices.Chunk(m.fds, batchFDs) {
-		if _, _, err := conn.WriteMsgUnix([]byte{0}, unix.UnixRights(batch...), nil); err != nil {
+		if err := rawfd.Send(conn, []byte{0}, batch...); err != nil {
 			return err
 		}
 	}
@@ -71,10 +66,11 @@ func send(conn *net.UnixConn, m message) error {
 }
 
 // receive reads a message of one of the kinds given. The caller owns its descriptors.
+// After rawfd.ErrLost the message has been read to its end, so the next can follow.
 func receive(conn *net.UnixConn, want ...kind) (m message, err error) {
 	defer func() {
 		if err != nil {
-			sock.CloseAll(m.fds)
+			rawfd.CloseAll(m.fds)
 			m.fds = nil
 		}
 	}()
@@ -90,13 +86,15 @@ func receive(conn *net.UnixConn, want ...kind) (m message, err error) {
 	case count > maxFDs, size > maxPayload, count > 0 && m.kind != kindOffer:
 		return m, fmt.Errorf("a message of %d bytes and %d descriptors is too large", size, count)
 	}
-	truncated := false
+	lost := false
 	for range (count + batchFDs - 1) / batchFDs {
-		fds, whole, err := receiveFDs(conn)
-		m.fds, truncated = append(m.fds, fds...), truncated || !whole
-		if err != nil {
+		_, fds, err := rawfd.Receive(conn, make([]byte, 1), batchFDs)
+		if errors.Is(err, rawfd.ErrLost) {
+			lost = true
+		} else if err != nil {
 			return m, err
 		}
+		m.fds = append(m.fds, fds...)
 	}
 	m.payload, err = io.ReadAll(io.LimitReader(conn, int64(size)))
 	switch {
@@ -104,26 +102,12 @@ func receive(conn *net.UnixConn, want ...kind) (m message, err error) {
 		return m, err
 	case len(m.payload) < int(size):
 		return m, io.ErrUnexpectedEOF
-	case truncated:
-		return m, errNoRoom
+	case lost:
+		return m, rawfd.ErrLost
 	case len(m.fds) != int(count):
 		return m, fmt.Errorf("%d descriptors came with a message that announced %d", len(m.fds), count)
 	}
 	return m, nil
-}
-
-func receiveFDs(conn *net.UnixConn) (fds []int, whole bool, err error) {
-	control := make([]byte, unix.CmsgSpace(4*batchFDs))
-	_, n, flags, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
-	if err != nil {
-		return nil, false, err
-	}
-	messages, err := unix.ParseSocketControlMessage(control[:n])
-	for _, m := range messages {
-		rights, rightsErr := unix.ParseUnixRights(&m)
-		fds, err = append(fds, rights...), errors.Join(err, rightsErr)
-	}
-	return fds, flags&unix.MSG_CTRUNC == 0, err
 }
 
 type hello struct {

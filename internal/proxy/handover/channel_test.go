@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 func connected(t *testing.T) (a, b *net.UnixConn) {
@@ -47,12 +47,12 @@ func TestDescriptorsBeyondOneBatchArriveInOrder(t *testing.T) {
 		if err := unix.Pipe(pipes[i][:]); err != nil {
 			t.Fatal(err)
 		}
-		defer sock.CloseAll(pipes[i][:])
+		defer rawfd.CloseAll(pipes[i][:])
 	}
 	sent := message{kindOffer, bytes.Repeat([]byte("state"), 1<<18), slices.Repeat([]int{pipes[0][0], pipes[1][0], pipes[2][0]}, 200)}
 	go func() { _ = send(a, sent) }()
 	got, err := receive(b, kindOffer)
-	defer sock.CloseAll(got.fds)
+	defer rawfd.CloseAll(got.fds)
 	if err != nil || !bytes.Equal(got.payload, sent.payload) || len(got.fds) != len(sent.fds) {
 		t.Fatalf("got %d bytes and %d descriptors, %v", len(got.payload), len(got.fds), err)
 	}
@@ -76,7 +76,7 @@ func TestDescriptorsThatDoNotFitAreNoticed(t *testing.T) {
 	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
 		t.Fatal(err)
 	}
-	if !errors.Is(err, errNoRoom) || len(got.fds) > 0 {
+	if !errors.Is(err, rawfd.ErrLost) || len(got.fds) > 0 {
 		t.Errorf("got %d descriptors, %v", len(got.fds), err)
 	}
 	if _, err := receive(b, kindDone); err != nil {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/sys/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 const (
@@ -53,7 +54,7 @@ func (s *Server) Run(ctx context.Context) error {
 	listening, stopListening := context.WithCancel(ctx)
 	defer stopListening()
 	var giving sync.Mutex
-	var successor net.Conn
+	var successor *net.UnixConn
 	socket := nodesock.Server{Network: "unix", Path: s.Path, MaxConns: maxSuccessors, Logger: s.Logger}
 	socket.Handle = func(ctx context.Context, conn *net.UnixConn) {
 		err := s.greet(conn)
@@ -80,7 +81,7 @@ func (s *Server) Run(ctx context.Context) error {
 	defer successor.Close()
 	defer context.AfterFunc(ctx, func() { successor.Close() })()
 	// done comes after the listener has closed, so that only one process ever tends the path.
-	if send(successor.(*net.UnixConn), message{kind: kindDone}) == nil {
+	if send(successor, message{kind: kindDone}) == nil {
 		s.Retired()
 		_, _ = io.Copy(io.Discard, successor)
 	}
@@ -88,13 +89,12 @@ func (s *Server) Run(ctx context.Context) error {
 }
 
 // duplicate lets a connection outlive its handler.
-func duplicate(conn *net.UnixConn) (net.Conn, error) {
-	file, err := conn.File()
+func duplicate(conn *net.UnixConn) (*net.UnixConn, error) {
+	fd, err := rawfd.Dup(conn)
 	if err != nil {
 		return nil, err
 	}
-	defer file.Close()
-	return net.FileConn(file)
+	return rawfd.UnixConn(fd)
 }
 
 // greet returns once the successor is ready to begin.

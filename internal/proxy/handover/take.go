@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/sys/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // offerTimeout is the longest that a predecessor may be silent in mid-handover.
@@ -73,12 +73,9 @@ func (p *Predecessor) greet() error {
 
 // Alive reports whether the predecessor still waits for Take.
 func (p *Predecessor) Alive() bool {
-	raw, err := p.conn.SyscallConn()
-	if err != nil {
-		return false
-	}
-	_ = raw.Control(func(fd uintptr) {
-		_, _, err = syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK|syscall.MSG_DONTWAIT)
+	err := rawfd.Use(p.conn, func(fd int) error {
+		_, _, err := syscall.Recvfrom(fd, make([]byte, 1), syscall.MSG_PEEK|syscall.MSG_DONTWAIT)
+		return err
 	})
 	return errors.Is(err, syscall.EAGAIN)
 }
@@ -99,7 +96,7 @@ func (p *Predecessor) Take(ctx context.Context, prepare Prepare) error {
 		_ = p.conn.SetDeadline(time.Now().Add(offerTimeout))
 		m, err := receive(p.conn, kindOffer, kindDone)
 		switch {
-		case errors.Is(err, errNoRoom):
+		case errors.Is(err, rawfd.ErrLost):
 			err = p.decline(err)
 		case err == nil && m.kind == kindDone:
 			return nil
@@ -115,14 +112,14 @@ func (p *Predecessor) Take(ctx context.Context, prepare Prepare) error {
 func (p *Predecessor) consider(offer message, prepare Prepare) error {
 	adopt, err := prepare(offer.payload, offer.fds)
 	if err != nil {
-		sock.CloseAll(offer.fds)
+		rawfd.CloseAll(offer.fds)
 		return p.decline(err)
 	}
 	if err = send(p.conn, message{kind: kindAccept}); err == nil {
 		_, err = receive(p.conn, kindCommit)
 	}
 	if err != nil {
-		sock.CloseAll(offer.fds)
+		rawfd.CloseAll(offer.fds)
 		return err
 	}
 	adopt()

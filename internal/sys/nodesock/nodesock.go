@@ -15,6 +15,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 const (
@@ -107,9 +109,7 @@ func (s *Server) listen() (*net.UnixListener, fs.FileInfo, error) {
 	// Linux gives the file the mode that the socket has at bind, so there is no
 	// moment at which others may connect.
 	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
-		var chmodErr error
-		err := raw.Control(func(fd uintptr) { chmodErr = syscall.Fchmod(int(fd), 0o600) })
-		return errors.Join(err, chmodErr)
+		return rawfd.Control(raw, func(fd int) error { return syscall.Fchmod(fd, 0o600) })
 	}}
 	l, err := config.Listen(context.Background(), s.Network, s.Path)
 	if err != nil {

@@ -1,23 +1,19 @@
 package nodesock
 
 import (
-	"errors"
 	"net"
 	"syscall"
+
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
-func peerUID(conn *net.UnixConn) (int, error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	var cred *syscall.Ucred
-	var credErr error
-	err = raw.Control(func(fd uintptr) {
-		cred, credErr = syscall.GetsockoptUcred(int(fd), syscall.SOL_SOCKET, syscall.SO_PEERCRED)
+func peerUID(conn *net.UnixConn) (uid int, err error) {
+	err = rawfd.Use(conn, func(fd int) error {
+		cred, err := syscall.GetsockoptUcred(fd, syscall.SOL_SOCKET, syscall.SO_PEERCRED)
+		if err == nil {
+			uid = int(cred.Uid)
+		}
+		return err
 	})
-	if err := errors.Join(err, credErr); err != nil {
-		return 0, err
-	}
-	return int(cred.Uid), nil
+	return uid, err
 }
