@@ -13,8 +13,7 @@ import (
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 )
 
-// path is what policy and the config dump need to know about a connection. It
-// is part of the handover format.
+// path is what policy and the config dump need to know about a connection.
 type path struct {
 	Source netip.AddrPort
 	// Destination is what an outbound client dialled, or what an inbound

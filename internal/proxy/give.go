@@ -3,6 +3,8 @@ package proxy
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
@@ -93,13 +95,8 @@ func (g *giving) giveListeners(pod *pod) error {
 	defer pod.mu.Unlock()
 	p := pod.shards[0].newParcel()
 	p.DNS = pod.dns.sockets
-	for _, l := range pod.listeners {
-		p.Listeners = append(p.Listeners, l.listenerState)
-	}
-	data, fds, err := p.encode()
-	if err == nil {
-		err = g.offer(data, fds)
-	}
+	p.Listeners = each(pod.listeners, func(l *listener) handover.Listener { return l.Listener })
+	_, err := g.offer(p)
 	if err == nil {
 		pod.closeListenersLocked()
 	}
@@ -108,18 +105,14 @@ func (g *giving) giveListeners(pod *pod) error {
 
 func (g *giving) giveShard(ctx context.Context, sh *shard) error {
 	var links []*link
-	sh.Call(func() {
-		for l := range sh.links {
-			links = append(links, l)
-		}
-	})
+	sh.Call(func() { links = slices.Collect(maps.Keys(sh.links)) })
 	for _, l := range links {
 		if err := g.send(sh, l.pack(ctx)); err != nil {
 			return err
 		}
 	}
 	for {
-		var p *parcel
+		var p *handover.Parcel
 		if sh.Call(func() { p = sh.packLoose() }); p == nil {
 			return nil
 		}
@@ -130,29 +123,26 @@ func (g *giving) giveShard(ctx context.Context, sh *shard) error {
 }
 
 // send offers a parcel, and resumes it here if it does not change hands.
-func (g *giving) send(sh *shard, p *parcel) error {
+func (g *giving) send(sh *shard, p *handover.Parcel) error {
 	if p == nil {
 		return nil
 	}
-	data, fds, err := p.encode()
-	if err == nil {
-		err = g.offer(data, fds)
-	}
+	fds, err := g.offer(p)
 	if err != nil {
 		sh.Call(func() { sh.adopt(p) })
 		return err
 	}
 	rawfd.CloseAll(fds)
-	g.p.metrics.given.Add(float64(p.connections()))
+	g.p.metrics.given.Add(float64(p.Connections()))
 	return nil
 }
 
-func (sh *shard) newParcel() *parcel {
-	return &parcel{Pod: sh.pod.UID, Netns: sh.pod.ns.ID(), Shard: sh.index}
+func (sh *shard) newParcel() *handover.Parcel {
+	return &handover.Parcel{Pod: sh.pod.UID, Netns: handover.Netns(sh.pod.ns.ID()), Shard: sh.index}
 }
 
 // pack takes the tunnel out of its shard, or returns nil if it cannot move yet.
-func (l *link) pack(ctx context.Context) (p *parcel) {
+func (l *link) pack(ctx context.Context) (p *handover.Parcel) {
 	ctx, cancel := context.WithTimeout(ctx, parkTime)
 	defer cancel()
 	sh, t := l.shard, l.tunnel
@@ -171,11 +161,11 @@ func (l *link) pack(ctx context.Context) (p *parcel) {
 	return p
 }
 
-func (l *link) export() *parcel {
+func (l *link) export() *handover.Parcel {
 	state, observers := l.tunnel.Export()
 	l.forget()
 	p := l.shard.newParcel()
-	p.Link = &linkParcel{State: l.linkState, Tunnel: state, Conns: make([]connState, len(observers))}
+	p.Link = &handover.Link{State: packLinkState(l.linkState), Tunnel: packTunnel(state), Conns: make([]handover.Conn, len(observers))}
 	for i, observer := range observers {
 		if observer != nil {
 			p.Link.Conns[i] = observer.(*conn).export()
@@ -184,32 +174,33 @@ func (l *link) export() *parcel {
 	return p
 }
 
-func (sh *shard) packLoose() *parcel {
+func (sh *shard) packLoose() *handover.Parcel {
 	p := sh.newParcel()
 	for c := range sh.conns() {
 		switch carrier := c.carrier.(type) {
 		case *tunnel.Relay:
-			p.Relays = append(p.Relays, relayParcel{carrier.Export(), c.export()})
+			local, remote := carrier.Export()
+			p.Relays = append(p.Relays, handover.RelayedConn{Relay: handover.Relay{Local: packSocket(local), Remote: packSocket(remote)}, Conn: c.export()})
 		case *tunnel.Stream:
 			if carrier.Detached() {
-				p.Streams = append(p.Streams, streamParcel{carrier.Export(), c.export()})
+				p.Streams = append(p.Streams, handover.DetachedStream{Stream: packStream(carrier.Export()), Conn: c.export()})
 			}
 		}
-		if p.connections() == looseBatch {
+		if p.Connections() == looseBatch {
 			break
 		}
 	}
-	if p.connections() == 0 {
+	if p.Connections() == 0 {
 		return nil
 	}
 	return p
 }
 
-func (c *conn) export() connState {
+func (c *conn) export() handover.Conn {
 	c.forget()
-	state := connState{Path: c.path}
+	state := handover.Conn{Path: packPath(c.path)}
 	if c.record != nil {
-		state.Record = new(c.record.Save())
+		state.Record = packRecord(c.record.Save())
 		c.record.Release()
 	}
 	return state

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
+	"github.com/ambientd/ambientd/internal/proxy/handover"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
@@ -161,7 +162,7 @@ func killAtStep(t *testing.T, killOld bool, at int) {
 		from, to := w.ends(step)
 		m := w.read(from)
 		if step == "offer" {
-			p, err := decodeParcel(m.payload, m.fds)
+			p, err := handover.Decode(m.payload, m.fds)
 			expect.NoError(t, err)
 			if offered = "listeners"; p.Link != nil {
 				offered = "tunnel"

@@ -36,7 +36,7 @@ func newPoolKey(source *mesh.Workload, route *mesh.Route) poolKey {
 func joinIdentities(ids []string) string { return strings.Join(ids, "\n") }
 func (k poolKey) identities() []string   { return strings.Split(k.Identities, "\n") }
 
-// linkState is what the proxy knows about a tunnel. It is part of the handover format.
+// linkState is what the proxy knows about a tunnel.
 type linkState struct {
 	Peer identity.Peer
 	// Expires is when the first of the two certificates does.

@@ -12,11 +12,12 @@ import (
 	"github.com/ambientd/ambientd/internal/datapath/loop"
 	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/proxy/env"
+	"github.com/ambientd/ambientd/internal/proxy/handover"
 	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
 
 const (
-	noSocket = -1
+	noSocket = handover.NoSocket
 	// backlog is cut down to net.core.somaxconn by the kernel.
 	backlog = 4096
 	// acceptBatch is how many connections a listener accepts before it gives way.
@@ -25,27 +26,9 @@ const (
 	acceptRetry = 100 * time.Millisecond
 )
 
-// role says what a listener is for. Its values are part of the handover format.
-type role uint8
-
-const (
-	roleOutbound role = iota + 1
-	rolePlaintext
-	roleHBONE
-	roleSOCKS5
-)
-
-// listenerState is a listening socket, as it moves between proxies.
-type listenerState struct {
-	Role role
-	FD   int
-	// Transparent says that applications are dialled from the client's address.
-	Transparent bool
-}
-
 // listener accepts connections on its pod's home loop.
 type listener struct {
-	listenerState
+	handover.Listener
 	home      *shard
 	retry     loop.Timer
 	scheduled bool
@@ -53,17 +36,17 @@ type listener struct {
 }
 
 // roles are the listeners that the pod should have.
-func (pod *pod) roles() []role {
+func (pod *pod) roles() []handover.Role {
 	config := pod.proxy.config
 	switch {
 	case pod.UID == ownUID && !config.Dedicated:
-		return []role{roleHBONE}
+		return []handover.Role{handover.RoleHBONE}
 	case !config.Proxy:
 		return nil
 	case config.Decisions.SOCKS5:
-		return []role{roleOutbound, rolePlaintext, roleHBONE, roleSOCKS5}
+		return []handover.Role{handover.RoleOutbound, handover.RolePlaintext, handover.RoleHBONE, handover.RoleSOCKS5}
 	}
-	return []role{roleOutbound, rolePlaintext, roleHBONE}
+	return []handover.Role{handover.RoleOutbound, handover.RolePlaintext, handover.RoleHBONE}
 }
 
 // listen opens the listeners that the pod lacks.
@@ -88,11 +71,13 @@ func (pod *pod) listen() error {
 	return pod.listenDNS()
 }
 
-func (pod *pod) openListener(role role) (listenerState, error) {
-	if role == roleSOCKS5 {
+func (pod *pod) openListener(role handover.Role) (handover.Listener, error) {
+	if role == handover.RoleSOCKS5 {
 		return pod.bindListener(role, netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), wellknown.SOCKS5Port))
 	}
-	port := [...]uint16{roleOutbound: wellknown.OutboundPort, rolePlaintext: wellknown.InboundPort, roleHBONE: wellknown.HBONEPort}[role]
+	port := [...]uint16{
+		handover.RoleOutbound: wellknown.OutboundPort, handover.RolePlaintext: wellknown.InboundPort, handover.RoleHBONE: wellknown.HBONEPort,
+	}[role]
 	if pod.proxy.config.Sockets.IPv6 {
 		state, err := pod.bindListener(role, netip.AddrPortFrom(netip.IPv6Unspecified(), port))
 		if !errors.Is(err, unix.EAFNOSUPPORT) {
@@ -103,13 +88,13 @@ func (pod *pod) openListener(role role) (listenerState, error) {
 	return pod.bindListener(role, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
 }
 
-func (pod *pod) bindListener(role role, address netip.AddrPort) (listenerState, error) {
+func (pod *pod) bindListener(role handover.Role, address netip.AddrPort) (handover.Listener, error) {
 	sockets, domain := &pod.proxy.config.Sockets, sock.Family(address.Addr())
 	fd, err := pod.tcpSocket(domain)
 	if err != nil {
-		return listenerState{}, fmt.Errorf("port %d: %w", address.Port(), err)
+		return handover.Listener{}, fmt.Errorf("port %d: %w", address.Port(), err)
 	}
-	state := listenerState{Role: role, FD: fd}
+	state := handover.Listener{Role: role, FD: fd}
 	if domain == unix.AF_INET6 {
 		err = sock.SetOption(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY, 0)
 	}
@@ -124,14 +109,14 @@ func (pod *pod) bindListener(role role, address netip.AddrPort) (listenerState, 
 	}
 	if err != nil {
 		unix.Close(fd)
-		return listenerState{}, fmt.Errorf("port %d: %w", address.Port(), err)
+		return handover.Listener{}, fmt.Errorf("port %d: %w", address.Port(), err)
 	}
 	return state, nil
 }
 
 // startListener takes over the socket. The caller holds pod.mu.
-func (pod *pod) startListener(state listenerState) error {
-	l := &listener{listenerState: state, home: pod.shards[0]}
+func (pod *pod) startListener(state handover.Listener) error {
+	l := &listener{Listener: state, home: pod.shards[0]}
 	l.retry.Fire = l.Turn
 	err := errPodStopped
 	if pod.ctx.Err() == nil {
@@ -205,7 +190,7 @@ func (l *listener) acceptOne() bool {
 	}
 
 	t := ticket{descriptors: 1}
-	if l.Role == rolePlaintext || l.Role == roleHBONE {
+	if l.Role == handover.RolePlaintext || l.Role == handover.RoleHBONE {
 		t.peer = client.Addr()
 	}
 	if !pod.admit(t) {
@@ -223,7 +208,7 @@ func (l *listener) acceptOne() bool {
 // no time to spare.
 func (l *listener) chooseShard() *shard {
 	pod := l.home.pod
-	if l.Role != roleHBONE && !l.home.Busy() {
+	if l.Role != handover.RoleHBONE && !l.home.Busy() {
 		return l.home
 	}
 	next := int(pod.proxy.nextWorker.Add(1) % uint32(len(pod.shards)))
@@ -240,13 +225,13 @@ func (l *listener) dispatch(sh *shard, fd int, client netip.AddrPort, t ticket) 
 	case sh.stopped:
 		unix.Close(fd)
 		sh.pod.release(t)
-	case l.Role == roleOutbound:
+	case l.Role == handover.RoleOutbound:
 		sh.startOutbound(fd, client, sock.OriginalDestination(fd, client.Addr()), t)
-	case l.Role == rolePlaintext:
+	case l.Role == handover.RolePlaintext:
 		sh.startPlaintext(fd, client, l.Transparent, t)
-	case l.Role == roleHBONE:
+	case l.Role == handover.RoleHBONE:
 		sh.acceptLink(fd, client, l.Transparent, t)
-	case l.Role == roleSOCKS5:
+	case l.Role == handover.RoleSOCKS5:
 		sh.startSOCKS5(fd, client, t)
 	}
 }

@@ -1,139 +1,151 @@
 package proxy
 
 import (
-	"bytes"
-	"encoding/gob"
 	"errors"
-	"fmt"
-	"slices"
 
+	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/pki"
+	"github.com/ambientd/ambientd/internal/proxy/handover"
+	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
-	"github.com/ambientd/ambientd/netns"
 )
 
-// parcel is what changes hands at once: a pod's listeners, one tunnel with its
-// streams, or a few connections that need no tunnel.
-//
-// Its gob encoding is the format of handover.Version. Fields are matched by
-// name, here and in every type below, so one may be added but none renamed.
-type parcel struct {
-	Pod   string // the UID
-	Netns netns.ID
-	Shard int
+// Each pack function here turns live state into the handover format, and its
+// unpack function turns it back.
 
-	Listeners []listenerState
-	DNS       []int
-	Link      *linkParcel
-	Streams   []streamParcel
-	Relays    []relayParcel
-}
-
-type linkParcel struct {
-	State  linkState
-	Tunnel tunnel.State
-	Conns  []connState // one for each of Tunnel.Streams, and empty for a parked one
-}
-
-type streamParcel struct {
-	Stream tunnel.StreamState
-	Conn   connState
-}
-
-type relayParcel struct {
-	Relay tunnel.RelayState
-	Conn  connState
-}
-
-type connState struct {
-	Path   path
-	Record *telemetry.Saved
-}
-
-// descriptors returns the place of each descriptor, in the order that they are sent.
-func (p *parcel) descriptors() (places []*int) {
-	add := func(fd *int) {
-		if *fd != noSocket {
-			places = append(places, fd)
-		}
-	}
-	for i := range p.Listeners {
-		add(&p.Listeners[i].FD)
-	}
-	for i := range p.DNS {
-		add(&p.DNS[i])
-	}
+// checkParcel reports whether the data path can resume what the parcel holds.
+func checkParcel(p *handover.Parcel) (err error) {
 	if p.Link != nil {
-		add(&p.Link.Tunnel.Socket.FD)
-		for i := range p.Link.Tunnel.Streams {
-			add(&p.Link.Tunnel.Streams[i].Socket.FD)
-		}
-	}
-	for i := range p.Streams {
-		add(&p.Streams[i].Stream.Socket.FD)
-	}
-	for i := range p.Relays {
-		add(&p.Relays[i].Relay.Local.FD)
-		add(&p.Relays[i].Relay.Remote.FD)
-	}
-	return places
-}
-
-func (p *parcel) connections() int {
-	n := len(p.Streams) + len(p.Relays)
-	if p.Link != nil {
-		n += len(p.Link.Conns)
-	}
-	return n
-}
-
-func (p *parcel) encode() (data []byte, fds []int, err error) {
-	for _, fd := range p.descriptors() {
-		fds = append(fds, *fd)
-	}
-	var buf bytes.Buffer
-	err = gob.NewEncoder(&buf).Encode(p)
-	return buf.Bytes(), fds, err
-}
-
-// decodeParcel returns a parcel that is safe to adopt.
-func decodeParcel(data []byte, fds []int) (*parcel, error) {
-	p := new(parcel)
-	if err := gob.NewDecoder(bytes.NewReader(data)).Decode(p); err != nil {
-		return nil, fmt.Errorf("decoding a parcel: %w", err)
-	}
-	places := p.descriptors()
-	if len(places) != len(fds) {
-		return nil, fmt.Errorf("a parcel for %d descriptors came with %d", len(places), len(fds))
-	}
-	for i, place := range places {
-		*place = fds[i]
-	}
-	return p, p.check()
-}
-
-func (p *parcel) check() error {
-	var faults []error
-	require := func(ok bool, what string) {
-		if !ok {
-			faults = append(faults, errors.New("the parcel has "+what))
-		}
-	}
-	require(p.Shard >= 0, "a negative shard")
-	require(!slices.Contains(p.DNS, noSocket), "a DNS listener without a socket")
-	for _, l := range p.Listeners {
-		require(l.FD != noSocket, "a listener without a socket")
-	}
-	if l := p.Link; l != nil {
-		faults = append(faults, l.Tunnel.Check())
-		require(len(l.Conns) == len(l.Tunnel.Streams), "streams and connections that do not pair up")
-		require(l.State.Server != l.Tunnel.TLS.Client, "a tunnel that is both client and server")
+		err = unpackTunnel(p.Link.Tunnel).Check()
 	}
 	for _, s := range p.Streams {
-		faults = append(faults, s.Stream.Check())
+		err = errors.Join(err, unpackStream(s.Stream).Check())
 	}
-	for _, r := range p.Relays {
-		require(r.Relay.Local.FD != noSocket && r.Relay.Remote.FD != noSocket, "a relay without a socket")
+	return err
+}
+
+func packLinkState(s linkState) handover.LinkState {
+	return handover.LinkState{
+		Expires: s.Expires, Local: s.Local, Remote: s.Remote, Key: handover.PoolKey(s.Key),
+		Inner: s.Inner, Server: s.Server, Transparent: s.Transparent,
+		Peer: handover.Identity{ID: s.Peer.ID, Serials: each(s.Peer.Serials, func(n pki.Serial) uint64 { return uint64(n) })},
 	}
-	return errors.Join(faults...)
+}
+
+func unpackLinkState(s handover.LinkState) linkState {
+	return linkState{
+		Expires: s.Expires, Local: s.Local, Remote: s.Remote, Key: poolKey(s.Key),
+		Inner: s.Inner, Server: s.Server, Transparent: s.Transparent,
+		Peer: identity.Peer{ID: s.Peer.ID, Serials: each(s.Peer.Serials, func(n uint64) pki.Serial { return pki.Serial(n) })},
+	}
+}
+
+func packTunnel(t tunnel.State) handover.Tunnel {
+	s, tls := t.Session, t.TLS
+	return handover.Tunnel{
+		Session: handover.Session{
+			Input: handover.Input(s.Input), LastStream: s.LastStream, PeerStreams: s.PeerStreams, Resets: s.Resets,
+			SendWindow: s.SendWindow, RecvWindow: s.RecvWindow, OurWindow: s.OurWindow, PeerWindow: s.PeerWindow, MaxFrameSize: s.MaxFrameSize,
+			SettingsSeen: s.SettingsSeen, SettingsAcked: s.SettingsAcked, Draining: s.Draining, GoneAway: s.GoneAway,
+		},
+		TLS: handover.TLS{
+			Suite: tls.Suite, Read: handover.Keys(tls.Read), Write: handover.Keys(tls.Write),
+			Message: tls.Message, Client: tls.Client, UpdateOwed: tls.UpdateOwed,
+		},
+		Socket: packSocket(t.Socket), Unread: t.Unread, Streams: each(t.Streams, packStream),
+	}
+}
+
+func unpackTunnel(t handover.Tunnel) tunnel.State {
+	s, tls := t.Session, t.TLS
+	return tunnel.State{
+		Session: tunnel.Session{
+			Input: tunnel.Input(s.Input), LastStream: s.LastStream, PeerStreams: s.PeerStreams, Resets: s.Resets,
+			SendWindow: s.SendWindow, RecvWindow: s.RecvWindow, OurWindow: s.OurWindow, PeerWindow: s.PeerWindow, MaxFrameSize: s.MaxFrameSize,
+			SettingsSeen: s.SettingsSeen, SettingsAcked: s.SettingsAcked, Draining: s.Draining, GoneAway: s.GoneAway,
+		},
+		TLS: tlsrecord.State{
+			Suite: tls.Suite, Read: tlsrecord.Keys(tls.Read), Write: tlsrecord.Keys(tls.Write),
+			Message: tls.Message, Client: tls.Client, UpdateOwed: tls.UpdateOwed,
+		},
+		Socket: unpackSocket(t.Socket), Unread: t.Unread, Streams: each(t.Streams, unpackStream),
+	}
+}
+
+func packStream(s tunnel.StreamState) handover.Stream {
+	f := s.Flow
+	flow := handover.Flow{ID: f.ID, SendWindow: f.SendWindow, RecvWindow: f.RecvWindow, Window: f.Window, Phase: uint8(f.Phase)}
+	if r := f.Parked; r != nil {
+		flow.Parked = &handover.Request{Authority: r.Authority, Fields: each(r.Fields, func(f tunnel.Field) handover.Field { return handover.Field(f) })}
+	}
+	return handover.Stream{Flow: flow, Socket: packSocket(s.Socket)}
+}
+
+func unpackStream(s handover.Stream) tunnel.StreamState {
+	f := s.Flow
+	flow := tunnel.Flow{ID: f.ID, SendWindow: f.SendWindow, RecvWindow: f.RecvWindow, Window: f.Window, Phase: tunnel.Phase(f.Phase)}
+	if r := f.Parked; r != nil {
+		flow.Parked = &tunnel.Request{Authority: r.Authority, Fields: each(r.Fields, func(f handover.Field) tunnel.Field { return tunnel.Field(f) })}
+	}
+	return tunnel.StreamState{Flow: flow, Socket: unpackSocket(s.Socket)}
+}
+
+func packSocket(s tunnel.SocketState) handover.Socket {
+	return handover.Socket{FD: s.FD, Ends: handover.Ends(s.Ends), Queued: s.Queued}
+}
+
+func unpackSocket(s handover.Socket) tunnel.SocketState {
+	return tunnel.SocketState{FD: s.FD, Ends: tunnel.Ends(s.Ends), Queued: s.Queued}
+}
+
+func packPath(p path) handover.Path {
+	return handover.Path{
+		Source: p.Source, Destination: p.Destination, Actual: p.Actual,
+		Identity: p.Identity, Host: p.Host, Inbound: p.Inbound, Protocol: uint8(p.Protocol),
+	}
+}
+
+func unpackPath(p handover.Path) path {
+	return path{
+		Source: p.Source, Destination: p.Destination, Actual: p.Actual,
+		Identity: p.Identity, Host: p.Host, Inbound: p.Inbound, Protocol: mesh.Protocol(p.Protocol),
+	}
+}
+
+func packRecord(r telemetry.Saved) *handover.Record {
+	return &handover.Record{Start: r.Start, RequestBytes: r.RequestBytes, ResponseBytes: r.ResponseBytes, Facts: handover.Facts{
+		Labels: packLabels(r.Labels), SourceAddr: r.SourceAddr, DestinationAddr: r.DestinationAddr,
+		Authority: r.Authority, SourcePod: r.SourcePod, DestinationPod: r.DestinationPod,
+	}}
+}
+
+func unpackRecord(r *handover.Record) telemetry.Saved {
+	f := r.Facts
+	return telemetry.Saved{Start: r.Start, RequestBytes: r.RequestBytes, ResponseBytes: r.ResponseBytes, Facts: telemetry.Facts{
+		Labels: unpackLabels(f.Labels), SourceAddr: f.SourceAddr, DestinationAddr: f.DestinationAddr,
+		Authority: f.Authority, SourcePod: f.SourcePod, DestinationPod: f.DestinationPod,
+	}}
+}
+
+func packLabels(l telemetry.Labels) handover.Labels {
+	return handover.Labels{
+		Inbound: l.Inbound, MutualTLS: l.MutualTLS,
+		Source: handover.Peer(l.Source), Destination: handover.Peer(l.Destination), Service: handover.Service(l.Service),
+	}
+}
+
+func unpackLabels(l handover.Labels) telemetry.Labels {
+	return telemetry.Labels{
+		Inbound: l.Inbound, MutualTLS: l.MutualTLS,
+		Source: telemetry.Peer(l.Source), Destination: telemetry.Peer(l.Destination), Service: telemetry.Service(l.Service),
+	}
+}
+
+func each[From, To any](from []From, convert func(From) To) (to []To) {
+	for _, item := range from {
+		to = append(to, convert(item))
+	}
+	return to
 }

@@ -1,10 +1,6 @@
 package proxy
 
 import (
-	"bytes"
-	"crypto/tls"
-	"errors"
-	"flag"
 	"fmt"
 	"net/netip"
 	"os"
@@ -14,7 +10,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/proxy/handover"
+	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
@@ -22,9 +22,10 @@ import (
 // value in every field. It must never be written again.
 const storedParcel = "testdata/parcel-v1.gob"
 
-var newFormat = flag.String("write-parcel", "", "write a parcel with every field set to this file")
+var storedDescriptors = []int{10, 11, 12, 13, 14, 15, 16}
 
-// leaves calls visit for each field that holds a value, by its path.
+// leaves calls visit for each field that holds a value, by its path. It gives
+// each nil pointer and each empty slice on the way an element.
 func leaves(path string, v reflect.Value, visit func(string, reflect.Value)) {
 	switch v.Interface().(type) {
 	case time.Time, netip.AddrPort, []byte:
@@ -51,60 +52,105 @@ func leaves(path string, v reflect.Value, visit func(string, reflect.Value)) {
 	}
 }
 
-func fullParcel() *parcel {
-	p := new(parcel)
-	leaves("", reflect.ValueOf(p), func(path string, v reflect.Value) {
-		switch v.Interface().(type) {
-		case time.Time:
-			v.Set(reflect.ValueOf(time.Unix(1e9, 0).UTC()))
-		case netip.AddrPort:
-			v.Set(reflect.ValueOf(netip.MustParseAddrPort("10.0.0.1:80")))
-		case []byte:
-			v.SetBytes(bytes.Repeat([]byte{1}, 32))
-		case bool:
-			v.SetBool(true)
-		default:
-			if v.CanInt() {
-				v.SetInt(3)
-			} else if v.CanUint() {
-				v.SetUint(3)
-			} else {
-				v.SetString(path)
-			}
-		}
-	})
-	state := &p.Link.Tunnel
-	state.TLS.Suite, state.TLS.Client = tls.TLS_AES_128_GCM_SHA256, false
-	state.Session.OurWindow, state.Streams[0].Flow.Window = 1<<16, 1<<16
-	return p
+func setNonZero(v reflect.Value) {
+	switch v.Interface().(type) {
+	case time.Time:
+		v.Set(reflect.ValueOf(time.Unix(1e9, 0).UTC()))
+	case netip.AddrPort:
+		v.Set(reflect.ValueOf(netip.MustParseAddrPort("10.0.0.1:80")))
+	case []byte:
+		v.SetBytes([]byte{1})
+	case bool:
+		v.SetBool(true)
+	case string:
+		v.SetString("text")
+	default:
+		v.Set(reflect.ValueOf(3).Convert(v.Type()))
+	}
 }
 
-func describe(p *parcel) (lines []string) {
-	leaves("", reflect.ValueOf(p), func(path string, v reflect.Value) { lines = append(lines, fmt.Sprintf("%s = %v", path, v)) })
-	return lines
+func decodeParcel(data []byte, fds []int) (*handover.Parcel, error) {
+	p, err := handover.Decode(data, fds)
+	if err != nil {
+		return nil, err
+	}
+	return p, checkParcel(p)
 }
-
-var storedDescriptors = []int{10, 11, 12, 13, 14, 15, 16}
 
 func TestEveryFieldOfAStoredParcelIsStillRead(t *testing.T) {
-	if *newFormat != "" {
-		data, _, err := fullParcel().encode()
-		expect.NoError(t, err)
-		p, err := decodeParcel(data, storedDescriptors)
-		expect.NoError(t, errors.Join(err, os.WriteFile(*newFormat, data, 0o644)))
-		expect.NoError(t, os.WriteFile(*newFormat+".txt", []byte(strings.Join(describe(p), "\n")+"\n"), 0o644))
-	}
 	data, err := os.ReadFile(storedParcel)
 	expect.NoError(t, err)
 	want, err := os.ReadFile(storedParcel + ".txt")
 	expect.NoError(t, err)
 	p, err := decodeParcel(data, storedDescriptors)
 	expect.NoError(t, err)
-	got := describe(p)
+	var got []string
+	leaves("", reflect.ValueOf(p), func(path string, v reflect.Value) { got = append(got, fmt.Sprintf("%s = %v\n", path, v)) })
 	for line := range strings.Lines(string(want)) {
-		if !slices.Contains(got, strings.TrimSuffix(line, "\n")) {
+		if !slices.Contains(got, line) {
 			t.Errorf("no longer read: %s", line)
 		}
+	}
+}
+
+// carriesEveryField sets one field at a time, so that a swap of two shows too.
+func carriesEveryField[Live, Packed any](t *testing.T, pack func(Live) Packed, unpack func(Packed) Live) {
+	var paths []string
+	leaves("", reflect.ValueOf(new(Live)), func(path string, _ reflect.Value) { paths = append(paths, path) })
+	for _, only := range paths {
+		var live Live
+		leaves("", reflect.ValueOf(&live), func(path string, v reflect.Value) {
+			if path == only {
+				setNonZero(v)
+			}
+		})
+		if !reflect.DeepEqual(unpack(pack(live)), live) {
+			t.Errorf("the handover format does not carry %T%s", live, only)
+		}
+	}
+}
+
+func TestTheFormatCarriesEveryFieldOfExportedState(t *testing.T) {
+	carriesEveryField(t, packTunnel, unpackTunnel)
+	carriesEveryField(t, packLinkState, unpackLinkState)
+	carriesEveryField(t, packPath, unpackPath)
+	carriesEveryField(t, packRecord, unpackRecord)
+}
+
+// A new field must either join the exported state and the format, or be one
+// that the next proxy can do without. Add it here once that is decided.
+func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
+	socket, _ := reflect.TypeFor[tunnel.Stream]().FieldByName("sock")
+	for live, fields := range map[reflect.Type]struct{ carried, rebuilt string }{
+		reflect.TypeFor[tunnel.Tunnel](): {"Session sock tls unread streams", `w config owner client decoder waiting unanswered buffered growth
+			withheld effort parking timer born heard used refilled drained pinged allowance scheduled ending closed`},
+		reflect.TypeFor[tunnel.Stream]():    {"Flow sock", "w t account observer answer credited charged bulk scheduled waiting"},
+		reflect.TypeFor[tunnel.Relay]():     {"local remote", "w account observer charged scheduled closed"},
+		socket.Type:                         {"Ends queue fd", "readable thorough"},
+		reflect.TypeFor[tlsrecord.Conn]():   {"suiteID client read write message updateOwed", "suite idleRecords"},
+		reflect.TypeFor[telemetry.Record](): {"labels source destination authority sourcePod destinationPod start request response", "traffic series ended"},
+		reflect.TypeFor[listener]():         {"Listener", "home retry scheduled closed"},
+		reflect.TypeFor[link]():             {"linkState tunnel", "shard proven"},
+		reflect.TypeFor[conn]():             {"path carrier record", "shard prev next ticket over"},
+	} {
+		decided := strings.Fields(fields.carried + " " + fields.rebuilt)
+		for field := range live.Fields() {
+			if !slices.Contains(decided, field.Name) {
+				t.Errorf("%s.%s is lost in a handover", live, field.Name)
+			}
+		}
+	}
+}
+
+func TestTheFormatsNumbersKeepTheirMeanings(t *testing.T) {
+	for number, protocol := range []mesh.Protocol{mesh.TCP, mesh.HBONE, mesh.DoubleHBONE} {
+		if got := packPath(path{Protocol: protocol}).Protocol; int(got) != number {
+			t.Errorf("%s is written as %d, want %d", protocol, got, number)
+		}
+	}
+	roles := []handover.Role{handover.RoleOutbound, handover.RolePlaintext, handover.RoleHBONE, handover.RoleSOCKS5}
+	if !slices.Equal(roles, []handover.Role{1, 2, 3, 4}) {
+		t.Errorf("the roles are written as %v", roles)
 	}
 }
 
@@ -122,12 +168,12 @@ func FuzzParcel(f *testing.F) {
 		if err != nil {
 			return
 		}
-		again, sent, err := p.encode()
+		again, sent, err := p.Encode()
 		expect.NoError(t, err)
 		if _, err := decodeParcel(again, sent); err != nil || !slices.Equal(sent, fds) {
 			t.Errorf("an accepted parcel cannot be passed on: %v, descriptors %v", err, sent)
 		}
-		if p.Link != nil && slices.ContainsFunc(p.Link.Tunnel.Streams, func(s tunnel.StreamState) bool {
+		if p.Link != nil && slices.ContainsFunc(p.Link.Tunnel.Streams, func(s handover.Stream) bool {
 			return s.Socket.FD != noSocket && !slices.Contains(fds, s.Socket.FD)
 		}) {
 			t.Error("a stream names a descriptor that was not sent")

@@ -11,6 +11,7 @@ import (
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
+	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
@@ -33,19 +34,18 @@ func (p *Proxy) takeOver(ctx context.Context, predecessor *handover.Predecessor,
 	}
 	p.waitFor("handover")
 	start, adopted := time.Now(), 0
-	err := predecessor.Take(ctx, func(data []byte, fds []int) (func(), error) {
-		parcel, err := decodeParcel(data, fds)
-		if err != nil {
+	err := predecessor.Take(ctx, func(parcel *handover.Parcel) (func(), error) {
+		if err := checkParcel(parcel); err != nil {
 			return nil, err
 		}
 		pod := p.pod(parcel.Pod)
-		if pod == nil || pod.ns.ID() != parcel.Netns {
+		if pod == nil || pod.ns.ID() != netns.ID(parcel.Netns) {
 			return nil, fmt.Errorf("the node agent has not sent pod %s with that network namespace", parcel.Pod)
 		}
 		return func() {
 			pod.adopt(parcel)
-			adopted += parcel.connections()
-			p.metrics.adopted.Add(float64(parcel.connections()))
+			adopted += parcel.Connections()
+			p.metrics.adopted.Add(float64(parcel.Connections()))
 		}, nil
 	})
 	if err != nil {
@@ -82,7 +82,7 @@ func (p *Proxy) listenEverywhere() {
 	}
 }
 
-func (pod *pod) adopt(p *parcel) {
+func (pod *pod) adopt(p *handover.Parcel) {
 	pod.mu.Lock()
 	for _, state := range p.Listeners {
 		if !slices.Contains(pod.roles(), state.Role) {
@@ -102,18 +102,18 @@ func (pod *pod) adopt(p *parcel) {
 }
 
 // adopt resumes a parcel's connections. Policy may have changed while they had no owner.
-func (sh *shard) adopt(p *parcel) {
+func (sh *shard) adopt(p *handover.Parcel) {
 	pod := sh.pod
 	var conns []*conn
-	resume := func(state *connState, descriptors int, carrier carrier) *conn {
+	resume := func(state *handover.Conn, descriptors int, carrier carrier) *conn {
 		t := ticket{descriptors: descriptors}
 		if state.Path.Inbound {
 			t.peer = state.Path.Source.Addr()
 		}
 		pod.keep(t)
-		c := sh.newConn(state.Path, t)
+		c := sh.newConn(unpackPath(state.Path), t)
 		if c.carrier = carrier; state.Record != nil {
-			c.record = pod.proxy.traffic.Resume(state.Record)
+			c.record = pod.proxy.traffic.Resume(new(unpackRecord(state.Record)))
 		}
 		conns = append(conns, c)
 		return c
@@ -122,11 +122,11 @@ func (sh *shard) adopt(p *parcel) {
 		sh.adoptLink(p.Link, func(i int, s *tunnel.Stream) tunnel.Observer { return resume(&p.Link.Conns[i], 1, s) })
 	}
 	for _, s := range p.Streams {
-		sh.ImportStream(s.Stream, &pod.account, func(stream *tunnel.Stream) tunnel.Observer { return resume(&s.Conn, 1, stream) })
+		sh.ImportStream(unpackStream(s.Stream), &pod.account, func(stream *tunnel.Stream) tunnel.Observer { return resume(&s.Conn, 1, stream) })
 	}
 	for _, r := range p.Relays {
 		c := resume(&r.Conn, 2, nil)
-		c.carrier = sh.ImportRelay(r.Relay, &pod.account, c)
+		c.carrier = sh.ImportRelay(unpackSocket(r.Relay.Local), unpackSocket(r.Relay.Remote), &pod.account, c)
 	}
 	for _, c := range conns {
 		c.recheck(false)
@@ -136,10 +136,10 @@ func (sh *shard) adopt(p *parcel) {
 	}
 }
 
-func (sh *shard) adoptLink(p *linkParcel, resume func(int, *tunnel.Stream) tunnel.Observer) {
-	l, proxy := &link{linkState: p.State, shard: sh, proven: true}, sh.pod.proxy
+func (sh *shard) adoptLink(p *handover.Link, resume func(int, *tunnel.Stream) tunnel.Observer) {
+	l, proxy := &link{linkState: unpackLinkState(p.State), shard: sh, proven: true}, sh.pod.proxy
 	var err error
-	if l.tunnel, err = sh.Import(p.Tunnel, sh.tunnelConfig(&p.State), l, resume); err != nil {
+	if l.tunnel, err = sh.Import(unpackTunnel(p.Tunnel), sh.tunnelConfig(&l.linkState), l, resume); err != nil {
 		proxy.log.Error("cannot resume a tunnel, so its connections are reset", "pod", sh.pod.String(), "error", err)
 		return
 	}

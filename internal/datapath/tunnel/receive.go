@@ -7,9 +7,9 @@ import (
 	"golang.org/x/net/http2"
 )
 
-// input is where the parser stands in the peer's byte stream. Frames need not
+// Input is where the parser stands in the peer's byte stream. Frames need not
 // line up with records.
-type input struct {
+type Input struct {
 	Preface int    // bytes of the client's preface that are still to come
 	Frame   []byte // a frame header, or a frame other than DATA, in part
 
@@ -79,7 +79,7 @@ func (t *Tunnel) parse(p []byte) (err error) {
 
 // gather returns the first size bytes of the current frame, and p as it is
 // after them, or nil if more must come. They are copied only if they span records.
-func (in *input) gather(p []byte, size int) (frame, rest []byte) {
+func (in *Input) gather(p []byte, size int) (frame, rest []byte) {
 	if len(in.Frame) == 0 && len(p) >= size {
 		return p[:size], p[size:]
 	}

@@ -8,8 +8,8 @@ import (
 
 const noSocket = -1
 
-// ends records how far each direction of a socket has come.
-type ends struct {
+// Ends records how far each direction of a socket has come.
+type Ends struct {
 	ReadEOF   bool
 	FinQueued bool // the write side is shut down once the queue is empty
 	FinSent   bool
@@ -21,7 +21,7 @@ type ends struct {
 
 // socket is a non-blocking stream socket under edge-triggered epoll.
 type socket struct {
-	ends
+	Ends
 	queue    queue
 	fd       int32
 	readable bool

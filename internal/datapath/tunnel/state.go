@@ -9,29 +9,22 @@ import (
 	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 )
 
-// The types here, with session, input, flow and ends, are the format in which
-// connections move between releases. A field may be added if its zero value
-// means what older releases did. None may change its name or its meaning.
-
 // SocketState is a socket at rest. Whoever holds it owns the descriptor.
 type SocketState struct {
 	FD     int
-	Ends   ends
+	Ends   Ends
 	Queued []byte
 }
 
 // StreamState is a stream at rest. A parked request has no socket.
 type StreamState struct {
-	Flow   flow
+	Flow   Flow
 	Socket SocketState
 }
 
-// RelayState is a relay at rest.
-type RelayState struct{ Local, Remote SocketState }
-
 // State is a tunnel at rest. It holds keys: never log or store it.
 type State struct {
-	Session session
+	Session Session
 	TLS     tlsrecord.State
 	Socket  SocketState
 	Unread  []byte
@@ -39,13 +32,13 @@ type State struct {
 }
 
 func (s *socket) export(w *Worker) SocketState {
-	state := SocketState{Ends: s.ends, Queued: s.queue.bytes()}
+	state := SocketState{Ends: s.Ends, Queued: s.queue.bytes()}
 	state.FD = s.release(w)
 	return state
 }
 
 func (state SocketState) socket() socket {
-	s := socket{fd: int32(state.FD), ends: state.Ends, thorough: state.Ends.Broken != 0}
+	s := socket{fd: int32(state.FD), Ends: state.Ends, thorough: state.Ends.Broken != 0}
 	s.queue.push(state.Queued)
 	return s
 }
@@ -76,7 +69,7 @@ func (t *Tunnel) Movable() bool { return t.SettingsAcked && t.unanswered == 0 &&
 // nil for parked ones.
 func (t *Tunnel) Export() (State, []Observer) {
 	t.stop()
-	state := State{Session: t.session, TLS: t.tls.Export(), Socket: t.sock.export(t.w), Unread: t.unread}
+	state := State{Session: t.Session, TLS: t.tls.Export(), Socket: t.sock.export(t.w), Unread: t.unread}
 	var observers []Observer
 	for _, s := range t.streams {
 		state.Streams = append(state.Streams, s.Export())
@@ -91,22 +84,22 @@ func (s *Stream) Detached() bool { return s.t == nil && s.Phase == phaseOpen }
 
 // Export takes the stream out of its worker.
 func (s *Stream) Export() StreamState {
-	state := StreamState{Flow: s.flow, Socket: s.sock.export(s.w)}
+	state := StreamState{Flow: s.Flow, Socket: s.sock.export(s.w)}
 	s.Phase, s.t = phaseClosed, nil
 	s.recount()
 	return state
 }
 
 // Export takes the relay out of its worker.
-func (r *Relay) Export() RelayState {
-	state := RelayState{r.local.export(r.w), r.remote.export(r.w)}
+func (r *Relay) Export() (local, remote SocketState) {
+	local, remote = r.local.export(r.w), r.remote.export(r.w)
 	r.closed = true
 	r.recount()
-	return state
+	return local, remote
 }
 
 // Check reports whether Import can take the state.
-func (state *State) Check() error {
+func (state State) Check() error {
 	s, in := &state.Session, &state.Session.Input
 	switch {
 	case state.Socket.FD < 0:
@@ -132,7 +125,7 @@ func (state *State) Check() error {
 }
 
 // Check reports whether ImportStream can take the state.
-func (state *StreamState) Check() error {
+func (state StreamState) Check() error {
 	if state.Flow.Phase != phaseOpen || state.Socket.FD < 0 {
 		return errors.New("the stream is not open")
 	}
@@ -157,7 +150,7 @@ func (w *Worker) Import(state State, config *Config, owner Owner, adopt func(int
 		}
 		return nil, err
 	}
-	t.session, t.unread, t.parking = state.Session, state.Unread, true
+	t.Session, t.unread, t.parking = state.Session, state.Unread, true
 	for i, stream := range state.Streams {
 		s := t.newStream(stream.Flow.ID)
 		t.growth += stream.Flow.Window - t.OurWindow
@@ -173,7 +166,7 @@ func (w *Worker) ImportStream(state StreamState, account *Account, adopt func(*S
 }
 
 func (s *Stream) restore(state StreamState, adopt func(*Stream) Observer) {
-	s.flow, s.sock = state.Flow, state.Socket.socket()
+	s.Flow, s.sock = state.Flow, state.Socket.socket()
 	s.recount()
 	if s.Phase == phaseParked {
 		return
@@ -185,6 +178,6 @@ func (s *Stream) restore(state StreamState, adopt func(*Stream) Observer) {
 }
 
 // ImportRelay resumes a relay, as NewRelay starts one.
-func (w *Worker) ImportRelay(state RelayState, account *Account, observer Observer) *Relay {
-	return w.startRelay(state.Local.socket(), state.Remote.socket(), account, observer)
+func (w *Worker) ImportRelay(local, remote SocketState, account *Account, observer Observer) *Relay {
+	return w.startRelay(local.socket(), remote.socket(), account, observer)
 }

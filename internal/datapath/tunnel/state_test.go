@@ -106,3 +106,9 @@ func TestTheSteadyDataPathAllocatesNothing(t *testing.T) {
 		}
 	}
 }
+
+func TestPhasesKeepTheNumbersThatAHandoverWrites(t *testing.T) {
+	if got := [...]Phase{phaseAsked, phaseParked, phaseOpen}; got != [...]Phase{0, 1, 3} {
+		t.Errorf("they are %v", got)
+	}
+}

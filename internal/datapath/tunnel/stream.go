@@ -19,29 +19,30 @@ func (e *ResetError) Error() string { return "stream reset by the peer: " + e.Co
 // Is makes a reset stream match a reset connection.
 func (e *ResetError) Is(target error) bool { return target == error(unix.ECONNRESET) }
 
-type phase uint8
+// Phase is how far a stream has come. The handover format holds its values.
+type Phase uint8
 
 const (
-	phaseAsked    phase = iota // the request has no answer yet
+	phaseAsked    Phase = iota // the request has no answer yet
 	phaseParked                // the request waits for the tunnel to move
 	phaseAnswered              // a client has its answer, but no socket yet
 	phaseOpen
 	phaseClosed
 )
 
-// flow is the HTTP/2 state of a stream. It is part of the exported State.
-type flow struct {
+// Flow is the HTTP/2 state of a stream.
+type Flow struct {
 	Parked     *Request
 	ID         uint32
 	SendWindow int32
 	RecvWindow int32
 	Window     int32 // the size that credit refills RecvWindow to
-	Phase      phase
+	Phase      Phase
 }
 
 // Stream joins one local socket to one stream of a tunnel.
 type Stream struct {
-	flow
+	Flow
 	sock socket
 	w    *Worker
 	// t is nil once HTTP/2 is done with the stream, which may still have data
@@ -65,7 +66,7 @@ type Answer func(s *Stream, r Response, err error)
 
 func (t *Tunnel) newStream(id uint32) *Stream {
 	s := &Stream{
-		flow: flow{ID: id, SendWindow: t.PeerWindow, RecvWindow: t.OurWindow, Window: t.OurWindow},
+		Flow: Flow{ID: id, SendWindow: t.PeerWindow, RecvWindow: t.OurWindow, Window: t.OurWindow},
 		sock: socket{fd: noSocket}, w: t.w, t: t, account: t.config.Account, credited: t.w.Now(),
 	}
 	t.streams[id] = s
@@ -126,7 +127,7 @@ func (s *Stream) Attach(fd int, observer Observer) {
 	}
 }
 
-func (s *Stream) setPhase(next phase) {
+func (s *Stream) setPhase(next Phase) {
 	if s.Phase == phaseAsked && s.t != nil {
 		s.t.unanswered--
 	}

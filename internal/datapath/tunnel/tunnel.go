@@ -48,9 +48,9 @@ type Config struct {
 	Account *Account
 }
 
-// session is the HTTP/2 state of a tunnel. It is part of the exported State.
-type session struct {
-	Input      input
+// Session is the HTTP/2 state of a tunnel.
+type Session struct {
+	Input      Input
 	LastStream uint32 // the highest stream that the client has opened
 	// Resets remembers streams that we reset, whose frames may still be under way.
 	Resets [16]uint32
@@ -70,7 +70,7 @@ type session struct {
 
 // Tunnel is one HTTP/2 connection in TLS, as client or as server.
 type Tunnel struct {
-	session
+	Session
 	w      *Worker
 	config *Config
 	owner  Owner
@@ -108,7 +108,7 @@ func (w *Worker) NewTunnel(fd int, conn *tlsrecord.Conn, config *Config, owner O
 	if err != nil {
 		return nil, err
 	}
-	t.session = session{
+	t.Session = Session{
 		SendWindow: defaultWindow, RecvWindow: int32(config.ConnWindow),
 		OurWindow: int32(min(firstWindow, config.MaxStreamWindow)), PeerWindow: defaultWindow,
 		PeerStreams: assumedStreams, MaxFrameSize: config.MaxFrameSize,

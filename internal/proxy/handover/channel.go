@@ -11,10 +11,6 @@ import (
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
-// Version names the messages here and the parcels inside them. It changes only
-// when an older release would misread what a newer one sends.
-const Version = 1
-
 // A message is a header (kind, descriptor count and payload size), then one
 // byte for each batch of descriptors, which carries them, then the payload.
 // This framing, hello and welcome are the same in every version.

@@ -20,5 +20,6 @@
 // whichever process dies, and whenever, at most one of them uses a parcel's
 // keys and sequence numbers.
 //
-// Parcels hold keys. They cross a root-only Unix socket and touch no disk.
+// format.go defines a parcel. Parcels hold keys, so they cross a root-only Unix
+// socket and touch no disk.
 package handover

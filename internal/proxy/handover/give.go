@@ -27,9 +27,9 @@ const (
 var ErrDeclined = errors.New("the successor declined")
 
 // Offer sends a parcel whose sockets the caller has stopped using. After nil
-// they are the successor's, and the caller closes its descriptors. After an
-// error they are still the caller's.
-type Offer func(parcel []byte, fds []int) error
+// they are the successor's, and the caller closes the descriptors returned. After
+// an error they are still the caller's.
+type Offer func(*Parcel) (fds []int, err error)
 
 // Giver is the predecessor's proxy.
 type Giver interface {
@@ -62,7 +62,7 @@ func (s *Server) Run(ctx context.Context) error {
 			giving.Lock()
 			defer giving.Unlock()
 			if err = ctx.Err(); err == nil {
-				err = s.Giver.Give(ctx, func(parcel []byte, fds []int) error { return offer(conn, parcel, fds) })
+				err = s.Giver.Give(ctx, func(p *Parcel) ([]int, error) { return offer(conn, p) })
 			}
 		}
 		if err == nil {
@@ -127,22 +127,26 @@ func (s *Server) greet(conn *net.UnixConn) error {
 	return err
 }
 
-func offer(conn *net.UnixConn, parcel []byte, fds []int) error {
+func offer(conn *net.UnixConn, p *Parcel) ([]int, error) {
+	data, fds, err := p.Encode()
+	if err != nil {
+		return nil, err
+	}
 	_ = conn.SetDeadline(time.Now().Add(replyTimeout))
-	if err := send(conn, message{kindOffer, parcel, fds}); err != nil {
-		return fmt.Errorf("sending a parcel: %w", err)
+	if err := send(conn, message{kindOffer, data, fds}); err != nil {
+		return nil, fmt.Errorf("sending a parcel: %w", err)
 	}
 	reply, err := receive(conn, kindAccept, kindDecline)
 	if err != nil {
-		return fmt.Errorf("waiting for the successor: %w", err)
+		return nil, fmt.Errorf("waiting for the successor: %w", err)
 	}
 	if reply.kind == kindDecline {
-		return fmt.Errorf("%w: %q", ErrDeclined, reply.payload)
+		return nil, fmt.Errorf("%w: %q", ErrDeclined, reply.payload)
 	}
 	// commit is a single write of a few bytes to a drained socket, so it is
 	// either all there for the successor to read, or not at all.
 	if err := send(conn, message{kind: kindCommit}); err != nil {
-		return fmt.Errorf("committing a parcel: %w", err)
+		return nil, fmt.Errorf("committing a parcel: %w", err)
 	}
-	return nil
+	return fds, nil
 }

@@ -82,7 +82,7 @@ func (p *Predecessor) Alive() bool {
 
 // Prepare checks a parcel without touching its sockets. If the parcel is
 // committed, adopt is called and takes over the descriptors.
-type Prepare func(parcel []byte, fds []int) (adopt func(), err error)
+type Prepare func(*Parcel) (adopt func(), err error)
 
 // Take receives parcels until the predecessor is done. After an error, what
 // was adopted so far is still the caller's.
@@ -110,7 +110,11 @@ func (p *Predecessor) Take(ctx context.Context, prepare Prepare) error {
 }
 
 func (p *Predecessor) consider(offer message, prepare Prepare) error {
-	adopt, err := prepare(offer.payload, offer.fds)
+	var adopt func()
+	parcel, err := Decode(offer.payload, offer.fds)
+	if err == nil {
+		adopt, err = prepare(parcel)
+	}
 	if err != nil {
 		rawfd.CloseAll(offer.fds)
 		return p.decline(err)

@@ -21,9 +21,9 @@ var (
 // Peer is what an open connection keeps about the other end. It is plain data, so it can move to another process.
 type Peer struct {
 	// ID is the SPIFFE id.
-	ID string `json:"id"`
+	ID string
 	// Serials identify the certificates of the verified chain, for Revoked.
-	Serials []pki.Serial `json:"serials,omitempty"`
+	Serials []pki.Serial
 }
 
 // VerifyServer checks the chain of a server that own dialled. It must name one of the expected identities.

@@ -6,45 +6,44 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh"
 )
 
-// Facts describe a connection. They are plain data, and their JSON form passes
-// between releases when a connection moves to a new process.
+// Facts describe a connection.
 type Facts struct {
 	Labels
-	SourceAddr netip.AddrPort `json:"sourceAddr"`
+	SourceAddr netip.AddrPort
 	// DestinationAddr is the next hop, which has port 15008 under HBONE.
-	DestinationAddr netip.AddrPort `json:"destinationAddr"`
+	DestinationAddr netip.AddrPort
 	// Authority is the CONNECT request's target.
-	Authority      string `json:"authority,omitempty"`
-	SourcePod      string `json:"sourcePod,omitempty"`
-	DestinationPod string `json:"destinationPod,omitempty"`
+	Authority      string
+	SourcePod      string
+	DestinationPod string
 }
 
 // Labels are the facts that identify a metric series.
 type Labels struct {
-	Inbound     bool    `json:"inbound,omitempty"`
-	MutualTLS   bool    `json:"mutualTLS,omitempty"`
-	Source      Peer    `json:"source,omitzero"`
-	Destination Peer    `json:"destination,omitzero"`
-	Service     Service `json:"service,omitzero"`
+	Inbound     bool
+	MutualTLS   bool
+	Source      Peer
+	Destination Peer
+	Service     Service
 }
 
 // Peer is one end of a connection. What is not known is empty.
 type Peer struct {
-	Workload  string `json:"workload,omitempty"`
-	Namespace string `json:"namespace,omitempty"`
-	App       string `json:"app,omitempty"`
-	Version   string `json:"version,omitempty"`
-	Principal string `json:"principal,omitempty"`
-	Cluster   string `json:"cluster,omitempty"`
-	Region    string `json:"region,omitempty"`
-	Zone      string `json:"zone,omitempty"`
+	Workload  string
+	Namespace string
+	App       string
+	Version   string
+	Principal string
+	Cluster   string
+	Region    string
+	Zone      string
 }
 
 // Service is the service that a connection was addressed to.
 type Service struct {
-	Hostname  string `json:"hostname,omitempty"`
-	Name      string `json:"name,omitempty"`
-	Namespace string `json:"namespace,omitempty"`
+	Hostname  string
+	Name      string
+	Namespace string
 }
 
 func describe(w *mesh.Workload) (peer Peer, pod string) {

@@ -30,9 +30,9 @@ type Record struct {
 // Saved is a Record as plain data, for another process to Resume.
 type Saved struct {
 	Facts
-	Start         time.Time `json:"start"`
-	RequestBytes  uint64    `json:"requestBytes"`
-	ResponseBytes uint64    `json:"responseBytes"`
+	Start         time.Time
+	RequestBytes  uint64
+	ResponseBytes uint64
 }
 
 // Open counts a new connection.

@@ -1,0 +1,220 @@
+package handover
+
+import (
+	"net/netip"
+	"syscall"
+	"time"
+)
+
+// Version names the messages of channel.go and the types of this file, whose gob
+// encoding is a parcel. It changes only when an older release would misread
+// what a newer one sends.
+//
+// gob matches fields by name. A field may be added if its zero value means what
+// older releases did. None may change its name, its type or its meaning, so no
+// type here refers to another package of the product.
+const Version = 1
+
+// NoSocket stands in for a descriptor that is absent.
+const NoSocket = -1
+
+// Parcel is what changes hands at once: a pod's listeners, one tunnel with its
+// streams, or a few connections that need no tunnel.
+type Parcel struct {
+	Pod   string // the UID
+	Netns Netns
+	Shard int
+
+	Listeners []Listener
+	DNS       []int
+	Link      *Link
+	Streams   []DetachedStream
+	Relays    []RelayedConn
+}
+
+// Netns identifies a network namespace by its file.
+type Netns struct{ Dev, Ino uint64 }
+
+// Role says what a listener is for.
+type Role uint8
+
+// The roles.
+const (
+	RoleOutbound Role = iota + 1
+	RolePlaintext
+	RoleHBONE
+	RoleSOCKS5
+)
+
+// Listener is a listening socket.
+type Listener struct {
+	Role        Role
+	FD          int
+	Transparent bool // applications are dialled from the client's address
+}
+
+// Link is a tunnel and its connections.
+type Link struct {
+	State  LinkState
+	Tunnel Tunnel
+	Conns  []Conn // one for each of Tunnel.Streams, and empty for a parked one
+}
+
+// DetachedStream has left its tunnel, and only has data left to deliver.
+type DetachedStream struct {
+	Stream Stream
+	Conn   Conn
+}
+
+// RelayedConn is a connection that needs no tunnel.
+type RelayedConn struct {
+	Relay Relay
+	Conn  Conn
+}
+
+// Relay joins the application's socket to the remote one.
+type Relay struct{ Local, Remote Socket }
+
+// LinkState is the proxy's linkState.
+type LinkState struct {
+	Peer                       Identity
+	Expires                    time.Time
+	Local, Remote              netip.AddrPort
+	Key                        PoolKey
+	Inner, Server, Transparent bool
+}
+
+// Identity is an identity.Peer.
+type Identity struct {
+	ID      string
+	Serials []uint64
+}
+
+// PoolKey is the proxy's poolKey.
+type PoolKey struct {
+	Source, Workload string
+	Address          netip.AddrPort
+	Identities       string // joined by newlines
+}
+
+// Tunnel is a tunnel.State.
+type Tunnel struct {
+	Session Session
+	TLS     TLS
+	Socket  Socket
+	Unread  []byte
+	Streams []Stream
+}
+
+// Session is a tunnel.Session.
+type Session struct {
+	Input                                           Input
+	LastStream, PeerStreams                         uint32
+	Resets                                          [16]uint32
+	SendWindow, RecvWindow, OurWindow, PeerWindow   int32
+	MaxFrameSize                                    int
+	SettingsSeen, SettingsAcked, Draining, GoneAway bool
+}
+
+// Input is a tunnel.Input.
+type Input struct {
+	Preface            int
+	Frame              []byte
+	Stream             uint32
+	Left, Padding      int
+	PadLength, End     bool
+	Block              []byte
+	BlockStream        uint32
+	BlockEnd, BlockBad bool
+}
+
+// TLS is a tlsrecord.State.
+type TLS struct {
+	Suite              uint16
+	Read, Write        Keys
+	Message            []byte
+	Client, UpdateOwed bool
+}
+
+// Keys are a tlsrecord.Keys.
+type Keys struct {
+	Secret []byte
+	Seq    uint64
+}
+
+// Socket is a tunnel.SocketState.
+type Socket struct {
+	FD     int
+	Ends   Ends
+	Queued []byte
+}
+
+// Ends are a tunnel.Ends.
+type Ends struct {
+	ReadEOF, FinQueued, FinSent bool
+	Broken                      syscall.Errno
+}
+
+// Stream is a tunnel.StreamState.
+type Stream struct {
+	Flow   Flow
+	Socket Socket
+}
+
+// Flow is a tunnel.Flow.
+type Flow struct {
+	Parked                         *Request
+	ID                             uint32
+	SendWindow, RecvWindow, Window int32
+	Phase                          uint8 // 0 is asked, 1 parked and 3 open
+}
+
+// Request is a CONNECT that nobody has acted on.
+type Request struct {
+	Authority string
+	Fields    []Field
+}
+
+// Field is a header.
+type Field struct{ Name, Value string }
+
+// Conn is what the proxy knows about a connection.
+type Conn struct {
+	Path   Path
+	Record *Record
+}
+
+// Path is the proxy's path.
+type Path struct {
+	Source, Destination, Actual netip.AddrPort
+	Identity, Host              string
+	Inbound                     bool
+	Protocol                    uint8 // 0 is TCP, 1 HBONE and 2 double HBONE
+}
+
+// Record is a telemetry.Saved.
+type Record struct {
+	Facts                       Facts
+	Start                       time.Time
+	RequestBytes, ResponseBytes uint64
+}
+
+// Facts are a telemetry.Facts.
+type Facts struct {
+	Labels                               Labels
+	SourceAddr, DestinationAddr          netip.AddrPort
+	Authority, SourcePod, DestinationPod string
+}
+
+// Labels identify a metric series.
+type Labels struct {
+	Inbound, MutualTLS  bool
+	Source, Destination Peer
+	Service             Service
+}
+
+// Peer is one end of a connection, as metrics describe it.
+type Peer struct{ Workload, Namespace, App, Version, Principal, Cluster, Region, Zone string }
+
+// Service is the service that a connection was addressed to.
+type Service struct{ Hostname, Name, Namespace string }

@@ -1,0 +1,89 @@
+package handover
+
+import (
+	"bytes"
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// Connections counts the connections in the parcel.
+func (p *Parcel) Connections() int {
+	n := len(p.Streams) + len(p.Relays)
+	if p.Link != nil {
+		n += len(p.Link.Conns)
+	}
+	return n
+}
+
+// descriptors returns the place of each descriptor, in the order that they are sent.
+func (p *Parcel) descriptors() (places []*int) {
+	for i := range p.Listeners {
+		places = append(places, &p.Listeners[i].FD)
+	}
+	for i := range p.DNS {
+		places = append(places, &p.DNS[i])
+	}
+	if p.Link != nil {
+		places = append(places, &p.Link.Tunnel.Socket.FD)
+		for i := range p.Link.Tunnel.Streams {
+			places = append(places, &p.Link.Tunnel.Streams[i].Socket.FD)
+		}
+	}
+	for i := range p.Streams {
+		places = append(places, &p.Streams[i].Stream.Socket.FD)
+	}
+	for i := range p.Relays {
+		places = append(places, &p.Relays[i].Relay.Local.FD, &p.Relays[i].Relay.Remote.FD)
+	}
+	return slices.DeleteFunc(places, func(fd *int) bool { return *fd == NoSocket })
+}
+
+// Encode returns the parcel's bytes, and the descriptors to send with them.
+func (p *Parcel) Encode() (data []byte, fds []int, err error) {
+	for _, fd := range p.descriptors() {
+		fds = append(fds, *fd)
+	}
+	var buf bytes.Buffer
+	err = gob.NewEncoder(&buf).Encode(p)
+	return buf.Bytes(), fds, err
+}
+
+// Decode returns a parcel that names the descriptors given, and no others.
+func Decode(data []byte, fds []int) (*Parcel, error) {
+	p := new(Parcel)
+	if err := gob.NewDecoder(bytes.NewReader(data)).Decode(p); err != nil {
+		return nil, fmt.Errorf("decoding a parcel: %w", err)
+	}
+	places := p.descriptors()
+	if len(places) != len(fds) {
+		return nil, fmt.Errorf("a parcel for %d descriptors came with %d", len(places), len(fds))
+	}
+	for i, place := range places {
+		*place = fds[i]
+	}
+	return p, p.check()
+}
+
+func (p *Parcel) check() error {
+	var faults []error
+	require := func(ok bool, what string) {
+		if !ok {
+			faults = append(faults, errors.New("the parcel has "+what))
+		}
+	}
+	require(p.Shard >= 0, "a negative shard")
+	require(!slices.Contains(p.DNS, NoSocket), "a DNS listener without a socket")
+	for _, l := range p.Listeners {
+		require(l.FD != NoSocket, "a listener without a socket")
+	}
+	if l := p.Link; l != nil {
+		require(len(l.Conns) == len(l.Tunnel.Streams), "streams and connections that do not pair up")
+		require(l.State.Server != l.Tunnel.TLS.Client, "a tunnel that is both client and server")
+	}
+	for _, r := range p.Relays {
+		require(r.Relay.Local.FD != NoSocket && r.Relay.Remote.FD != NoSocket, "a relay without a socket")
+	}
+	return errors.Join(faults...)
+}
