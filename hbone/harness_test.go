@@ -41,7 +41,7 @@ func (l *countingListener) Accept() (net.Conn, error) {
 	return conn, err
 }
 
-func listen(t *testing.T) *countingListener {
+func listen(t testing.TB) *countingListener {
 	t.Helper()
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	expect.NoError(t, err)
@@ -58,7 +58,7 @@ type testServer struct {
 
 func (s *testServer) addr() string { return s.Addr().String() }
 
-func serve(t *testing.T, server hbone.Server) *testServer {
+func serve(t testing.TB, server hbone.Server) *testServer {
 	t.Helper()
 	s := &testServer{countingListener: listen(t), errors: make(chan error, 16)}
 	if server.TLS == nil {
@@ -91,13 +91,13 @@ func accepting(handle func(*hbone.Stream)) func(*hbone.Request) {
 
 func echo(s *hbone.Stream) { _, _ = io.Copy(s, s) }
 
-func dialer(t *testing.T, options hbone.Options) *hbone.Dialer {
+func dialer(t testing.TB, options hbone.Options) *hbone.Dialer {
 	d := &hbone.Dialer{TLS: ca.Config(clientID), Options: options}
 	t.Cleanup(func() { expect.NoError(t, d.Close()) })
 	return d
 }
 
-func dial(t *testing.T, d *hbone.Dialer, server, target string) *hbone.Stream {
+func dial(t testing.TB, d *hbone.Dialer, server, target string) *hbone.Stream {
 	t.Helper()
 	s, err := d.Dial(t.Context(), server, target, nil)
 	expect.NoError(t, err)
