@@ -66,7 +66,8 @@ func (d *Dialer) start() {
 
 // Close resets all streams and closes all tunnels.
 func (d *Dialer) Close() error {
-	if d.once.Do(func() { d.err = net.ErrClosed }); d.err != nil {
+	d.once.Do(func() { d.err = net.ErrClosed })
+	if d.err != nil {
 		return nil
 	}
 	return d.close()
@@ -83,7 +84,8 @@ func (d *Dialer) Dial(ctx context.Context, server, authority string, header http
 }
 
 func (d *Dialer) dial(ctx context.Context, server, authority string, header http.Header) (*Stream, error) {
-	if d.once.Do(d.start); d.err != nil {
+	d.once.Do(d.start)
+	if d.err != nil {
 		return nil, d.err
 	}
 	if _, _, err := net.SplitHostPort(authority); err != nil || !httpguts.ValidHostHeader(authority) {

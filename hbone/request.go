@@ -52,7 +52,8 @@ func (r *Request) Accept(header http.Header) (*Stream, error) {
 	var s *Stream
 	err = r.answer(func() (err error) {
 		var fd int
-		if err = context.Cause(r.ctx); err == nil {
+		err = context.Cause(r.ctx)
+		if err == nil {
 			s, fd, err = r.owner.engine.newStream(r.inner, r.owner.under, r.Header)
 		}
 		if err != nil {

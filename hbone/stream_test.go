@@ -91,7 +91,8 @@ func TestStalledStreamsHoldBackNoNeighbourAndBufferLittle(t *testing.T) {
 		accepting(func(s *hbone.Stream) {
 			for source := noise(7, size); ; {
 				n, err := io.CopyN(s, source, 32<<10)
-				if written.Add(n); err != nil {
+				written.Add(n)
+				if err != nil {
 					return
 				}
 			}

@@ -29,7 +29,8 @@ func startZtunnel(t *testing.T, socket string) (kill func()) {
 		_ = cmd.Wait()
 	})
 	t.Cleanup(func() {
-		if kill(); t.Failed() {
+		kill()
+		if t.Failed() {
 			t.Log(log.String())
 		}
 	})

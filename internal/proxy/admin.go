@@ -24,7 +24,8 @@ func (p *Proxy) serveAdmin(ctx context.Context, quit func()) error {
 	}
 	listeners := admin.Listeners{Metrics: listen("", p.config.MetricsPort), Health: listen("", p.config.HealthPort)}
 	for _, host := range []string{"127.0.0.1", "::1"} {
-		if l := listen(host, p.config.AdminPort); l != nil {
+		l := listen(host, p.config.AdminPort)
+		if l != nil {
 			listeners.Admin = append(listeners.Admin, l)
 		}
 	}

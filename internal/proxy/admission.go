@@ -23,11 +23,11 @@ const (
 )
 
 const (
-	// fairShare is how many times what is still free a pod may hold of the
-	// descriptors, or a peer of a pod's connections. One alone can take eight
-	// ninths, and however many are greedy, some is left for a newcomer.
+	// A pod may hold fairShare times as many descriptors as are still free, and a
+	// peer likewise of a pod's connections. So one alone can take eight ninths,
+	// and however many are greedy, some are left for a newcomer.
 	fairShare = 8
-	// reservedDescriptors are for the control plane and the HTTP ports, at most.
+	// reservedDescriptors is the most that is set aside for the control plane and the HTTP ports.
 	reservedDescriptors = 256
 	// descriptorsPerPod covers a pod's namespace and listeners.
 	descriptorsPerPod = 8
@@ -46,7 +46,8 @@ func (d *descriptors) init(configured int) error {
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
 		return fmt.Errorf("reading the descriptor limit: %w", err)
 	}
-	if d.limit = int64(min(limit.Cur, math.MaxInt32)); configured > 0 {
+	d.limit = int64(min(limit.Cur, math.MaxInt32))
+	if configured > 0 {
 		d.limit = min(d.limit, int64(configured))
 	}
 	d.limit -= min(reservedDescriptors, d.limit/4)
@@ -107,7 +108,8 @@ func (q *quota) change(t ticket, sign int) {
 	if q.byPeer == nil {
 		q.byPeer = map[netip.Addr]int{}
 	}
-	if q.byPeer[t.peer] += sign; q.byPeer[t.peer] == 0 {
+	q.byPeer[t.peer] += sign
+	if q.byPeer[t.peer] == 0 {
 		delete(q.byPeer, t.peer)
 	}
 }
@@ -116,7 +118,8 @@ func (q *quota) change(t ticket, sign int) {
 func (pod *pod) admit(t ticket) bool {
 	p := pod.proxy
 	free := int(p.descriptors.limit - p.descriptors.held.Load())
-	if reached := pod.open.take(t, p.config.Limits.Connections, free); reached != "" {
+	reached := pod.open.take(t, p.config.Limits.Connections, free)
+	if reached != "" {
 		p.metrics.reached(pod, reached)
 		return false
 	}
@@ -124,7 +127,14 @@ func (pod *pod) admit(t ticket) bool {
 	return true
 }
 
-// keep counts what the pod gets without asking.
+// markBusy keeps a drain or a handover from taking the pod for empty until done
+// is called. It is for work that holds no connection of its own.
+func (pod *pod) markBusy() (done func()) {
+	pod.open.add(ticket{}, 1)
+	return func() { pod.open.add(ticket{}, -1) }
+}
+
+// keep counts a connection that exists already, and so cannot be refused.
 func (pod *pod) keep(t ticket) {
 	pod.open.add(t, 1)
 	pod.proxy.descriptors.held.Add(int64(t.descriptors))

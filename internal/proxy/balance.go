@@ -68,12 +68,11 @@ func (l *link) movable() bool {
 func (l *link) moveTo(w *tunnel.Worker) {
 	from, pod := l.shard, l.shard.pod
 	to := pod.shards[slices.IndexFunc(pod.shards, func(sh *shard) bool { return sh.Worker == w })]
-	// A drain or a handover must not take the pod for empty meanwhile.
-	pod.keep(ticket{})
+	done := pod.markBusy()
 	p := l.export()
 	arrive := func(sh *shard) {
 		sh.adopt(p)
-		pod.release(ticket{})
+		done()
 	}
 	if !to.Post(func() { arrive(to) }) {
 		arrive(from)
@@ -92,11 +91,10 @@ type clientEnds struct {
 func (c *clientEnds) set(local netip.AddrPort, w *tunnel.Worker) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.workers == nil {
-		c.workers = map[netip.AddrPort]*tunnel.Worker{}
-	}
-	if c.workers[local] = w; w == nil {
+	if w == nil {
 		delete(c.workers, local)
+	} else {
+		c.workers[local] = w
 	}
 }
 

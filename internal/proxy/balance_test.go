@@ -67,7 +67,8 @@ func TestTunnelsThatMoveBetweenWorkersLoseNothing(t *testing.T) {
 		expect.Soon(t, "many moves", func() error {
 			conn, err := n.tunnelled(d)
 			expect.NoError(t, err)
-			if conn.Close(); p.metric(moves) < 100 {
+			conn.Close()
+			if p.metric(moves) < 100 {
 				return errors.New("too few")
 			}
 			return nil

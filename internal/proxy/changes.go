@@ -27,7 +27,7 @@ type changes struct {
 }
 
 func newChanges() *changes {
-	return &changes{wake: pace.NewSignal(), signal: make(chan struct{})}
+	return &changes{wake: pace.NewSignal(), signal: make(chan struct{}), removed: map[string]bool{}}
 }
 
 // next returns a channel that the next change closes.
@@ -43,9 +43,6 @@ func (c *changes) publish(change mesh.Change) {
 	c.policies = c.policies || len(change.Policies) > 0
 	for _, w := range change.Workloads {
 		if w.New == nil {
-			if c.removed == nil {
-				c.removed = map[string]bool{}
-			}
 			c.removed[w.Old.UID()] = true
 		}
 	}
@@ -58,14 +55,14 @@ func (c *changes) take() (policies bool, removed map[string]bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	policies, removed = c.policies, c.removed
-	c.policies, c.removed = false, nil
+	c.policies, c.removed = false, map[string]bool{}
 	return policies, removed
 }
 
 // podView is what followChanges last saw of a pod.
 type podView struct {
 	workload *mesh.Workload
-	// incomplete is since when a policy has been missing, until the grace is over.
+	// incomplete is when a policy went missing. It is zero again once policyGrace is over.
 	incomplete time.Time
 }
 
@@ -91,7 +88,8 @@ func (p *Proxy) followChanges(ctx context.Context) error {
 		views, again = make(map[*pod]podView, len(previous)), nil
 		for _, pod := range p.allPods() {
 			view := pod.follow(snapshot, previous[pod], policies)
-			if views[pod] = view; !view.incomplete.IsZero() {
+			views[pod] = view
+			if !view.incomplete.IsZero() {
 				again = time.After(policyGrace / 10)
 			}
 			if revoked || len(removed) > 0 {
@@ -115,7 +113,8 @@ func (pod *pod) follow(snapshot *mesh.Snapshot, view podView, policiesChanged bo
 	if w == view.workload && !policiesChanged && !overdue {
 		return view
 	}
-	if view.workload = w; overdue || pod.complete(snapshot) {
+	view.workload = w
+	if overdue || pod.complete(snapshot) {
 		view.incomplete = time.Time{}
 	} else if view.incomplete.IsZero() {
 		view.incomplete = time.Now()
@@ -131,14 +130,16 @@ func (pod *pod) follow(snapshot *mesh.Snapshot, view podView, policiesChanged bo
 }
 
 // recheck closes an inbound connection that policy no longer allows.
-func (c *conn) recheck(strict bool) {
+func (c *conn) recheck(graceOver bool) {
 	pod := c.shard.pod
 	snapshot := pod.proxy.store.Snapshot()
 	w := pod.workload(snapshot)
 	if !c.Inbound || !c.Actual.IsValid() || c.over || w == nil {
 		return
 	}
-	if verdict := c.authorize(snapshot, w); !verdict.Allowed && (strict || verdict.Reason != mesh.PolicyMissing) {
+	verdict := c.authorize(snapshot, w)
+	excused := verdict.Reason == mesh.PolicyMissing && !graceOver
+	if !verdict.Allowed && !excused {
 		c.carrier.Abort(fmt.Errorf("connection closed due to policy change: %w", verdict.Err()))
 	}
 }

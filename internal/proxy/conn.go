@@ -53,7 +53,7 @@ func (sh *shard) newConn(p path, t ticket) *conn {
 	return c
 }
 
-// forget leaves c.next alone, for a walk that is standing on c.
+// forget takes c out of its shard. c.next stays, so that a loop over conns can go on from c.
 func (c *conn) forget() {
 	c.over = true
 	if c.next != nil {
@@ -74,7 +74,8 @@ func (c *conn) relay(local, remote int) {
 	c.ticket.descriptors = 2
 	pod.keep(c.ticket)
 	pod.release(held)
-	if r := c.shard.NewRelay(local, remote, &pod.account, c); r != nil {
+	r := c.shard.NewRelay(local, remote, &pod.account, c)
+	if r != nil {
 		c.carrier = r
 	}
 }
@@ -96,7 +97,9 @@ func (c *conn) Carried(fromApplication, toApplication int) {
 // Closed implements tunnel.Observer.
 func (c *conn) Closed(err error) {
 	// A reset is the applications' own business, and no failure of the mesh.
-	if _, cut := errors.AsType[*tunnel.ClosedError](err); !cut && (errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)) {
+	_, tunnelLost := errors.AsType[*tunnel.ClosedError](err)
+	reset := errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
+	if reset && !tunnelLost {
 		err = nil
 	}
 	c.end(err)

@@ -68,11 +68,11 @@ func (d *dial) connect(from netip.AddrPort) (err error) {
 	if from.Addr().IsValid() {
 		// Without a port, connect picks one that is free for this destination,
 		// instead of bind picking one that is free for all.
-		option := [2]int{unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT}
+		level, option := unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT
 		if from.Port() != 0 {
-			option = [2]int{unix.SOL_SOCKET, unix.SO_REUSEADDR}
+			level, option = unix.SOL_SOCKET, unix.SO_REUSEADDR
 		}
-		if err := errors.Join(sock.SetTransparent(d.fd, domain), sock.SetOption(d.fd, option[0], option[1], 1), sock.Bind(d.fd, from)); err != nil {
+		if err := errors.Join(sock.SetTransparent(d.fd, domain), sock.SetOption(d.fd, level, option, 1), sock.Bind(d.fd, from)); err != nil {
 			return err
 		}
 	}
@@ -111,10 +111,10 @@ func (d *dial) finish(err error) {
 
 // cancel gives up a connect that is under way, without calling done.
 func (d *dial) cancel() {
-	if fd := d.fd; d.done != nil {
-		if d.release(); fd != noSocket {
-			unix.Close(fd)
-		}
+	fd, underWay := d.fd, d.done != nil
+	d.release()
+	if underWay && fd != noSocket {
+		unix.Close(fd)
 	}
 }
 

@@ -14,7 +14,7 @@ const queryDrain = 5 * time.Second
 
 // podDNS is a pod's part in the DNS proxy. The pod's mutex guards it.
 type podDNS struct {
-	sockets  []int // the attachment's, which closes them
+	sockets  []int // owned by attached
 	attached *dns.Attachment
 	draining []*dns.Attachment
 }
@@ -25,7 +25,8 @@ func (p *Proxy) setUpDNS() error {
 	if c.Dedicated {
 		resolver.Mark = c.Sockets.Mark
 	}
-	if p.resolver = dns.NewResolver(resolver); !c.DNS.Enabled {
+	p.resolver = dns.NewResolver(resolver)
+	if !c.DNS.Enabled {
 		return nil
 	}
 	options := dns.Options{
@@ -39,7 +40,8 @@ func (p *Proxy) setUpDNS() error {
 	if err != nil {
 		options.Log.Warn("queries sent straight to the proxy's DNS port cannot be forwarded", "error", err)
 	}
-	if options.Fallback = conf.Servers; c.Dedicated {
+	options.Fallback = conf.Servers
+	if c.Dedicated {
 		options.Search = conf.Search
 	}
 	p.dns, err = dns.NewServer(options)
@@ -47,8 +49,7 @@ func (p *Proxy) setUpDNS() error {
 }
 
 func (pod *pod) lacksDNS() bool {
-	p := pod.proxy
-	return p.dns != nil && pod.dns.attached == nil && (pod.UID != ownUID || p.config.Dedicated) && pod.ctx.Err() == nil
+	return pod.proxy.dns != nil && pod.captured() && pod.dns.attached == nil && pod.ctx.Err() == nil
 }
 
 func (pod *pod) listenDNS() error {
@@ -68,10 +69,11 @@ func (pod *pod) listenDNS() error {
 // attachDNS takes over the sockets.
 func (pod *pod) attachDNS(sockets []int) (err error) {
 	p := pod.proxy
-	if pod.dns.attached, err = p.dns.Attach(dns.Pod{
+	pod.dns.attached, err = p.dns.Attach(dns.Pod{
 		Namespace: pod.Namespace, Name: pod.Name, NS: pod.ns, Mark: p.config.Sockets.Mark, Sockets: sockets,
 		Workload: func() *mesh.Workload { return pod.workload(p.store.Snapshot()) },
-	}); err == nil {
+	})
+	if err == nil {
 		pod.dns.sockets = sockets
 	}
 	return err
@@ -81,9 +83,9 @@ func (pod *pod) attachDNS(sockets []int) (err error) {
 func (pod *pod) closeDNS() {
 	if a := pod.dns.attached; a != nil {
 		pod.dns = podDNS{draining: append(pod.dns.draining, a)}
-		pod.keep(ticket{})
+		done := pod.markBusy()
 		pod.proxy.offloaded.Go(func() {
-			defer pod.release(ticket{})
+			defer done()
 			ctx, cancel := context.WithTimeout(pod.ctx, queryDrain)
 			defer cancel()
 			a.Drain(ctx)

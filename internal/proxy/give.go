@@ -113,7 +113,8 @@ func (g *giving) giveShard(ctx context.Context, sh *shard) error {
 	}
 	for {
 		var p *handover.Parcel
-		if sh.Call(func() { p = sh.packLoose() }); p == nil {
+		sh.Call(func() { p = sh.packLoose() })
+		if p == nil {
 			return nil
 		}
 		if err := g.send(sh, p); err != nil {
@@ -148,7 +149,8 @@ func (l *link) pack(ctx context.Context) (p *handover.Parcel) {
 	sh, t := l.shard, l.tunnel
 	settled := poll(ctx, time.Millisecond, func() (settled bool) {
 		sh.Call(func() {
-			if t.Park(); t.Movable() {
+			t.Park()
+			if t.Movable() {
 				p = l.export()
 			}
 			settled = t.Ending()

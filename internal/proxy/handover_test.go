@@ -164,7 +164,8 @@ func killAtStep(t *testing.T, killOld bool, at int) {
 		if step == "offer" {
 			p, err := handover.Decode(m.payload, m.fds)
 			expect.NoError(t, err)
-			if offered = "listeners"; p.Link != nil {
+			offered = "listeners"
+			if p.Link != nil {
 				offered = "tunnel"
 			} else if len(p.Relays) > 0 {
 				offered = "relay"

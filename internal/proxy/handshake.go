@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
+	"time"
 
 	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
@@ -61,9 +63,7 @@ func (pod *pod) handshake(ctx context.Context, fd int, state *linkState) (int, *
 		}
 		return noSocket, nil, &handshakeError{err}
 	}
-	if state.Expires = peer.PeerCertificates[0].NotAfter; own.TLS.Leaf.NotAfter.Before(state.Expires) {
-		state.Expires = own.TLS.Leaf.NotAfter
-	}
+	state.Expires = slices.MinFunc([]time.Time{own.TLS.Leaf.NotAfter, peer.PeerCertificates[0].NotAfter}, time.Time.Compare)
 	fd, err = rawfd.Dup(file)
 	return fd, records, err
 }
@@ -72,13 +72,14 @@ func (pod *pod) handshake(ctx context.Context, fd int, state *linkState) (int, *
 // the one in the pod's record.
 func (pod *pod) certificate(ctx context.Context, id string) (*identity.Certificate, error) {
 	if id == "" {
-		if err := pod.await(ctx, "the record", func(s *mesh.Snapshot) bool {
+		err := pod.await(ctx, "the record", func(s *mesh.Snapshot) bool {
 			w := pod.workload(s)
 			if w != nil {
 				id = w.Identity
 			}
 			return w != nil
-		}); err != nil {
+		})
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -27,7 +27,7 @@ type inbound struct {
 	transparent bool
 	target      mesh.Target
 	dial        dial
-	// giveUp ends a wait for configuration, which no limit counts once the client has gone.
+	// giveUp ends a wait for configuration. No limit would bound the waits of clients that have gone.
 	giveUp func()
 }
 
@@ -44,7 +44,7 @@ func (sh *shard) startPlaintext(fd int, client netip.AddrPort, transparent bool,
 // Connect implements tunnel.Owner.
 func (l *link) Connect(s *tunnel.Stream, r tunnel.Request) {
 	sh, t := l.shard, ticket{peer: l.Remote.Addr(), descriptors: 1}
-	l.retireIfDue()
+	l.drainIfExpired()
 	if !sh.pod.admit(t) {
 		s.Refuse(http.StatusServiceUnavailable)
 		return
@@ -66,7 +66,7 @@ func (l *link) Connect(s *tunnel.Stream, r tunnel.Request) {
 	in.decide(nil)
 }
 
-// decide authorizes and dials, unless the wait before it has failed.
+// decide authorizes and dials. err is that of a wait for configuration.
 func (in *inbound) decide(err error) {
 	if err != nil || in.over {
 		in.Abort(err)
@@ -178,7 +178,8 @@ func (in *inbound) refuse(status int, err error) {
 	if in.over {
 		return
 	}
-	if in.dial.cancel(); in.giveUp != nil {
+	in.dial.cancel()
+	if in.giveUp != nil {
 		in.giveUp()
 	}
 	if in.stream != nil {

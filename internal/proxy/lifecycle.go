@@ -40,11 +40,13 @@ func (p *Proxy) serve(ctx context.Context) error {
 	}
 	predecessor := p.findPredecessor()
 	for {
-		if err := p.serveNode(ctx, predecessor); err != nil || ctx.Err() != nil {
+		err := p.serveNode(ctx, predecessor)
+		if err != nil || ctx.Err() != nil {
 			return err
 		}
 		// Our successor has exited. Unless it had one of its own, the node needs us again.
-		if other := p.findPredecessor(); other != nil {
+		other := p.findPredecessor()
+		if other != nil {
 			other.Close()
 			<-ctx.Done()
 			return nil
@@ -93,7 +95,8 @@ func (p *Proxy) serveNode(ctx context.Context, predecessor *handover.Predecessor
 	defer leaveAgent()
 
 	for tries := 1; predecessor != nil; tries++ {
-		if p.takeOver(ctx, predecessor, agent) || tries == handoverTries || ctx.Err() != nil {
+		finished := p.takeOver(ctx, predecessor, agent)
+		if finished || tries == handoverTries || ctx.Err() != nil {
 			defer predecessor.Close()
 			break
 		}

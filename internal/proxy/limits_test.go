@@ -131,7 +131,8 @@ func TestGreedyPodsAlwaysLeaveDescriptorsForANewcomer(t *testing.T) {
 			t.Errorf("connection %d: %q, want %q", i, got, want)
 		}
 	}
-	if q.add(peer, -1); len(q.byPeer) != 0 || q.descriptors != 0 {
+	q.add(peer, -1)
+	if len(q.byPeer) != 0 || q.descriptors != 0 {
 		t.Errorf("an empty quota still holds %v and %d descriptors", q.byPeer, q.descriptors)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/sock"
+	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
@@ -59,8 +60,8 @@ type link struct {
 	linkState
 	shard  *shard
 	tunnel *tunnel.Tunnel
-	// proven says that it has carried a connection, so that if it is found
-	// dead, a new tunnel to the same peer is worth a try.
+	// proven is set once the tunnel has carried a connection. If it then turns
+	// out to be dead, a new tunnel to the same peer is worth a try.
 	proven bool
 }
 
@@ -74,9 +75,6 @@ func (sh *shard) tunnelConfig(s *linkState) *tunnel.Config {
 }
 
 func (sh *shard) addLink(l *link) {
-	if sh.links == nil {
-		sh.links = map[*link]struct{}{}
-	}
 	sh.links[l] = struct{}{}
 	sh.pod.keep(l.ticket())
 	if !l.Server {
@@ -101,9 +99,9 @@ func (l *link) TunnelClosed(_ *tunnel.Tunnel, err error) {
 	}
 }
 
-// retireIfDue keeps a tunnel from taking new connections for ever on the
-// strength of a certificate that has expired. Open ones go on.
-func (l *link) retireIfDue() {
+// drainIfExpired stops new connections on a tunnel once one of its certificates
+// has expired. Open ones go on.
+func (l *link) drainIfExpired() {
 	if time.Now().After(l.Expires) {
 		l.tunnel.Drain()
 	}
@@ -126,7 +124,8 @@ func (sh *shard) dialLink(key poolKey, done func(*tunnel.Tunnel, error)) {
 
 func (sh *shard) acceptLink(fd int, client netip.AddrPort, transparent bool, t ticket) {
 	pod, p := sh.pod, sh.pod.proxy
-	if pod.handshakes.take(t, p.config.Limits.Handshakes, int(p.descriptors.limit)) != "" {
+	reached := pod.handshakes.take(t, p.config.Limits.Handshakes, int(p.descriptors.limit))
+	if reached != "" {
 		p.metrics.reached(pod, limitHandshakes)
 		unix.Close(fd)
 		pod.release(t)
@@ -153,21 +152,31 @@ func (sh *shard) secureLink(fd int, state linkState, done func(*tunnel.Tunnel, e
 		l := &link{linkState: state, shard: sh}
 		fd, records, err := sh.pod.handshake(ctx, fd, &l.linkState)
 		return func() {
-			if err == nil && (sh.stopped || sh.pod.proxy.certs.Revoked(l.Peer)) {
-				unix.Close(fd)
-				if err = identity.ErrRevoked; sh.stopped {
-					err = errPodStopped
-				}
-			}
 			if err == nil {
-				l.tunnel, err = sh.NewTunnel(fd, records, sh.tunnelConfig(&state), l)
+				err = l.start(fd, records)
 			}
-			if err == nil {
-				sh.addLink(l)
-			}
-			if done(l.tunnel, err); err == nil && sh.draining {
+			done(l.tunnel, err)
+			if err == nil && sh.draining {
 				l.tunnel.Drain()
 			}
 		}
 	})
+}
+
+// start takes over fd, whose handshake is over.
+func (l *link) start(fd int, records *tlsrecord.Conn) (err error) {
+	sh := l.shard
+	switch {
+	case sh.stopped:
+		unix.Close(fd)
+		return errPodStopped
+	case sh.pod.proxy.certs.Revoked(l.Peer):
+		unix.Close(fd)
+		return identity.ErrRevoked
+	}
+	if l.tunnel, err = sh.NewTunnel(fd, records, sh.tunnelConfig(&l.linkState), l); err != nil {
+		return err
+	}
+	sh.addLink(l)
+	return nil
 }

@@ -39,7 +39,7 @@ type listener struct {
 func (pod *pod) roles() []handover.Role {
 	config := pod.proxy.config
 	switch {
-	case pod.UID == ownUID && !config.Dedicated:
+	case !pod.captured():
 		return []handover.Role{handover.RoleHBONE}
 	case !config.Proxy:
 		return nil
@@ -146,7 +146,8 @@ func (pod *pod) closeListenersLocked() {
 
 func (l *listener) close() {
 	// The last close resets the connections that are waiting to be accepted.
-	for n := 0; n < backlog && l.home.pod.ctx.Err() == nil && l.acceptOne(); n++ {
+	for n, more := 0, true; more && n < backlog && l.home.pod.ctx.Err() == nil; n++ {
+		more = l.acceptOne()
 	}
 	l.closed = true
 	l.home.Stop(&l.retry)

@@ -62,7 +62,7 @@ func (sh *shard) startOutbound(fd int, client, destination netip.AddrPort, t tic
 	o.decide(nil)
 }
 
-// decide chooses a next hop, unless the wait before it has failed.
+// decide chooses a next hop. err is that of a wait for configuration.
 func (o *outbound) decide(err error) {
 	if err != nil || o.over {
 		o.Abort(err)
@@ -149,7 +149,7 @@ func (o *outbound) request(t *tunnel.Tunnel, err error) {
 		fields = append(fields, tunnel.Field{Name: telemetry.NetworkHeader, Value: o.source.Network})
 	}
 	o.stream = t.Open(tunnel.Request{Authority: o.route.Authority, Fields: fields}, o.answered)
-	o.link.retireIfDue()
+	o.link.drainIfExpired()
 	o.timer.Fire = o.timedOut
 	sh.Start(&o.timer, sh.pod.proxy.config.Limits.ConnectTimeout+answerGrace)
 }
@@ -166,8 +166,9 @@ func (o *outbound) answered(s *tunnel.Stream, r tunnel.Response, err error) {
 	o.stream = nil
 	o.shard.Stop(&o.timer)
 	_, closed := errors.AsType[*tunnel.ClosedError](err)
+	wasStale := errors.Is(err, tunnel.ErrRefused) || closed && o.link.proven
 	switch {
-	case o.stale < maxStale && !o.shard.stopped && (errors.Is(err, tunnel.ErrRefused) || closed && o.link.proven):
+	case wasStale && o.stale < maxStale && !o.shard.stopped:
 		o.stale++
 		o.connect()
 	case err != nil:

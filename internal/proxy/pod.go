@@ -46,7 +46,7 @@ func (p *Proxy) newPod(w ztunnelapi.Workload, ns *netns.NS) *pod {
 	pod.server = tunnel.Config{Limits: p.serverLimits(), Account: &pod.account}
 	home := int(p.nextWorker.Add(1) % uint32(len(p.workers)))
 	for i := range p.workers {
-		sh := &shard{pod: pod, index: i, Worker: p.workers[(home+i)%len(p.workers)]}
+		sh := &shard{pod: pod, index: i, Worker: p.workers[(home+i)%len(p.workers)], links: map[*link]struct{}{}}
 		sh.pool.Dial = sh.dialLink
 		pod.shards = append(pod.shards, sh)
 	}
@@ -55,6 +55,9 @@ func (p *Proxy) newPod(w ztunnelapi.Workload, ns *netns.NS) *pod {
 }
 
 func (pod *pod) String() string { return pod.Namespace + "/" + pod.Name }
+
+// captured is false for a node proxy's own pod, which only takes tunnels.
+func (pod *pod) captured() bool { return pod.UID != ownUID || pod.proxy.config.Dedicated }
 
 // workload returns the pod's record, or nil if it has not arrived.
 func (pod *pod) workload(s *mesh.Snapshot) *mesh.Workload {
@@ -75,7 +78,8 @@ func (pod *pod) holdCertificate(identity string) {
 	if pod.releaseCert != nil {
 		defer pod.releaseCert()
 	}
-	if pod.identity, pod.releaseCert = identity, nil; identity != "" {
+	pod.identity, pod.releaseCert = identity, nil
+	if identity != "" {
 		pod.releaseCert = pod.proxy.certs.Hold(identity)
 	}
 }

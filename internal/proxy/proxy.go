@@ -1,9 +1,11 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -58,6 +60,7 @@ func New(config *env.Config, logs *telemetry.Logs) (*Proxy, error) {
 	p := &Proxy{
 		config: config, logs: logs, log: logs.Logger("proxy"), registry: prometheus.NewRegistry(),
 		store: mesh.NewStore(), changes: newChanges(), pods: map[string]*pod{},
+		clients: clientEnds{workers: map[netip.AddrPort]*tunnel.Worker{}},
 	}
 	p.waitFor("xds")
 	if err := p.serverLimits().Check(); err != nil {
@@ -112,7 +115,7 @@ func (p *Proxy) Run(ctx context.Context) error {
 		if err != nil {
 			stop()
 			for _, w := range p.workers {
-				_ = w.Run(lasting) // which only closes its descriptors now
+				_ = w.Run(lasting) // lasting has ended, so this only closes its descriptors
 			}
 			return err
 		}
@@ -139,10 +142,7 @@ func (p *Proxy) Run(ctx context.Context) error {
 	p.retain(func(*pod) bool { return false })
 	p.offloaded.Wait()
 	stop()
-	if partErr := parts.Wait(); err == nil {
-		err = partErr
-	}
-	return err
+	return cmp.Or(err, parts.Wait())
 }
 
 // HasCertificate reports whether the proxy holds a valid certificate for any identity.

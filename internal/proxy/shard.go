@@ -24,7 +24,7 @@ type shard struct {
 	// draining is set while the pod has no listeners.
 	draining bool
 
-	described *mesh.Workload // whom baggage describes
+	described *mesh.Workload // the record that baggage was made from
 	baggage   string
 }
 
@@ -68,8 +68,8 @@ func (sh *shard) offload(work func(context.Context) func()) {
 	sh.pod.proxy.offloaded.Go(func() { sh.Call(work(sh.pod.ctx)) })
 }
 
-// await calls then once the mesh has what the pod lacks, or with an error that
-// names it after too long. giveUp ends the wait early, with an error.
+// await calls then on the loop once has is true. After WorkloadWait or giveUp,
+// then gets an error instead. what names the missing thing for that error.
 func (sh *shard) await(what string, has func(*mesh.Snapshot) bool, then func(error)) (giveUp func()) {
 	ctx, cancel := context.WithCancel(sh.pod.ctx)
 	sh.offload(func(context.Context) func() {

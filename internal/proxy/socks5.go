@@ -81,7 +81,8 @@ func readSOCKS5(client io.ReadWriter, resolve func(string) (netip.Addr, error)) 
 	case typeIPv6:
 		ip = netip.AddrFrom16([16]byte(read(16)))
 	case typeName:
-		if host := string(read(int(read(1)[0]))); err == nil {
+		host := string(read(int(read(1)[0])))
+		if err == nil {
 			ip, err = resolve(host)
 		}
 	default:

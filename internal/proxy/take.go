@@ -15,7 +15,8 @@ import (
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
-// expect keeps the proxy from opening listeners of its own in these pods.
+// expect notes the pods whose listeners a predecessor will send, so that the
+// proxy opens none of its own there.
 func (p *Proxy) expect(pods map[string]handover.Pod) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -112,7 +113,8 @@ func (sh *shard) adopt(p *handover.Parcel) {
 		}
 		pod.keep(t)
 		c := sh.newConn(unpackPath(state.Path), t)
-		if c.carrier = carrier; state.Record != nil {
+		c.carrier = carrier
+		if state.Record != nil {
 			c.record = pod.proxy.traffic.Resume(new(unpackRecord(state.Record)))
 		}
 		conns = append(conns, c)
@@ -147,7 +149,8 @@ func (sh *shard) adoptLink(p *handover.Link, resume func(int, *tunnel.Stream) tu
 	if l.tunnel.Usable() {
 		sh.pool.Add(l.Key, l.tunnel)
 	}
-	l.recheck(!l.Server && !l.Inner && proxy.store.Snapshot().Workload(l.Key.Workload) == nil)
+	pooled := !l.Server && !l.Inner
+	l.recheck(pooled && proxy.store.Snapshot().Workload(l.Key.Workload) == nil)
 	if !sh.stopped {
 		l.tunnel.Unpark()
 	}

@@ -65,8 +65,10 @@ func New() (*Loop, error) {
 		return nil, fmt.Errorf("creating an epoll instance: %w", err)
 	}
 	l := &Loop{epoll: epoll, epoch: time.Now()}
-	if l.wake, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err == nil {
-		if err = l.watch(l.wake, unix.EPOLLIN, mailbox{l}); err == nil {
+	l.wake, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err == nil {
+		err = l.watch(l.wake, unix.EPOLLIN, mailbox{l})
+		if err == nil {
 			return l, nil
 		}
 		unix.Close(l.wake)

@@ -65,7 +65,8 @@ func TestAnUnwatchedDescriptorGetsNoEventFromTheSameRound(t *testing.T) {
 		}
 	})
 	<-calls
-	if l.Call(func() {}); len(calls) > 0 {
+	l.Call(func() {})
+	if len(calls) > 0 {
 		t.Error("the second descriptor was reported too")
 	}
 }
@@ -77,7 +78,8 @@ func TestWhatIsPostedRunsOrIsRefused(t *testing.T) {
 	for l.Post(func() { ran++ }) {
 		accepted++
 	}
-	if stop(); ran != accepted {
+	stop()
+	if ran != accepted {
 		t.Errorf("%d of %d functions ran", ran, accepted)
 	}
 }

@@ -14,7 +14,8 @@ func (l *Loop) Post(f func()) bool {
 	if l.stopped {
 		return false
 	}
-	if l.posted = append(l.posted, f); len(l.posted) == 1 {
+	l.posted = append(l.posted, f)
+	if len(l.posted) == 1 {
 		var one [8]byte
 		binary.NativeEndian.PutUint64(one[:], 1)
 		_, _ = unix.Write(l.wake, one[:]) // fails only after 2^64 writes

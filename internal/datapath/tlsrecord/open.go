@@ -63,7 +63,8 @@ func (c *Conn) Open(buf []byte) (data []byte, size int, err error) {
 	if len(plain) > MaxPlaintext+1 {
 		return nil, 0, &Fault{alertRecordOverflow, "record holds too much plaintext"}
 	}
-	if plain = bytes.TrimRight(plain, "\x00"); len(plain) == 0 {
+	plain = bytes.TrimRight(plain, "\x00")
+	if len(plain) == 0 {
 		return nil, 0, &Fault{alertUnexpectedMessage, "record has no content type"}
 	}
 	data, err = c.content(plain[len(plain)-1], plain[:len(plain)-1])
@@ -78,7 +79,8 @@ func (c *Conn) content(contentType byte, content []byte) ([]byte, error) {
 		c.idleRecords = 0
 		return content, nil
 	}
-	if c.idleRecords++; c.idleRecords > maxIdleRecords {
+	c.idleRecords++
+	if c.idleRecords > maxIdleRecords {
 		return nil, &Fault{alertUnexpectedMessage, "too many records without data"}
 	}
 	switch contentType {
@@ -122,7 +124,8 @@ func (c *Conn) handshake(content []byte) error {
 			return nil
 		}
 		body := c.message[4 : 4+size]
-		if c.message = c.message[4+size:]; len(c.message) == 0 {
+		c.message = c.message[4+size:]
+		if len(c.message) == 0 {
 			c.message = nil
 		}
 		if kind == messageKeyUpdate {

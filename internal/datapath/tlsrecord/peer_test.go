@@ -33,7 +33,8 @@ func (e *end) Read(p []byte) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		if e.ready, e.unread = data, e.unread[size:]; size > 0 {
+		e.ready, e.unread = data, e.unread[size:]
+		if size > 0 {
 			continue
 		}
 		buf := make([]byte, 1<<16)

@@ -10,7 +10,7 @@ const readEffort = 8 << 10
 type effort struct {
 	total   int
 	tunnels []*Tunnel // those whose own effort is not 0
-	// sequence is the method shares, whose value would otherwise be allocated for each period.
+	// sequence holds the method value of shares, which would otherwise be allocated in each period.
 	sequence iter.Seq2[*Tunnel, float64]
 }
 

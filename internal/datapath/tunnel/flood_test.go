@@ -132,7 +132,8 @@ func TestStreamsThatEndWhileWaitingForWindowAreForgotten(t *testing.T) {
 	expect.NoError(t, err)
 	expect.Eventually(t, "the stream to wait", func() bool { return waiting() > 0 })
 	expect.NoError(t, r.WriteRSTStream(1, http2.ErrCodeCancel))
-	if r.sync(); waiting() != 0 {
+	r.sync()
+	if waiting() != 0 {
 		t.Error("the tunnel still holds the closed stream")
 	}
 }

@@ -48,7 +48,8 @@ type fieldList struct {
 }
 
 func (l *fieldList) add(f hpack.HeaderField) {
-	if l.room -= int(f.Size()); l.room < 0 {
+	l.room -= int(f.Size())
+	if l.room < 0 {
 		return
 	}
 	if !httpguts.ValidHeaderFieldValue(f.Value) {
@@ -118,7 +119,8 @@ func (t *Tunnel) onFragment(fragment []byte, last bool) error {
 		decoder = t.w.decoder
 	}
 	_, err := decoder.Write(fragment)
-	if closeErr := decoder.Close(); err != nil || closeErr != nil {
+	closeErr := decoder.Close()
+	if err != nil || closeErr != nil {
 		t.w.decoder = hpack.NewDecoder(0, list.add) // it may have stopped in mid-field
 		return &protocolError{http2.ErrCodeCompression, "header block cannot be decoded"}
 	}

@@ -57,7 +57,8 @@ func (t *Tunnel) charge() error {
 	if earned := int((now - t.refilled) / (10 * time.Second / time.Duration(burst))); earned > 0 {
 		t.allowance, t.refilled = t.allowance+earned, now
 	}
-	if t.allowance = min(t.allowance, burst) - 1; t.allowance < 0 {
+	t.allowance = min(t.allowance, burst) - 1
+	if t.allowance < 0 {
 		t.config.Account.reached(LimitControlFrames)
 		return &protocolError{http2.ErrCodeEnhanceYourCalm, "too many frames that carry nothing"}
 	}

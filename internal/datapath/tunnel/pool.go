@@ -44,7 +44,8 @@ func (p *Pool[K]) Get(key K, use func(*Tunnel, error)) {
 		use(t, nil)
 		return
 	}
-	if e.waiters = append(e.waiters, use); len(e.waiters) > 1 {
+	e.waiters = append(e.waiters, use)
+	if len(e.waiters) > 1 {
 		return
 	}
 	p.Dial(key, func(t *Tunnel, err error) {

@@ -54,7 +54,8 @@ func (q *queue) drop(n int) {
 		c.start += int32(step)
 		n -= step
 		if c.start == c.end {
-			if q.head = c.next; q.head == nil {
+			q.head = c.next
+			if q.head == nil {
 				q.tail = nil
 			}
 			c.next = nil

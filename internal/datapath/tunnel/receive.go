@@ -40,7 +40,8 @@ func (t *Tunnel) receive() error {
 	buf := w.in[:kept+n]
 	for size := -1; size != 0 && err == nil && !t.closed; buf = buf[size:] {
 		var data []byte
-		if data, size, err = t.tls.Open(buf); err == nil {
+		data, size, err = t.tls.Open(buf)
+		if err == nil {
 			err = t.parse(data)
 		}
 	}
@@ -84,7 +85,8 @@ func (in *Input) gather(p []byte, size int) (frame, rest []byte) {
 		return p[:size], p[size:]
 	}
 	n := min(max(size-len(in.Frame), 0), len(p))
-	if in.Frame = append(in.Frame, p[:n]...); len(in.Frame) < size {
+	in.Frame = append(in.Frame, p[:n]...)
+	if len(in.Frame) < size {
 		return nil, nil
 	}
 	return in.Frame[:size], p[n:]
@@ -114,7 +116,8 @@ func (t *Tunnel) nextFrame(p []byte) ([]byte, error) {
 	if len(in.Frame) > 0 {
 		p = rest
 	}
-	if raw, rest = in.gather(p, frameHeaderSize+int(h.Length)); raw == nil {
+	raw, rest = in.gather(p, frameHeaderSize+int(h.Length))
+	if raw == nil {
 		return nil, nil
 	}
 	in.Frame = in.Frame[:0]
@@ -209,7 +212,8 @@ func (t *Tunnel) payload(p []byte) ([]byte, error) {
 			t.allowance++
 		}
 	}
-	if in.Left -= n; in.Left == 0 {
+	in.Left -= n
+	if in.Left == 0 {
 		t.endData()
 	}
 	return p[n:], nil

@@ -63,12 +63,14 @@ func (r *Relay) Turn() {
 		r.observer.Carried(read, written)
 	}
 	r.recount()
+	finished := local.ReadEOF && remote.ReadEOF && r.charged == 0
+	if err == nil && !finished {
+		finished = local.gone() && remote.linger(r.w) || remote.gone() && local.linger(r.w)
+	}
 	switch {
 	case err != nil:
 		r.close(err)
-	case local.ReadEOF && remote.ReadEOF && r.charged == 0,
-		local.ReadEOF && local.Broken != 0 && remote.linger(r.w),
-		remote.ReadEOF && remote.Broken != 0 && local.linger(r.w):
+	case finished:
 		r.close(nil)
 	case canMove(local, remote) || canMove(remote, local):
 		r.scheduled = true
@@ -103,7 +105,8 @@ func (r *Relay) carry(from *relayEnd, to *socket) (int, error) {
 	if r.account.full() {
 		buf = buf[:chunkSize]
 	} else if from.bulk {
-		if n := r.w.splice(&from.socket, to); n > 0 {
+		n := r.w.splice(&from.socket, to)
+		if n > 0 {
 			return n, nil
 		}
 	}

@@ -68,7 +68,8 @@ func (p *peer) Read(b []byte) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		if p.ready, p.unread = data, p.unread[size:]; size == 0 {
+		p.ready, p.unread = data, p.unread[size:]
+		if size == 0 {
 			buf := make([]byte, 32<<10)
 			n, err := p.socket.Read(buf)
 			if err != nil {
@@ -187,7 +188,8 @@ func newServer(t testing.TB, change func(*Config)) *rig {
 }
 
 func (r *rig) Connect(s *Stream, request Request) {
-	if r.streams = append(r.streams, s); request.Authority != "hold:1" {
+	r.streams = append(r.streams, s)
+	if request.Authority != "hold:1" {
 		fd, app := localPair(r.t)
 		s.Accept(fd, nil, silent{})
 		r.apps <- app

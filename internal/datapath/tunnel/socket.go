@@ -25,8 +25,8 @@ type socket struct {
 	queue    queue
 	fd       int32
 	readable bool
-	// thorough is set once a short read no longer proves that nothing is left:
-	// an end, an error or urgent data may stand behind it.
+	// thorough makes reading go on until EAGAIN. A short read usually proves that
+	// nothing is left, but an end, an error or urgent data may follow it.
 	thorough bool
 }
 
@@ -55,6 +55,9 @@ func (s *socket) breakDown(errno unix.Errno) {
 
 // cut reports whether the peer went away without finishing what it was sending.
 func (s *socket) cut() bool { return s.Broken != 0 && s.Broken != unix.EPIPE }
+
+// gone reports whether the peer has finished sending, and takes nothing more.
+func (s *socket) gone() bool { return s.Broken != 0 && s.ReadEOF }
 
 // read fills pieces. It returns 0 and no error if nothing is there, and io.EOF
 // only for a clean end.
@@ -86,7 +89,8 @@ func (s *socket) write(w *Worker, pieces [][]byte) {
 	sent := 0
 	if s.queue.size == 0 && s.fd != noSocket && s.Broken == 0 {
 		var errno unix.Errno
-		if sent, errno = w.send(s.fd, pieces); errno != 0 && errno != unix.EAGAIN {
+		sent, errno = w.send(s.fd, pieces)
+		if errno != 0 && errno != unix.EAGAIN {
 			s.breakDown(errno)
 		}
 	}
@@ -113,7 +117,8 @@ func (s *socket) flush(w *Worker) {
 			s.breakDown(errno)
 			return
 		}
-		if s.queue.drop(n); n < want {
+		s.queue.drop(n)
+		if n < want {
 			return
 		}
 	}
@@ -137,7 +142,8 @@ func (s *socket) finish(w *Worker) {
 // so input is thrown away until the peer has acknowledged everything.
 func (s *socket) linger(w *Worker) (done bool) {
 	if s.readable && !s.ReadEOF {
-		if _, err := s.readInto(w, w.in); err != nil && !s.ReadEOF {
+		_, err := s.readInto(w, w.in)
+		if err != nil && !s.ReadEOF {
 			return true
 		}
 	}

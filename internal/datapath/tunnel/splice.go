@@ -62,7 +62,8 @@ func (w *Worker) splice(from, to *socket) int {
 	sent, errno := splice(w.pipe.ends[0], int(to.fd), n)
 	to.noticeSplice(errno)
 	if rest := w.in[:n-sent]; len(rest) > 0 {
-		if got, _ := unix.Read(w.pipe.ends[0], rest); got != len(rest) {
+		got, _ := unix.Read(w.pipe.ends[0], rest)
+		if got != len(rest) {
 			// Whatever is left in the pipe must never reach another connection.
 			w.pipe.close()
 			from.breakDown(unix.EIO)

@@ -64,7 +64,8 @@ func TestAParkedRequestMovesWithItsEarlyData(t *testing.T) {
 	r.w.Call(r.tunnel.Park)
 	_, err := r.Write(conversation(1))
 	expect.NoError(t, err)
-	if r.sync(); len(r.apps) > 0 {
+	r.sync()
+	if len(r.apps) > 0 {
 		t.Fatal("a parked request was served")
 	}
 	r.move()

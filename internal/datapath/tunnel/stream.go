@@ -52,7 +52,7 @@ type Stream struct {
 	observer Observer
 	answer   Answer
 	credited time.Duration
-	charged  int // the queue's size as t and account know it
+	charged  int // the queue's size when it was last added to t and account
 
 	bulk      bool // the last read filled a record
 	scheduled bool
@@ -148,9 +148,9 @@ func (s *Stream) Abort(err error) {
 	s.close(orClosed(err))
 }
 
-// lost is for a stream that the peer or the tunnel has ended. What the peer
-// sent in full is still delivered, unless the account has no room for it: no
-// window or stream limit holds back a stream that has left its tunnel.
+// lost ends a stream that the peer has reset, or whose tunnel has gone. If the
+// peer had finished sending, its data is still delivered. That needs room in the
+// account, which is the only limit on streams that have left their tunnel.
 func (s *Stream) lost(err error) {
 	switch {
 	case !s.sock.FinQueued || s.Phase != phaseOpen:
@@ -227,7 +227,8 @@ func (s *Stream) deliver(pieces [][]byte) {
 
 func (s *Stream) peerEnded() {
 	s.sock.FinQueued = true
-	if s.leaveIfDone(); s.Phase != phaseClosed {
+	s.leaveIfDone()
+	if s.Phase != phaseClosed {
 		s.sock.finish(s.w)
 	}
 }
@@ -260,7 +261,7 @@ func (s *Stream) schedule() {
 	}
 }
 
-// resume is for when the stream's send window may have opened.
+// resume sends on, if the stream's send window has opened.
 func (s *Stream) resume() {
 	if s.sock.readable && !s.sock.ReadEOF && s.SendWindow > 0 {
 		s.schedule()
@@ -285,7 +286,7 @@ func (s *Stream) Turn() {
 func (s *Stream) pump() {
 	t, sock := s.t, &s.sock
 	switch {
-	case sock.Broken != 0 && sock.ReadEOF, sock.cut() && s.SendWindow <= 0:
+	case sock.gone(), sock.cut() && s.SendWindow <= 0:
 		s.Abort(sock.Broken)
 		return
 	case sock.ReadEOF, !sock.readable, s.SendWindow <= 0, s.waiting:
@@ -305,7 +306,8 @@ func (s *Stream) pump() {
 	switch {
 	case errors.Is(err, io.EOF):
 		t.sendEnd(s.ID)
-		if s.leaveIfDone(); sock.Broken != 0 {
+		s.leaveIfDone()
+		if sock.Broken != 0 {
 			s.schedule()
 		}
 	case err != nil:

@@ -97,7 +97,7 @@ type Tunnel struct {
 	allowance                   int // of frames that carry nothing
 
 	scheduled bool
-	ending    bool // all is said, and the peer is expected to close
+	ending    bool // our last frame is out, and the peer is expected to close
 	closed    bool
 }
 

@@ -68,7 +68,8 @@ func TestFailedExchangeSaysWhyAndLeaksNothing(t *testing.T) {
 	} {
 		options := Options{Token: secret, Exchange: exchange}
 		_, err := callHeaders{options: options}.GetRequestMetadata(t.Context())
-		if expect.Error(t, err, want); strings.Contains(err.Error(), secret) {
+		expect.Error(t, err, want)
+		if strings.Contains(err.Error(), secret) {
 			t.Errorf("the error quotes the token: %v", err)
 		}
 		if got, err := (callHeaders{options, true}).GetRequestMetadata(t.Context()); err != nil || got["authorization"] != "" {

@@ -83,7 +83,8 @@ func (m *metrics) forget(a *Attachment) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for from := range a.sources {
-		if m.pods[from]--; m.pods[from] > 0 {
+		m.pods[from]--
+		if m.pods[from] > 0 {
 			continue
 		}
 		delete(m.pods, from)

@@ -137,7 +137,8 @@ func (s *socket) Ready(uint32) {
 
 // Turn implements loop.Task.
 func (s *socket) Turn() {
-	if s.queued = false; s.stopped {
+	s.queued = false
+	if s.stopped {
 		return
 	}
 	next := s.receive

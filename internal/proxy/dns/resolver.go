@@ -105,14 +105,16 @@ func (r *Resolver) refresh(hostname string) resolution {
 	}
 	now := time.Now()
 	next := resolution{err: err, expires: now.Add(minTTL)}
-	if dnsErr, _ := errors.AsType[*net.DNSError](err); err == nil {
+	dnsErr, _ := errors.AsType[*net.DNSError](err)
+	if err == nil {
 		if ttl == 0 {
 			ttl = defaultTTL
 		}
 		next.expires = now.Add(min(ttl, maxTTL))
 		next.useless = next.expires.Add(maxStale)
 		for _, ip := range addresses {
-			if ip = ip.Unmap(); ip.Is4() {
+			ip = ip.Unmap()
+			if ip.Is4() {
 				next.v4 = append(next.v4, ip)
 			} else {
 				next.v6 = append(next.v6, ip)
@@ -120,7 +122,8 @@ func (r *Resolver) refresh(hostname string) resolution {
 		}
 	} else if (dnsErr == nil || !dnsErr.IsNotFound) && now.Before(old.useless) {
 		// Each retry holds connections up for as long as the server stays silent.
-		next, next.expires = old, now.Add(3*lookupTimeout)
+		next = old
+		next.expires = now.Add(3 * lookupTimeout)
 	}
 
 	r.mu.Lock()

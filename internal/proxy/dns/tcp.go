@@ -44,14 +44,15 @@ func (s *socket) accept() error {
 	if errno != 0 {
 		return errno
 	}
-	if !s.spawn(&s.tcpClients, maxTCPClients, func() {
+	started := s.spawn(&s.tcpClients, maxTCPClients, func() {
 		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // It only saves time.
 		st := &stream{
 			Attachment: s.Attachment, client: client, local: sock.LocalAddress(fd),
 			conn: os.NewFile(uintptr(fd), "DNS client"), pending: map[uint16]forwardedQuery{},
 		}
 		st.serve()
-	}) {
+	})
+	if !started {
 		unix.Close(fd)
 	}
 	return nil
@@ -117,7 +118,8 @@ func (s *stream) connect(q query) error {
 		if conn, err = s.dial(unix.SOCK_STREAM, server); err != nil {
 			continue
 		}
-		if err = s.send(conn, q.wire); err == nil {
+		err = s.send(conn, q.wire)
+		if err == nil {
 			s.upstream = conn
 			s.relayed.Go(s.relay)
 			return nil
@@ -143,7 +145,8 @@ func (s *stream) relay() {
 	for err == nil {
 		_ = s.upstream.SetReadDeadline(time.Now().Add(tcpIdleTimeout))
 		var wire []byte
-		if wire, err = readMessage(s.upstream); err == nil && len(wire) >= headerSize {
+		wire, err = readMessage(s.upstream)
+		if err == nil && len(wire) >= headerSize {
 			s.finish(binary.BigEndian.Uint16(wire), nil)
 			s.keepOpen()
 			err = writeMessage(s.conn, wire)

@@ -29,12 +29,13 @@ func (s *socket) receive() error {
 	var l labels
 	synced := s.server.synced()
 	if synced {
-		if reply, l = s.answer(q); reply != nil {
+		reply, l = s.answer(q)
+		if reply != nil {
 			send(reply)
 			return nil
 		}
 	}
-	if !s.spawn(&s.waiting, maxWaitingQueries, func() {
+	started := s.spawn(&s.waiting, maxWaitingQueries, func() {
 		if !synced {
 			s.awaitSync(q)
 			reply, l = s.answer(q)
@@ -46,7 +47,8 @@ func (s *socket) receive() error {
 		if s.ctx.Err() == nil {
 			send(reply)
 		}
-	}) {
+	})
+	if !started {
 		send(q.failure())
 	}
 	return nil
@@ -56,7 +58,8 @@ func (s *socket) forward(q query, l labels, client netip.AddrPort) (reply []byte
 	start, err := time.Now(), errNoServer
 	servers := s.upstreams(q, client, s.local)
 	for _, server := range servers {
-		if reply, err = s.exchange(server, q.wire, upstreamTimeout/time.Duration(len(servers))); err == nil {
+		reply, err = s.exchange(server, q.wire, upstreamTimeout/time.Duration(len(servers)))
+		if err == nil {
 			break
 		}
 	}
@@ -98,7 +101,8 @@ func (a *Attachment) exchange(server netip.AddrPort, wire []byte, timeout time.D
 			if errors.Is(err, unix.EAGAIN) {
 				return false
 			}
-			if readErr = err; err != nil {
+			if err != nil {
+				readErr = err
 				return true
 			}
 			if n >= headerSize && bytes.Equal(buffer[:2], wire[:2]) {

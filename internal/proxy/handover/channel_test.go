@@ -23,7 +23,8 @@ func connected(t *testing.T) (a, b *net.UnixConn) {
 	for i, fd := range pair {
 		file := os.NewFile(uintptr(fd), "test")
 		conn, err := net.FileConn(file)
-		if file.Close(); err != nil {
+		file.Close()
+		if err != nil {
 			t.Fatal(err)
 		}
 		t.Cleanup(func() { conn.Close() })

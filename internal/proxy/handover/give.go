@@ -61,7 +61,8 @@ func (s *Server) Run(ctx context.Context) error {
 		if err == nil {
 			giving.Lock()
 			defer giving.Unlock()
-			if err = ctx.Err(); err == nil {
+			err = ctx.Err()
+			if err == nil {
 				err = s.Giver.Give(ctx, func(p *Parcel) ([]int, error) { return offer(conn, p) })
 			}
 		}
@@ -75,7 +76,8 @@ func (s *Server) Run(ctx context.Context) error {
 			s.Logger.Warn("a handover failed, so this proxy carries on", "error", err)
 		}
 	}
-	if err := socket.Run(listening); err != nil || successor == nil {
+	err := socket.Run(listening)
+	if err != nil || successor == nil {
 		return err
 	}
 	defer successor.Close()

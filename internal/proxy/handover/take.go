@@ -119,7 +119,8 @@ func (p *Predecessor) consider(offer message, prepare Prepare) error {
 		rawfd.CloseAll(offer.fds)
 		return p.decline(err)
 	}
-	if err = send(p.conn, message{kind: kindAccept}); err == nil {
+	err = send(p.conn, message{kind: kindAccept})
+	if err == nil {
 		_, err = receive(p.conn, kindCommit)
 	}
 	if err != nil {

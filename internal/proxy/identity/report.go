@@ -83,7 +83,8 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	c.store.mu.RLock()
 	now := c.store.now()
 	for id, e := range c.store.entries {
-		if left[id] = 0; e.cert.usableAt(now) {
+		left[id] = 0
+		if e.cert.usableAt(now) {
 			left[id] = e.cert.TLS.Leaf.NotAfter.Sub(now).Seconds()
 		}
 	}

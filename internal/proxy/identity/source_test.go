@@ -54,7 +54,8 @@ func TestFilesAreFollowedAndBadOnesLeaveTheLastGoodCertificate(t *testing.T) {
 		s.Hold(webID)
 		root := certificates.NewRoot("root")
 		first, second := current(root.Intermediate("i"), webID), current(root, webID)
-		if mount(filesOf(first)); !serves(s, first)() || len(s.Lookup(webID).TLS.Certificate) != 2 {
+		mount(filesOf(first))
+		if !serves(s, first)() || len(s.Lookup(webID).TLS.Certificate) != 2 {
 			t.Fatalf("want the leaf and its intermediate without the root: %+v", s.Dump())
 		}
 
@@ -71,11 +72,13 @@ func TestFilesAreFollowedAndBadOnesLeaveTheLastGoodCertificate(t *testing.T) {
 			s.mu.RLock()
 			err := s.entries[webID].err
 			s.mu.RUnlock()
-			if expect.Error(t, err, want); !serves(s, first)() {
+			expect.Error(t, err, want)
+			if !serves(s, first)() {
 				t.Errorf("%s: the last good certificate is gone", want)
 			}
 		}
-		if mount(filesOf(second)); !serves(s, second)() {
+		mount(filesOf(second))
+		if !serves(s, second)() {
 			t.Error("the new files are not served")
 		}
 	})
@@ -152,7 +155,8 @@ func TestSDSSocketWinsAndIsFollowed(t *testing.T) {
 	if reason := server.push(leafSecret(first, second)); !strings.Contains(reason, "does not match") {
 		t.Errorf("a key of another certificate was answered with %q", reason)
 	}
-	if stop(); !serves(s, first)() {
+	stop()
+	if !serves(s, first)() {
 		t.Error("the last good certificate is gone")
 	}
 

@@ -115,7 +115,8 @@ func (s *Store) Hold(id string) (release func()) {
 	return sync.OnceFunc(func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if e.holds--; e.holds == 0 && e.waiters == 0 {
+		e.holds--
+		if e.holds == 0 && e.waiters == 0 {
 			delete(s.entries, id)
 			s.announce()
 		}

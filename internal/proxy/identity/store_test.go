@@ -101,7 +101,8 @@ func TestValidCertificateServesWhileTheCAIsDown(t *testing.T) {
 		first := expect.Must(i.Get(t.Context(), webID))
 		i.set(func() { i.down = true })
 		for range 3590 {
-			if time.Sleep(time.Second); i.Lookup(webID) != first {
+			time.Sleep(time.Second)
+			if i.Lookup(webID) != first {
 				t.Fatal("the valid certificate was discarded")
 			}
 		}
@@ -133,14 +134,17 @@ func TestRenewalFollowsTheWallClock(t *testing.T) {
 		if woken == nil {
 			t.Fatal("no renewal a second after the machine woke")
 		}
-		if time.Sleep(29 * time.Minute); i.Lookup(webID) != woken {
+		time.Sleep(29 * time.Minute)
+		if i.Lookup(webID) != woken {
 			t.Error("the next renewal came early")
 		}
-		if time.Sleep(2 * time.Minute); i.Lookup(webID) == woken {
+		time.Sleep(2 * time.Minute)
+		if i.Lookup(webID) == woken {
 			t.Error("the next renewal came late")
 		}
 		i.skew.Store(0)
-		if time.Sleep(time.Second); i.Lookup(webID).TLS.Leaf.NotBefore.After(i.wall()) {
+		time.Sleep(time.Second)
+		if i.Lookup(webID).TLS.Leaf.NotBefore.After(i.wall()) {
 			t.Error("after the clock went back, the certificate is from the future")
 		}
 	})
@@ -207,10 +211,12 @@ func TestUnusedCertificatesAreForgotten(t *testing.T) {
 		if i.Lookup(webID) == nil {
 			t.Error("forgotten while still held")
 		}
-		if second(); i.Lookup(webID) != nil {
+		second()
+		if i.Lookup(webID) != nil {
 			t.Error("kept after the last release")
 		}
-		if time.Sleep(31 * time.Minute); len(i.Dump()) != 0 || i.secondsLeft() != -1 {
+		time.Sleep(31 * time.Minute)
+		if len(i.Dump()) != 0 || i.secondsLeft() != -1 {
 			t.Errorf("still holds %v", i.Dump())
 		}
 	})
@@ -247,7 +253,8 @@ func TestAdoptKnowsItsCAUnderAnotherAddress(t *testing.T) {
 		i.Hold(webID)
 		synctest.Wait()
 		next := certificates.NewRoot("next")
-		if adopt(next); !i.Lookup(webID).RootCerts[0].Equal(next.Chain[0]) {
+		adopt(next)
+		if !i.Lookup(webID).RootCerts[0].Equal(next.Chain[0]) {
 			t.Error("the step is confirmed, but the certificate has the old root")
 		}
 	})

@@ -33,7 +33,8 @@ func (s *Store) VerifyServer(own *Certificate, chain []*x509.Certificate, expect
 		return Peer{}, err
 	}
 	for _, id := range pki.IDs(chain[0]) {
-		if peer.ID = id.String(); slices.Contains(expected, peer.ID) {
+		peer.ID = id.String()
+		if slices.Contains(expected, peer.ID) {
 			return peer, nil
 		}
 	}

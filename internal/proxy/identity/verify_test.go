@@ -94,7 +94,8 @@ func TestRevocationReachesNewAndOpenConnections(t *testing.T) {
 	check("with the file gone")
 
 	setup.WriteFiles(t, dir, map[string][]byte{"crl.pem": root.Revoke()})
-	if expect.Error(t, s.loadRevocations(), ""); s.Revoked(open[0]) {
+	expect.Error(t, s.loadRevocations(), "")
+	if s.Revoked(open[0]) {
 		t.Error("an empty list did not lift the revocation")
 	}
 }

@@ -78,7 +78,8 @@ func parseCondition(word string) (c condition, err error) {
 	name, value, ok := strings.Cut(word, "=")
 	name, c.negated = strings.CutSuffix(name, "!")
 	c.value, c.prefix = strings.CutSuffix(value, "*")
-	if c.field = slices.Index(filterFields[:], name); !ok || c.field < 0 {
+	c.field = slices.Index(filterFields[:], name)
+	if !ok || c.field < 0 {
 		return c, fmt.Errorf("%q is not error, duration>TIME, FIELD=VALUE or FIELD!=VALUE, where FIELD is one of %s",
 			word, strings.Join(filterFields[:], ", "))
 	}

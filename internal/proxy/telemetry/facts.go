@@ -100,7 +100,8 @@ func (a *Arrival) Facts() Facts {
 	f := Facts{SourceAddr: a.From, DestinationAddr: a.To, Authority: a.Authority}
 	f.Inbound, f.MutualTLS, f.Service = true, a.Identity != "", describeService(a.Service)
 	f.Destination, f.DestinationPod = describe(a.Destination)
-	if f.Source, f.SourcePod = describe(a.Source); a.Source == nil {
+	f.Source, f.SourcePod = describe(a.Source)
+	if a.Source == nil {
 		f.Source = ParseBaggage(a.Baggage)
 		f.SourcePod = f.Source.App
 	}

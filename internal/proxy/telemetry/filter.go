@@ -48,7 +48,8 @@ type filter map[string]slog.Level
 func (f filter) with(directives string) (filter, error) {
 	next := maps.Clone(f)
 	for directive := range strings.SplitSeq(directives, ",") {
-		if directive = strings.TrimSpace(directive); directive == "" {
+		directive = strings.TrimSpace(directive)
+		if directive == "" {
 			continue
 		}
 		scope, name, scoped := strings.Cut(directive, "=")
@@ -66,7 +67,8 @@ func (f filter) with(directives string) (filter, error) {
 		if scope == "ztunnel" {
 			scope = ""
 		}
-		if next[scope] = level; len(next) > maxFilterScopes {
+		next[scope] = level
+		if len(next) > maxFilterScopes {
 			return nil, fmt.Errorf("the filter names more than %d scopes", maxFilterScopes)
 		}
 	}

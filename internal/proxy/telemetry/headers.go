@@ -71,7 +71,8 @@ func ParseBaggage(header string) (p Peer) {
 	for member := range strings.SplitSeq(header, ",") {
 		member, _, _ = strings.Cut(member, ";")
 		key, value, _ := strings.Cut(member, "=")
-		if value = strings.TrimSpace(value); !isToken(value) {
+		value = strings.TrimSpace(value)
+		if !isToken(value) {
 			continue
 		}
 		switch strings.TrimSpace(key) {
@@ -109,7 +110,8 @@ func ForwardedHost(header string) string {
 	element, _, _ := strings.Cut(header, ",")
 	for pair := range strings.SplitSeq(element, ";") {
 		key, value, _ := strings.Cut(strings.TrimSpace(pair), "=")
-		if value = strings.Trim(value, `"`); strings.EqualFold(key, "host") && isToken(value) {
+		value = strings.Trim(value, `"`)
+		if strings.EqualFold(key, "host") && isToken(value) {
 			return value
 		}
 	}

@@ -53,7 +53,8 @@ func (ln *line) key(key string) {
 		ln.buf = append(appendEscaped(append(ln.buf, ',', '"'), key, true), '"', ':')
 		return
 	}
-	if ln.fields++; ln.fields > 1 {
+	ln.fields++
+	if ln.fields > 1 {
 		ln.buf = append(ln.buf, ' ')
 	}
 	ln.buf = append(appendEscaped(ln.buf, key, false), '=')
@@ -85,7 +86,8 @@ func (ln *line) address(key string, value netip.AddrPort) {
 		return
 	}
 	value = netip.AddrPortFrom(value.Addr().Unmap().WithZone(""), value.Port())
-	if ln.key(key); ln.json {
+	ln.key(key)
+	if ln.json {
 		ln.buf = append(value.AppendTo(append(ln.buf, '"')), '"')
 	} else {
 		ln.buf = value.AppendTo(ln.buf)

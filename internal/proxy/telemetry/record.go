@@ -104,7 +104,8 @@ func (r *Record) Close(flag Flag, err error) {
 	t, at, level := r.traffic, time.Now(), slog.LevelInfo
 	if err != nil {
 		level = slog.LevelError
-		if _, denied := errors.AsType[*mesh.Denial](err); flag == NoFlag && denied {
+		_, denied := errors.AsType[*mesh.Denial](err)
+		if flag == NoFlag && denied {
 			flag = Denied
 		} else if flag == NoFlag {
 			flag = ConnectFailure

@@ -70,7 +70,8 @@ func (t *Traffic) now() time.Duration { return time.Since(t.epoch) }
 
 // acquire returns the series to count in, and a lasting copy of the labels.
 func (t *Traffic) acquire(labels *Labels) (*series, *Labels) {
-	if s := t.use(t.series, labels, false); s != nil {
+	s := t.use(t.series, labels, false)
+	if s != nil {
 		return s, &s.labels
 	}
 	own, overflow := *labels, Peer{Workload: "overflow"}
@@ -91,7 +92,8 @@ func (t *Traffic) use(family map[Labels]*series, labels *Labels, force bool) *se
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if s = family[*labels]; s == nil {
+	s = family[*labels]
+	if s == nil {
 		s = &series{labels: *labels}
 		family[*labels] = s
 	}
@@ -109,7 +111,8 @@ func (t *Traffic) CountLookup(source *mesh.Workload, hostname string) {
 	labels := Labels{Service: Service{Hostname: hostname}}
 	labels.Source, _ = describe(source)
 	labels.Source.Region, labels.Source.Zone = "", ""
-	if s := t.use(t.lookups, &labels, false); s != nil {
+	s := t.use(t.lookups, &labels, false)
+	if s != nil {
 		s.opened.Add(1)
 		s.release(t.now())
 	}

@@ -127,7 +127,11 @@ func TestAccessLogLines(t *testing.T) {
 			r.AddRequest(1)
 			r.AddResponse(2)
 			time.Sleep(12 * time.Millisecond)
-			r.Close(NoFlag, map[bool]error{false: mesh.Verdict{}.Err()}[f.MutualTLS])
+			var err error
+			if !f.MutualTLS {
+				err = mesh.Verdict{}.Err()
+			}
+			r.Close(NoFlag, err)
 		}
 		traffic.Failed(false, from, to, errors.New("no route"))
 

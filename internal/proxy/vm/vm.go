@@ -114,7 +114,8 @@ func readSettings(dir string, environ []string) (settings, error) {
 		} `yaml:"defaultConfig"`
 	}
 	path = filepath.Join(dir, "mesh.yaml")
-	if text, err = os.ReadFile(path); err == nil {
+	text, err = os.ReadFile(path)
+	if err == nil {
 		err = yaml.Unmarshal(text, &mesh)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -258,7 +258,8 @@ func FuzzDecodeResponse(f *testing.F) {
 			return
 		}
 		expect.Error(t, err, "")
-		if got.Resources = resources; !proto.Equal(got, &want) {
+		got.Resources = resources
+		if !proto.Equal(got, &want) {
 			t.Errorf("got %v, want %v", got, &want)
 		}
 	})

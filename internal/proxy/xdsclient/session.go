@@ -86,7 +86,8 @@ func (s *session) subscribe(typeURL string, held iter.Seq2[string, string]) {
 	listed, unlisted := map[string]string{}, map[string]struct{}{}
 	left := s.budget
 	for name, version := range held {
-		if left -= len(name) + len(version) + entryOverhead; left >= 0 {
+		left -= len(name) + len(version) + entryOverhead
+		if left >= 0 {
 			listed[name] = version
 		} else {
 			unlisted[name] = struct{}{}
@@ -120,7 +121,8 @@ func (s *session) apply(raw *rawResponse) (resp *discoveryv3.DeltaDiscoveryRespo
 				err = put(tx, held, r)
 			}
 			if err != nil {
-				if refused++; refused <= maxRefusals {
+				refused++
+				if refused <= maxRefusals {
 					refusals = append(refusals, fmt.Sprintf("%.300s: %.300v", r.GetName(), err))
 				}
 			}
@@ -150,7 +152,8 @@ func (s *session) apply(raw *rawResponse) (resp *discoveryv3.DeltaDiscoveryRespo
 	s.synced = s.synced || typeURL == xds.AddressType
 	// One bad workload must not keep a node out of service. A policy that is missing could let traffic in.
 	if complete(resp) && (refused == 0 || typeURL == xds.AddressType) {
-		if delete(s.missing, typeURL); len(s.missing) == 0 {
+		delete(s.missing, typeURL)
+		if len(s.missing) == 0 {
 			s.markReady()
 		}
 	}

@@ -133,7 +133,8 @@ func (s *Server) accept(ctx context.Context, listener *net.UnixListener, slots c
 	for {
 		conn, err := listener.AcceptUnix()
 		if err == nil {
-			if err = checkPeer(conn); err == nil {
+			err = checkPeer(conn)
+			if err == nil {
 				return conn
 			}
 			conn.Close()
