@@ -7,6 +7,7 @@ import (
 	"hash/crc32"
 	"io"
 	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -198,4 +199,26 @@ func TestAKilledProxyFailsClosedUntilItIsBack(t *testing.T) {
 		}
 	}
 	t.Logf("every path worked %s after the proxy was started", time.Since(start))
+}
+
+// releasedProxy returns the last release's proxy, or skips the test.
+func releasedProxy(t *testing.T) sandbox.Program {
+	path := os.Getenv("RELEASED_PROXY_BIN")
+	if path == "" {
+		t.Skip("RELEASED_PROXY_BIN is not set")
+	}
+	return sandbox.Program{Path: path}
+}
+
+func TestConnectionsSurviveAnUpgradeFromTheLastReleaseAndARollback(t *testing.T) {
+	released := releasedProxy(t)
+	m := harness.Up(t, harness.Options{Manifests: upgradeMesh, Proxy: released})
+	load := startUpgradeLoad(t, m, 200)
+	for _, next := range []sandbox.Program{{}, released, {}, released} {
+		m.Restart(sandbox.Proxy, sandbox.RestartOptions{Program: &next})
+		if n := m.Metric("node-1", "ambientd_proxy_handover_adopted_total"); n < 150 {
+			t.Errorf("proxy %q adopted %v connections, want 150 or more", next.Path, n)
+		}
+	}
+	load.finish()
 }
