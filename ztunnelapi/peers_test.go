@@ -19,13 +19,17 @@ import (
 	"github.com/ambientd/ambientd/internal/sys/nodesock"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/leaks"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
 
 const patience = time.Minute
 
-func TestMain(m *testing.M) { nstest.Main(m) }
+func TestMain(m *testing.M) {
+	nstest.Enter()
+	leaks.Main(m)
+}
 
 // socketPath avoids t.TempDir, whose paths can be too long for a socket.
 func socketPath(t *testing.T) string {

@@ -28,6 +28,7 @@ import (
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/leaks"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
@@ -55,7 +56,8 @@ func TestMain(m *testing.M) {
 		}
 		return
 	}
-	nstest.Main(m)
+	nstest.Enter()
+	leaks.Main(m)
 }
 
 type fileCertificate string

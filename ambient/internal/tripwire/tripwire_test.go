@@ -9,10 +9,14 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/testkit/leaks"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
 )
 
-func TestMain(m *testing.M) { nstest.Main(m) }
+func TestMain(m *testing.M) {
+	nstest.Enter()
+	leaks.Main(m)
+}
 
 func TestEachKindOfChangeTripsOnlyItsOwnNamespacesWire(t *testing.T) {
 	lo := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}

@@ -1,0 +1,9 @@
+package xdsclient
+
+import (
+	"testing"
+
+	"github.com/ambientd/ambientd/internal/testkit/leaks"
+)
+
+func TestMain(m *testing.M) { leaks.Main(m) }
