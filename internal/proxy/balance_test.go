@@ -7,7 +7,6 @@ import (
 	"slices"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
@@ -36,18 +35,16 @@ const (
 	moves         = "ambientd_proxy_tunnel_moves_total"
 )
 
-// shuffle passes every tunnel on to the next worker, again and again.
+// shuffle passes every tunnel on to the next worker.
 func (p *Proxy) shuffle() {
-	for range time.Tick(2 * time.Millisecond) {
-		for _, pod := range p.allPods() {
-			pod.eachShard(func(sh *shard) {
-				for _, l := range slices.Collect(maps.Keys(sh.links)) {
-					if l.movable() {
-						l.moveTo(pod.shards[(sh.index+1)%len(pod.shards)].Worker)
-					}
+	for _, pod := range p.allPods() {
+		pod.eachShard(func(sh *shard) {
+			for _, l := range slices.Collect(maps.Keys(sh.links)) {
+				if l.movable() {
+					l.moveTo(pod.shards[(sh.index+1)%len(pod.shards)].Worker)
 				}
-			})
-		}
+			}
+		})
 	}
 }
 

@@ -26,6 +26,7 @@ import (
 	"github.com/ambientd/ambientd/internal/proxy/env"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/leaks"
@@ -50,7 +51,8 @@ const (
 
 func TestMain(m *testing.M) {
 	if dir := os.Getenv(childMarker); dir != "" {
-		if err := runChild(dir); err != nil {
+		// The proxy itself runs in this child, so its goroutines are checked here.
+		if err := errors.Join(runChild(dir), leaks.Check()); err != nil {
 			fmt.Println(err)
 			os.Exit(1)
 		}
@@ -106,7 +108,10 @@ func runChild(dir string) error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	if os.Getenv(shuffleMarker) != "" {
-		go p.shuffle() // until the process exits
+		// Not ctx, since tunnels must also move while the proxy drains.
+		running, cancel := context.WithCancel(context.Background())
+		defer cancel()
+		go pace.Every(running, 2*time.Millisecond, p.shuffle)
 	}
 	return errors.Join(err, p.Run(ctx))
 }
