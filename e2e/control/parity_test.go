@@ -6,6 +6,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,6 +22,8 @@ import (
 
 	"github.com/ambientd/ambientd/e2e/lab"
 	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/mesh/xds/security"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 	"github.com/ambientd/ambientd/internal/testkit/corpus"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
@@ -74,7 +77,13 @@ func TestResourcesEqualIstiods(t *testing.T) {
 						if err := errors.Join(listErr, controlErr, istiodErr); err != nil {
 							return err
 						}
-						want, _ := translate.All(options, all)
+						translator := translate.New(options)
+						for _, o := range all {
+							translator.Set(o)
+						}
+						want := translator.Flush()
+						maps.DeleteFunc(want.Addresses, func(_ string, a *workload.Address) bool { return a == nil })
+						maps.DeleteFunc(want.Policies, func(_ string, p *security.Authorization) bool { return p == nil })
 						return errors.Join(compare("control", want, fromControl, nil), compare("istiod", want, fromIstiod, one.Differs))
 					})
 				})

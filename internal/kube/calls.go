@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"slices"
 
+	certificatesv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -114,9 +115,14 @@ func (c *Client) PatchPod(ctx context.Context, namespace, name string, uid types
 	return c.patch(ctx, resource.Key{Type: resource.Pods.Type, Namespace: namespace, Name: name}, "status", mergePatch{Metadata: patchMetadata{UID: uid, Metadata: change}})
 }
 
-// SetPodStatus writes the fields that are set in status.
-func (c *Client) SetPodStatus(ctx context.Context, pod *corev1.Pod, status corev1.PodStatus) error {
-	return PatchStatus(ctx, c, resource.Pods, pod, status)
+// Approve marks a CertificateSigningRequest as approved.
+func (c *Client) Approve(ctx context.Context, request *certificatesv1.CertificateSigningRequest, reason, message string) error {
+	approved := certificatesv1.CertificateSigningRequestCondition{
+		Type: certificatesv1.CertificateApproved, Status: corev1.ConditionTrue, Reason: reason, Message: message,
+	}
+	return c.patch(ctx, resource.KeyOf(resource.CertificateSigningRequests.Type, request), "approval", mergePatch{
+		Status: certificatesv1.CertificateSigningRequestStatus{Conditions: []certificatesv1.CertificateSigningRequestCondition{approved}},
+	})
 }
 
 // Evict asks for a pod's eviction. apierrors.IsTooManyRequests means that a

@@ -15,8 +15,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ambientd/ambientd/internal/kube/manifests"
-
 	"github.com/spf13/pflag"
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
@@ -26,6 +24,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/ambientd/ambientd/internal/kube/manifests"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 )

@@ -74,7 +74,7 @@ func TestWritersSeeEachOtherAndManifestsStayUntouched(t *testing.T) {
 	pod := m.awaitPod(pods, "the pod is listed", anyPod)
 
 	expect.NoError(m, agent.PatchPod(t.Context(), "shop", "web", pod.UID, annotate(new("1"))))
-	expect.NoError(m, sandbox.SetPodStatus(t.Context(), pod, corev1.PodStatus{PodIP: "10.0.0.1"}))
+	expect.NoError(m, PatchStatus(t.Context(), sandbox, resource.Pods, pod, corev1.PodStatus{PodIP: "10.0.0.1"}))
 	m.awaitPod(pods, "both writes show", func(p *corev1.Pod) bool { return p.Annotations["a"] == "1" && p.Status.PodIP == "10.0.0.1" })
 	if data, _ := os.ReadFile(filepath.Join(m.dir, "pod.yaml")); string(data) != podYAML {
 		t.Errorf("the manifest became %q", data)

@@ -194,7 +194,7 @@ func (d *daemon) awaitReady(ctx context.Context, i *instance) error {
 		if err == nil {
 			return nil
 		}
-		if pause(ctx) != nil {
+		if !pace.Sleep(ctx, pollInterval) {
 			return fmt.Errorf("%s did not become ready: %w%s", d.name, err, logTail(d.log))
 		}
 	}

@@ -12,12 +12,10 @@ const (
 	Control Part = "control"
 )
 
-// Where the parts answer HTTP, each inside its own target.
+// Where a proxy answers HTTP, inside its target.
 const (
-	ProxyAdminURL     = "http://127.0.0.1:15000"
-	ProxyMetricsURL   = "http://127.0.0.1:15020/metrics"
-	AgentMetricsURL   = "http://127.0.0.1:15024/metrics"
-	ControlMetricsURL = "http://127.0.0.1:15014/metrics"
+	ProxyAdminURL   = "http://127.0.0.1:15000"
+	ProxyMetricsURL = "http://127.0.0.1:15020/metrics"
 )
 
 // Info is a snapshot of a sandbox.

@@ -121,32 +121,33 @@ func (h *host) configureUplink() error {
 // up on a link some time after the link does, and a neighbour solicitation that
 // is lost meanwhile would delay the first connection by a second.
 func (h *host) introduce() error {
-	type end struct {
-		host *host
-		name string
-		link netlink.Link
+	uplink, uplinkErr := h.linkByName(uplinkName)
+	downlink, downlinkErr := h.parent.linkByName(h.link.Attrs().Name)
+	if err := errors.Join(uplinkErr, downlinkErr); err != nil {
+		return err
 	}
-	ends := [2]end{{host: h, name: uplinkName}, {host: h.parent, name: h.link.Attrs().Name}}
-	for i := range ends {
-		e := &ends[i]
-		if err := e.host.ns.Do(func() (err error) { e.link, err = netlink.LinkByName(e.name); return err }); err != nil {
-			return err
-		}
-	}
-	for i, near := range ends {
-		far := ends[1-i]
-		for _, ip := range far.host.ips {
-			if err := near.host.ns.Do(func() error {
-				return netlink.NeighSet(&netlink.Neigh{
-					LinkIndex: near.link.Attrs().Index, State: netlink.NUD_PERMANENT,
-					IP: ip.AsSlice(), HardwareAddr: far.link.Attrs().HardwareAddr,
-				})
-			}); err != nil {
+	return errors.Join(h.addNeighbor(uplink, h.parent.ips, downlink), h.parent.addNeighbor(downlink, h.ips, uplink))
+}
+
+func (h *host) linkByName(name string) (link netlink.Link, err error) {
+	err = h.ns.Do(func() error {
+		link, err = netlink.LinkByName(name)
+		return err
+	})
+	return link, err
+}
+
+// addNeighbor records that, from h's link near, ips are reached at far.
+func (h *host) addNeighbor(near netlink.Link, ips []netip.Addr, far netlink.Link) error {
+	return h.ns.Do(func() error {
+		for _, ip := range ips {
+			neighbor := &netlink.Neigh{LinkIndex: near.Attrs().Index, State: netlink.NUD_PERMANENT, IP: ip.AsSlice(), HardwareAddr: far.Attrs().HardwareAddr}
+			if err := netlink.NeighSet(neighbor); err != nil {
 				return fmt.Errorf("adding the neighbour %s: %w", ip, err)
 			}
 		}
-	}
-	return nil
+		return nil
+	})
 }
 
 // eachRoute calls change, inside each ancestor, with that ancestor's routes to h.
@@ -211,9 +212,7 @@ func addAddrs(link netlink.Link, ips []netip.Addr) error {
 	return nil
 }
 
-func hostNet(ip netip.Addr) *net.IPNet {
-	return &net.IPNet{IP: ip.AsSlice(), Mask: net.CIDRMask(ip.BitLen(), ip.BitLen())}
-}
+func hostNet(ip netip.Addr) *net.IPNet { return netlink.NewIPNet(ip.AsSlice()) }
 
 func hasIPv6() bool {
 	disabled, err := os.ReadFile("/proc/sys/net/ipv6/conf/default/disable_ipv6")
@@ -226,8 +225,8 @@ func (h *host) socket(req socketRequest) (int, error) {
 
 // tap returns a packet socket that receives every IP packet on the uplink.
 func (h *host) tap() (fd int, err error) {
-	var uplink netlink.Link
-	if err := h.ns.Do(func() (err error) { uplink, err = netlink.LinkByName(uplinkName); return err }); err != nil {
+	uplink, err := h.linkByName(uplinkName)
+	if err != nil {
 		return -1, fmt.Errorf("finding %s: %w", uplinkName, err)
 	}
 	if fd, err = h.socket(socketRequest{Domain: unix.AF_PACKET, Type: unix.SOCK_DGRAM}); err != nil {

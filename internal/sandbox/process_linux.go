@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"os/signal"
 	"runtime"
 	"strconv"
@@ -106,16 +107,9 @@ func (r *reaper) start(l launch) (*process, error) {
 	}
 	p := &process{reaper: r, exited: make(chan struct{})}
 	pidfd := -1
-	fork := func() (err error) {
-		p.pid, err = syscall.ForkExec(l.path, l.args, &syscall.ProcAttr{
-			Dir:   l.dir,
-			Env:   lastWins(l.env),
-			Files: l.stdio[:],
-			Sys:   &syscall.SysProcAttr{Setsid: true, PidFD: &pidfd},
-		})
-		return err
-	}
-	err := onSpareThread(func() error {
+	// This keeps the last value of each variable. Given nil, it would return the supervisor's own.
+	env := (&exec.Cmd{Env: append([]string{}, l.env...)}).Environ()
+	err := onSpareThread(func() (err error) {
 		if err := unix.Setns(l.ns.FD(), unix.CLONE_NEWNET); err != nil {
 			return err
 		}
@@ -127,7 +121,13 @@ func (r *reaper) start(l launch) (*process, error) {
 				return err
 			}
 		}
-		return fork()
+		p.pid, err = syscall.ForkExec(l.path, l.args, &syscall.ProcAttr{
+			Dir:   l.dir,
+			Env:   env,
+			Files: l.stdio[:],
+			Sys:   &syscall.SysProcAttr{Setsid: true, PidFD: &pidfd},
+		})
+		return err
 	})
 	if err != nil {
 		return nil, fmt.Errorf("starting %s: %w", l.path, err)
@@ -193,20 +193,4 @@ func onSpareThread(f func() error) error {
 		done <- onSpareThread(f)
 	}()
 	return <-done
-}
-
-// lastWins drops all but the last value of each variable.
-func lastWins(env []string) []string {
-	var kept []string
-	index := map[string]int{}
-	for _, entry := range env {
-		key, _, _ := strings.Cut(entry, "=")
-		if i, ok := index[key]; ok {
-			kept[i] = entry
-		} else {
-			index[key] = len(kept)
-			kept = append(kept, entry)
-		}
-	}
-	return kept
 }

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/sys/nodesock"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
@@ -35,7 +35,8 @@ func (s *supervisor) serveConn(conn *net.UnixConn) {
 
 	req, fds, err := receive[request](conn)
 	if err == nil {
-		err = checkPeer(conn)
+		// The supervisor is root, so this admits only the sandbox's owner, whatever the state directory's mode.
+		err = nodesock.CheckPeer(conn)
 	}
 	var answer reply
 	var child *process
@@ -83,17 +84,6 @@ func (s *supervisor) serveConn(conn *net.UnixConn) {
 		answer.Error = err.Error()
 	}
 	_ = send(conn, answer)
-}
-
-// checkPeer admits only the sandbox's owner, whatever the state directory's mode.
-func checkPeer(conn *net.UnixConn) error {
-	return rawfd.Use(conn, func(fd int) error {
-		peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-		if err == nil && int(peer.Uid) != os.Geteuid() {
-			return errors.New("the sandbox belongs to another user")
-		}
-		return err
-	})
 }
 
 // resolve finds a target's network, and the Kubernetes namespace if it is a pod.
@@ -178,8 +168,12 @@ func (s *supervisor) exec(target string, req *execRequest, stdio []int) (*proces
 func (s *supervisor) restart(ctx context.Context, req *restartRequest) error {
 	var daemons []*daemon
 	for _, n := range s.allNodes() {
-		if req.Node == "" || req.Node == n.name {
-			daemons = append(daemons, map[Part]*daemon{Agent: n.agent, Proxy: n.proxy}[req.Part])
+		switch {
+		case req.Node != "" && req.Node != n.name:
+		case req.Part == Agent:
+			daemons = append(daemons, n.agent)
+		case req.Part == Proxy:
+			daemons = append(daemons, n.proxy)
 		}
 	}
 	switch {

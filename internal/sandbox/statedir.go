@@ -10,6 +10,8 @@ import (
 	"slices"
 	"syscall"
 	"time"
+
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // The entries of a state directory. The supervisor holds a lock on the
@@ -89,8 +91,8 @@ func (s *Sandbox) Down(ctx context.Context) error {
 	for !tryLock(dir) {
 		// The supervisor answers by ending, which the lock shows.
 		_, _, _ = s.call(ctx, request{Down: true})
-		if err := pause(ctx); err != nil {
-			return fmt.Errorf("waiting for the sandbox to end: %w", err)
+		if !pace.Sleep(ctx, pollInterval) {
+			return fmt.Errorf("waiting for the sandbox to end: %w", context.Cause(ctx))
 		}
 	}
 	if _, err := os.Stat(filepath.Join(s.stateDir, planName)); err != nil {
@@ -106,12 +108,5 @@ func removeStateDir(path string) error {
 	return err
 }
 
-// pause is the wait between two looks at a condition.
-func pause(ctx context.Context) error {
-	select {
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	case <-time.After(25 * time.Millisecond):
-		return nil
-	}
-}
+// pollInterval is the wait between two looks at a condition.
+const pollInterval = 25 * time.Millisecond

@@ -92,7 +92,7 @@ func (s *supervisor) sync(ctx context.Context) error {
 			behind = s.proxiesBehind(ctx)
 		}
 		// Asking costs the proxies time, the more so the larger the mesh.
-		if behind == nil || !pace.Sleep(ctx, time.Since(began)) || pause(ctx) != nil {
+		if behind == nil || !pace.Sleep(ctx, time.Since(began)+pollInterval) {
 			return behind
 		}
 	}

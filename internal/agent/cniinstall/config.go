@@ -49,7 +49,7 @@ const (
 	IstioRemove IstioEntry = "remove"
 )
 
-// Config configures an [Installer]. Every field has a default.
+// Config configures an [Installer]. Only BinDir and ConfDir are required.
 type Config struct {
 	// BinarySource is the plugin to copy; by default, the one beside this program.
 	BinarySource string
@@ -75,7 +75,7 @@ type Config struct {
 }
 
 // ConfigFromEnv reads the installer's environment variables, which have
-// istio-cni's names wherever it has the setting.
+// istio-cni's names wherever it has the setting. The paths are the agent's flags.
 func ConfigFromEnv(getenv func(string) string) (Config, error) {
 	var errs []error
 	text := func(name string) string { return strings.TrimSpace(getenv(name)) }
@@ -90,9 +90,6 @@ func ConfigFromEnv(getenv func(string) string) (Config, error) {
 		return value
 	}
 	c := Config{
-		BinarySource:  text("CNI_BINARY_SOURCE"),
-		BinDir:        text("MOUNTED_CNI_BIN_DIR"),
-		ConfDir:       text("MOUNTED_CNI_NET_DIR"),
 		ConfName:      text("CNI_CONF_NAME"),
 		OwnedName:     cmp.Or(text("ISTIO_OWNED_CNI_CONFIG_FILENAME"), text("ISTIO_OWNED_CNI_CONF_FILENAME")),
 		NetworkConfig: text("CNI_NETWORK_CONFIG"),
@@ -127,8 +124,6 @@ func (c Config) withDefaults() (Config, error) {
 		}
 		c.BinarySource = filepath.Join(filepath.Dir(self), cniserver.PluginType)
 	}
-	c.BinDir = cmp.Or(c.BinDir, "/host/opt/cni/bin")
-	c.ConfDir = cmp.Or(c.ConfDir, "/host/etc/cni/net.d")
 	c.OwnedName = cmp.Or(c.OwnedName, DefaultOwnedName)
 	c.IstioEntry = cmp.Or(c.IstioEntry, IstioAuto)
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))

@@ -68,9 +68,7 @@ func New(config Config) (*Installer, error) {
 		binary: binary{source: config.BinarySource, target: filepath.Join(config.BinDir, cniserver.PluginType)},
 	}
 	in.unready.Store(&errNotInstalled)
-	if in.metrics, err = newMetrics(config.Metrics, in.Ready); err != nil {
-		return nil, err
-	}
+	in.metrics = newMetrics(config.Metrics, in.Ready)
 	return in, nil
 }
 

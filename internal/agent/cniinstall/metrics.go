@@ -1,9 +1,8 @@
 package cniinstall
 
 import (
-	"errors"
-
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 )
 
 // The istio_cni_ names and these results are istio-cni's, so that its
@@ -19,21 +18,9 @@ type metrics struct {
 	undone   prometheus.Counter
 }
 
-func newMetrics(registry prometheus.Registerer, ready func() error) (metrics, error) {
-	m := metrics{
-		installs: prometheus.NewCounterVec(prometheus.CounterOpts{
-			Name: "istio_cni_installs_total",
-			Help: "Attempts to install the CNI plugin, by result.",
-		}, []string{"result"}),
-		undone: prometheus.NewCounter(prometheus.CounterOpts{
-			Name: "ambientd_cni_reinstalls_total",
-			Help: "Times that another program removed or changed the CNI plugin's binary or entry.",
-		}),
-	}
-	if registry == nil {
-		return m, nil
-	}
-	readiness := prometheus.NewGaugeFunc(prometheus.GaugeOpts{
+func newMetrics(registry prometheus.Registerer, ready func() error) metrics {
+	with := promauto.With(registry)
+	with.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "istio_cni_install_ready",
 		Help: "1 while the container runtime will call the CNI plugin for new pods.",
 	}, func() float64 {
@@ -42,5 +29,14 @@ func newMetrics(registry prometheus.Registerer, ready func() error) (metrics, er
 		}
 		return 1
 	})
-	return m, errors.Join(registry.Register(m.installs), registry.Register(m.undone), registry.Register(readiness))
+	return metrics{
+		installs: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "istio_cni_installs_total",
+			Help: "Attempts to install the CNI plugin, by result.",
+		}, []string{"result"}),
+		undone: with.NewCounter(prometheus.CounterOpts{
+			Name: "ambientd_cni_reinstalls_total",
+			Help: "Times that another program removed or changed the CNI plugin's binary or entry.",
+		}),
+	}
 }

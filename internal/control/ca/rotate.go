@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/mesh/pki"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // replicaSilence is how long a replica's report can stand still before the replica counts as gone.
@@ -119,10 +120,8 @@ func (r *Rotation) await(ctx context.Context, b *Bundle, watch *reportWatch) err
 	var shown []string
 	// Two clear looks in a row give a proxy time to install the certificate that it was just sent.
 	for clear := 0; clear < 2; {
-		select {
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, ReportInterval) {
 			return fmt.Errorf("%w, while waiting for %s", ctx.Err(), summary(shown))
-		case <-time.After(ReportInterval):
 		}
 		var waits []string
 		if live, all, err := watch.read(ctx); ctx.Err() != nil {

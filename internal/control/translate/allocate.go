@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/ambientd/ambientd/internal/kube/crd"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
 // Hosts get one address from the first 65,536 of each range.
@@ -52,7 +53,7 @@ func Allocate(options Options, entries []*crd.ServiceEntry) (changes []Allocatio
 			}
 		}
 	}
-	slices.SortFunc(own, byAge)
+	slices.SortFunc(own, resource.ByAge)
 
 	// Everyone keeps theirs before anyone gets a new one.
 	kept := make([][]crd.HostAddress, len(own))

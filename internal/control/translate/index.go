@@ -1,12 +1,9 @@
 package translate
 
 import (
-	"cmp"
 	"iter"
 	"maps"
 	"slices"
-
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 // table holds objects by namespace and name.
@@ -129,14 +126,6 @@ func selects(selector, labels map[string]string) bool {
 		}
 	}
 	return len(selector) > 0
-}
-
-// byAge puts the oldest first. Names settle a tie, so that replicas agree.
-func byAge[T metav1.Object](a, b T) int {
-	return cmp.Or(
-		a.GetCreationTimestamp().Compare(b.GetCreationTimestamp().Time),
-		cmp.Compare(a.GetNamespace(), b.GetNamespace()),
-		cmp.Compare(a.GetName(), b.GetName()))
 }
 
 // firstLabel returns the value of the first key that is present.

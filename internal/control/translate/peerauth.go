@@ -7,6 +7,7 @@ import (
 	istio "istio.io/api/security/v1beta1"
 
 	"github.com/ambientd/ambientd/internal/kube/crd"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 )
 
@@ -72,7 +73,7 @@ func hasSelector(auth *crd.PeerAuthentication) bool {
 }
 
 func older(a, b *crd.PeerAuthentication) *crd.PeerAuthentication {
-	if a == nil || byAge(b, a) < 0 {
+	if a == nil || resource.ByAge(b, a) < 0 {
 		return b
 	}
 	return a

@@ -33,7 +33,7 @@ func TestEveryMixOfModesFollowsTheNarrowestThatIsSet(t *testing.T) {
 				objects = append(objects, fields{"PeerAuthentication": name, "spec": fields{"mtls": fields{"mode": mode}}})
 			}
 		}
-		resources, _ := All(Options{}, decode(t, corpus.Case{Objects: objects}))
+		resources, _ := translateAll(Options{}, decode(t, corpus.Case{Objects: objects}))
 
 		for number, levels := range map[uint32][]string{80: {port, workload, namespace, mesh}, 81: {workload, namespace, mesh}} {
 			set := slices.IndexFunc(levels, func(mode string) bool { return mode != "absent" && mode != "UNSET" })

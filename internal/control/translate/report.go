@@ -2,7 +2,6 @@ package translate
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -99,9 +98,6 @@ func (t *Translator) serviceEntryNotes(entry *crd.ServiceEntry) (notes []string)
 	return notes
 }
 
-// decoderPosition is where in the JSON form a fault lies, which no user has seen.
-var decoderPosition = regexp.MustCompile(`^proto:.\(line \d+:\d+\): `)
-
 func unreadError(fields []string, cause error) error {
-	return fmt.Errorf("cannot read %s (%s)", strings.Join(fields, ", "), decoderPosition.ReplaceAllString(cause.Error(), ""))
+	return fmt.Errorf("cannot read %s (%w)", strings.Join(fields, ", "), cause)
 }

@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
@@ -85,7 +86,7 @@ func (t *Translator) winners(hostname string) (out []*service) {
 		} else if b.source.kind == fromService {
 			return 1
 		}
-		return byAge(a.object, b.object)
+		return resource.ByAge(a.object, b.object)
 	})
 	taken, needCanonical := sets.New[string](), true
 	for _, s := range claims {

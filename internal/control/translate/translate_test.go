@@ -2,6 +2,7 @@ package translate
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"reflect"
 	"slices"
@@ -14,6 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh/xds/security"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 	"github.com/ambientd/ambientd/internal/testkit/corpus"
 )
 
@@ -67,7 +70,7 @@ func TestWrittenCases(t *testing.T) {
 				t.Fatal(err)
 			}
 			objects := decode(t, c)
-			resources, reports := All(options, objects)
+			resources, reports := translateAll(options, objects)
 			for name, want := range c.Want {
 				got := render(resources, name)
 				if (got == nil) != (want == nil) {
@@ -94,7 +97,7 @@ func TestWrittenCases(t *testing.T) {
 				Trim(o)
 			}
 			slices.Reverse(objects)
-			trimmed, _ := All(options, objects)
+			trimmed, _ := translateAll(options, objects)
 			mustEqual(t, "with the objects trimmed and in reverse order", resources, trimmed)
 		})
 	}
@@ -130,8 +133,8 @@ serviceEntryVisibility: {policies: [{visibility: NAMESPACE, matchingRules: [{nam
 				present = append(present, o)
 			}
 			if random.IntN(2) == 0 {
-				held.Apply(translator.Flush())
-				want, _ := All(options, present)
+				held.apply(translator.Flush())
+				want, _ := translateAll(options, present)
 				mustEqual(t, fmt.Sprintf("seed %d, step %d, after a change to %T %s", seed, step, o, refOf(o)), want, held)
 			}
 		}
@@ -139,7 +142,7 @@ serviceEntryVisibility: {policies: [{visibility: NAMESPACE, matchingRules: [{nam
 		for _, o := range present {
 			translator.Remove(o)
 		}
-		held.Apply(translator.Flush())
+		held.apply(translator.Flush())
 		mustEqual(t, "with everything removed", newResources(), held)
 		for state, i := reflect.ValueOf(*translator), 0; i < state.NumField(); i++ {
 			if field := state.Field(i); field.Kind() == reflect.Map && field.Len() > 0 {
@@ -240,4 +243,27 @@ func TestKindsAreThoseThatATranslatorReads(t *testing.T) {
 			t.Errorf("%s: read = %t, listed = %t", kind, read, listed)
 		}
 	}
+}
+
+// apply lays changes over r, as the xDS server does.
+func (r Resources) apply(changes Resources) {
+	maps.Copy(r.Addresses, changes.Addresses)
+	maps.DeleteFunc(r.Addresses, func(_ string, a *workload.Address) bool { return a == nil })
+	maps.Copy(r.Policies, changes.Policies)
+	maps.DeleteFunc(r.Policies, func(_ string, p *security.Authorization) bool { return p == nil })
+}
+
+func newResources() Resources {
+	return Resources{map[string]*workload.Address{}, map[string]*security.Authorization{}}
+}
+
+// translateAll translates a whole cluster at once.
+func translateAll(options Options, objects []metav1.Object) (Resources, []Report) {
+	t := New(options)
+	for _, o := range objects {
+		t.Set(o)
+	}
+	all := newResources()
+	all.apply(t.Flush())
+	return all, t.Reports()
 }

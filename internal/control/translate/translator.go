@@ -30,37 +30,6 @@ type Resources struct {
 	Policies  map[string]*security.Authorization
 }
 
-// Apply lays changes over r.
-func (r Resources) Apply(changes Resources) {
-	apply(r.Addresses, changes.Addresses)
-	apply(r.Policies, changes.Policies)
-}
-
-func apply[T any](to, changes map[string]*T) {
-	for name, message := range changes {
-		if message == nil {
-			delete(to, name)
-		} else {
-			to[name] = message
-		}
-	}
-}
-
-func newResources() Resources {
-	return Resources{map[string]*workload.Address{}, map[string]*security.Authorization{}}
-}
-
-// All translates a whole cluster at once. Objects of other kinds are ignored.
-func All(options Options, objects []metav1.Object) (Resources, []Report) {
-	t := New(options)
-	for _, o := range objects {
-		t.Set(o)
-	}
-	all := newResources()
-	all.Apply(t.Flush())
-	return all, t.Reports()
-}
-
 // Translator follows a changing cluster. It is not safe for concurrent use, and
 // it keeps the objects that it is given, which must not change afterwards.
 type Translator struct {
@@ -148,7 +117,7 @@ func New(options Options) *Translator {
 // Flush returns the resources that may have changed since the last call. Some
 // may be as they were, and a removed name may never have been there.
 func (t *Translator) Flush() Resources {
-	out := newResources()
+	out := Resources{map[string]*workload.Address{}, map[string]*security.Authorization{}}
 	if t.allStale || t.staleGateways {
 		t.resolveGateways()
 	}

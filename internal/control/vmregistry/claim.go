@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/ambientd/ambientd/internal/kube/crd"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
 // A VM names its own address, and control may see it only through NAT. So an
@@ -50,7 +51,7 @@ func outranked(written, registered []*crd.WorkloadEntry) map[*crd.WorkloadEntry]
 	for _, e := range written {
 		held[addressOf(e)] = append(held[addressOf(e)], e)
 	}
-	for _, e := range slices.SortedFunc(slices.Values(registered), byAge) {
+	for _, e := range slices.SortedFunc(slices.Values(registered), resource.ByAge) {
 		ip := addressOf(e)
 		if slices.ContainsFunc(held[ip], func(holder *crd.WorkloadEntry) bool { return clash(e, holder) }) {
 			losers[e] = true
@@ -59,8 +60,4 @@ func outranked(written, registered []*crd.WorkloadEntry) map[*crd.WorkloadEntry]
 		}
 	}
 	return losers
-}
-
-func byAge(a, b *crd.WorkloadEntry) int {
-	return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }

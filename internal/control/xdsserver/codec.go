@@ -3,7 +3,6 @@ package xdsserver
 import (
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 	"google.golang.org/grpc/encoding"
-	grpcproto "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
 )
@@ -17,10 +16,6 @@ type response struct {
 // codec hands those bytes to the transport without a copy, so a thousand proxies share one.
 type codec struct {
 	encoding.CodecV2
-}
-
-func newCodec() codec {
-	return codec{encoding.GetCodecV2(grpcproto.Name)}
 }
 
 func (c codec) Marshal(v any) (mem.BufferSlice, error) {

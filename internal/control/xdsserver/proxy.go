@@ -17,6 +17,7 @@ import (
 	"github.com/ambientd/ambientd/internal/control/authn"
 	"github.com/ambientd/ambientd/internal/mesh/xds"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // Proxy is a client. Caller is proven; the rest is what it says of itself.
@@ -118,8 +119,6 @@ func (s *Server) lagging() (n int) {
 
 // WaitAcked returns when nothing is staged and every connected proxy has answered all that there is.
 func (s *Server) WaitAcked(ctx context.Context) error {
-	ticker := time.NewTicker(5 * time.Millisecond)
-	defer ticker.Stop()
 	for {
 		s.stageMu.Lock()
 		staged := len(s.staged[Address]) + len(s.staged[Authorization])
@@ -127,19 +126,15 @@ func (s *Server) WaitAcked(ctx context.Context) error {
 		if staged == 0 && s.lagging() == 0 {
 			return nil
 		}
-		select {
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, 5*time.Millisecond) {
 			return ctx.Err()
-		case <-ticker.C:
 		}
 	}
 }
 
 // Workloads decodes every workload that is being served. It returns false if the mesh is not loaded yet.
 func (s *Server) Workloads(visit func(*workload.Workload)) bool {
-	select {
-	case <-s.synced:
-	default:
+	if !s.synced.Load() {
 		return false
 	}
 	s.mu.RLock()

@@ -15,11 +15,14 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/encoding"
+	grpcproto "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/protobuf/proto"
 
@@ -38,6 +41,8 @@ const (
 	// So only maxStarting get their first push at a time. One that is slow loses its turn after startingTime.
 	maxStarting  = 32
 	startingTime = 2 * time.Second
+	// A push starts after debounce without a change, or maxDebounce after the first.
+	debounce, maxDebounce = 50 * time.Millisecond, 500 * time.Millisecond
 )
 
 // Type is a kind of resource.
@@ -70,8 +75,6 @@ type Options struct {
 	Authenticate func(context.Context) (authn.Caller, error)
 	// Admit, if set, is called before a proxy is served, with a context that ends with its stream. An error refuses it.
 	Admit func(context.Context, Proxy) error
-	// A push starts after Debounce without a change (default 50 ms), or MaxDebounce after the first (default 500 ms).
-	Debounce, MaxDebounce time.Duration
 
 	Registerer prometheus.Registerer
 	Log        *slog.Logger
@@ -88,9 +91,8 @@ type Server struct {
 	staged  [typeCount]map[string]*resource
 	dirty   pace.Signal
 
-	synced     chan struct{}
-	markSynced func()
-	starting   chan struct{}
+	synced   atomic.Bool
+	starting chan struct{}
 
 	mu         sync.RWMutex
 	tables     [typeCount]*table
@@ -100,17 +102,13 @@ type Server struct {
 
 // New returns a server that answers nobody until MarkSynced.
 func New(o Options) *Server {
-	o.Debounce = cmp.Or(o.Debounce, 50*time.Millisecond)
-	o.MaxDebounce = cmp.Or(o.MaxDebounce, 500*time.Millisecond)
 	s := &Server{
 		options:  o,
 		log:      cmp.Or(o.Log, slog.New(slog.DiscardHandler)),
 		dirty:    pace.NewSignal(),
-		synced:   make(chan struct{}),
 		starting: make(chan struct{}, maxStarting),
 		streams:  map[*stream]struct{}{},
 	}
-	s.markSynced = sync.OnceFunc(func() { close(s.synced) })
 	for t := range typeCount {
 		s.tables[t], s.staged[t] = newTable(), map[string]*resource{}
 	}
@@ -121,7 +119,7 @@ func New(o Options) *Server {
 // GRPCOptions returns the options that the gRPC server given to Register must have.
 func GRPCOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
-		grpc.ForceServerCodecV2(newCodec()),
+		grpc.ForceServerCodecV2(codec{encoding.GetCodecV2(grpcproto.Name)}),
 		grpc.MaxRecvMsgSize(maxRequestSize),
 		// These bound what a caller can make a stream hold before it is authenticated. The window
 		// opens further when a handler asks for a larger message.
@@ -149,10 +147,11 @@ func (s *Server) Update(changes ...Change) error {
 	var firstErr error
 	resources := make([]*resource, len(changes))
 	for i, c := range changes {
-		var err error
-		if resources[i], err = newResource(c); err != nil && firstErr == nil {
+		r, err := newResource(c)
+		if err != nil && firstErr == nil {
 			firstErr = fmt.Errorf("marshal %s: %w", c.Name, err)
 		}
+		resources[i] = r
 	}
 	s.stageMu.Lock()
 	for i, r := range resources {
@@ -169,7 +168,7 @@ func (s *Server) Update(changes ...Change) error {
 // Answering earlier would tell a reconnecting proxy to drop what is merely not loaded yet.
 func (s *Server) MarkSynced() {
 	s.commit()
-	s.markSynced()
+	s.synced.Store(true)
 }
 
 // SetGeneration tells ambientd's proxies the state of the CA. See xds.TrustType.
@@ -190,13 +189,13 @@ func (s *Server) Run(ctx context.Context) error {
 			return nil
 		case <-s.dirty:
 		}
-		deadline := time.After(s.options.MaxDebounce)
+		deadline := time.After(maxDebounce)
 		for waiting := true; waiting; {
 			select {
 			case <-ctx.Done():
 				return nil
 			case <-s.dirty:
-			case <-time.After(s.options.Debounce):
+			case <-time.After(debounce):
 				waiting = false
 			case <-deadline:
 				waiting = false

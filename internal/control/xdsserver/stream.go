@@ -68,9 +68,7 @@ func (s *Server) DeltaAggregatedResources(g grpcStream) error {
 			return err
 		}
 	}
-	select {
-	case <-s.synced:
-	default:
+	if !s.synced.Load() {
 		return status.Error(codes.Unavailable, "control has not loaded the mesh yet")
 	}
 

@@ -4,6 +4,8 @@ package crd
 
 import (
 	"encoding/json"
+	"errors"
+	"regexp"
 	"slices"
 
 	"google.golang.org/protobuf/encoding/protojson"
@@ -69,6 +71,9 @@ type istioJSON struct {
 	Status          json.RawMessage   `json:"status,omitempty"`
 }
 
+// decoderPosition is where in the JSON form a fault lies, which no user has seen.
+var decoderPosition = regexp.MustCompile(`^proto:.\(line \d+:\d+\): `)
+
 // UnmarshalJSON implements json.Unmarshaler. Spec is never nil afterwards.
 func (o *Istio[S]) UnmarshalJSON(data []byte) error {
 	var raw istioJSON
@@ -78,7 +83,8 @@ func (o *Istio[S]) UnmarshalJSON(data []byte) error {
 	*o = Istio[S]{TypeMeta: raw.TypeMeta, ObjectMeta: raw.Metadata}
 	o.Spec = o.Spec.ProtoReflect().Type().New().Interface().(S)
 	if len(raw.Spec) > 0 && string(raw.Spec) != "null" {
-		if o.SpecError = protojson.Unmarshal(raw.Spec, o.Spec); o.SpecError != nil {
+		if err := protojson.Unmarshal(raw.Spec, o.Spec); err != nil {
+			o.SpecError = errors.New(decoderPosition.ReplaceAllString(err.Error(), ""))
 			o.salvage(raw.Spec)
 		}
 	}

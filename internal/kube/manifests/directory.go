@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -214,12 +215,7 @@ func (d *Directory) rebuild(k resource.Key) {
 }
 
 func (d *Directory) sortedKeys(r *resource.Type) []resource.Key {
-	keys := make([]resource.Key, 0, len(d.objects[r]))
-	for k := range d.objects[r] {
-		keys = append(keys, k)
-	}
-	slices.SortFunc(keys, func(a, b resource.Key) int {
+	return slices.SortedFunc(maps.Keys(d.objects[r]), func(a, b resource.Key) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 	})
-	return keys
 }

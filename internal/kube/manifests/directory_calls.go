@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	jsonpatch "gopkg.in/evanphx/json-patch.v4"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -208,15 +209,20 @@ func (d *Directory) Patch(_ context.Context, k resource.Key, _ string, patch []b
 		if err := checkPreconditions(k, current, preconditions(patch)); err != nil {
 			return err
 		}
-		patch = mergeJSON(patch, []byte(`{"metadata":{"resourceVersion":null}}`))
 		if _, err := decodeStored(k, mergeJSON(current, patch)); err != nil {
 			return apierrors.NewBadRequest(err.Error())
 		}
 		own := d.ownOverlay(k)
-		if uid := preconditions(current).UID; own.UID != uid {
-			own.UID, own.Patch = uid, nil
+		if uid := preconditions(current).UID; own.UID != uid || own.Patch == nil {
+			own.UID, own.Patch = uid, []byte("{}")
 		}
-		own.Patch = mergeJSON(own.Patch, patch)
+		// The version is a precondition, and no part of what is stored.
+		for _, next := range [][]byte{patch, []byte(`{"metadata":{"resourceVersion":null}}`)} {
+			var err error
+			if own.Patch, err = jsonpatch.MergeMergePatches(own.Patch, next); err != nil {
+				return apierrors.NewBadRequest(err.Error())
+			}
+		}
 		return d.save(k, own)
 	})
 }

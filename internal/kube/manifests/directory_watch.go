@@ -2,8 +2,6 @@ package manifests
 
 import (
 	"context"
-	"maps"
-	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -80,9 +78,9 @@ func (w *directoryWatch) watch(ctx context.Context, _ metav1.ListOptions) (watch
 func (w *directoryWatch) takeChanges(matches func(resource.Instance) bool) (events []watch.Event) {
 	w.d.mu.Lock()
 	defer w.d.mu.Unlock()
-	keys := slices.Collect(maps.Keys(w.stale))
+	stale := w.stale
 	w.stale = map[resource.Key]struct{}{}
-	for _, k := range keys {
+	for k := range stale {
 		told := w.told[k]
 		if data := w.d.objects[w.kind][k]; data != nil {
 			o, err := decodeStored(k, data)

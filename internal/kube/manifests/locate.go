@@ -12,7 +12,6 @@ import (
 // The decoders see JSON that was made from the manifest, so their positions mean
 // nothing to its author. Their messages do name a field or a value, though.
 var (
-	protoPosition = regexp.MustCompile(`^proto:.\(line \d+:\d+\): `)
 	wrongType     = regexp.MustCompile(`cannot unmarshal (.+) into Go struct field \w*\.(\S+) of type (\S+)`)
 	quoted        = regexp.MustCompile(`"([^"]+)"`)
 	pathSeparator = regexp.MustCompile(`[.\[\]]+`)
@@ -21,7 +20,7 @@ var (
 // locate finds the line within object that a decoding error is about, and words
 // the error for the manifest's author.
 func locate(object *yaml.Node, err error) (line int, message string) {
-	message = protoPosition.ReplaceAllString(err.Error(), "")
+	message = err.Error()
 	if m := wrongType.FindStringSubmatch(message); m != nil {
 		message = fmt.Sprintf("%s needs a value of type %s, not %s", m[2], m[3], m[1])
 		if m[3] == "string" {

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	jsonpatch "gopkg.in/evanphx/json-patch.v4"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/ambientd/ambientd/internal/kube/resource"
@@ -158,41 +159,18 @@ func preconditions(data []byte) identity {
 	return p.Metadata
 }
 
-// mergeJSON applies a merge patch (RFC 7386) to an object, or to an earlier
-// patch. It leaves the nulls in, which the latter needs; decodeStored drops them.
+// mergeJSON applies a merge patch (RFC 7386) to an object. One that is not JSON changes nothing.
 func mergeJSON(data, patch []byte) []byte {
-	var fields, changes map[string]json.RawMessage
-	if json.Unmarshal(patch, &changes) != nil || changes == nil || json.Unmarshal(data, &fields) != nil || fields == nil {
-		return patch
+	if merged, err := jsonpatch.MergePatch(data, patch); err == nil {
+		return merged
 	}
-	for name, change := range changes {
-		fields[name] = mergeJSON(fields[name], change)
-	}
-	out, _ := json.Marshal(fields) // Every part has just been parsed.
-	return out
-}
-
-// dropNulls removes the members of objects that patches have deleted.
-func dropNulls(data []byte) []byte {
-	var fields map[string]json.RawMessage
-	if !bytes.Contains(data, []byte("null")) || json.Unmarshal(data, &fields) != nil {
-		return data
-	}
-	for name, value := range fields {
-		if string(value) == "null" {
-			delete(fields, name)
-		} else {
-			fields[name] = dropNulls(value)
-		}
-	}
-	out, _ := json.Marshal(fields)
-	return out
+	return data
 }
 
 // decodeStored returns a fresh copy of a stored object.
 func decodeStored(k resource.Key, data []byte) (resource.Instance, error) {
 	o := k.NewObject()
-	if err := json.Unmarshal(dropNulls(data), o); err != nil {
+	if err := json.Unmarshal(data, o); err != nil {
 		return nil, fmt.Errorf("decoding %s with its overlays: %w", k, err)
 	}
 	o.SetResourceVersion(storedVersion(data))

@@ -3,6 +3,7 @@ package manifests
 import (
 	"errors"
 	"log/slog"
+	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -11,7 +12,7 @@ import (
 
 // Snapshot is the objects of a manifest directory at one moment.
 type Snapshot struct {
-	objects map[*resource.Type][]resource.Instance
+	objects []metav1.Object
 }
 
 // Load reads a manifest directory once. The error names every broken file.
@@ -30,35 +31,29 @@ func (d *Directory) snapshot() (*Snapshot, error) {
 	if d.overlayDir != "" {
 		d.scanOverlays("")
 	}
-	s := &Snapshot{objects: map[*resource.Type][]resource.Instance{}}
+	s := &Snapshot{}
 	for _, r := range resource.All {
 		for _, k := range d.sortedKeys(r) {
 			o, err := decodeStored(k, d.objects[r][k])
 			if err != nil {
 				return nil, err
 			}
-			s.objects[r] = append(s.objects[r], o)
+			s.objects = append(s.objects, o)
 		}
 	}
 	return s, nil
 }
 
 // Objects returns the snapshot's objects of one kind, ordered by namespace and name.
-func Objects[T resource.Object](s *Snapshot, kind resource.Kind[T]) []T {
+func Objects[T resource.Object](s *Snapshot, _ resource.Kind[T]) []T {
 	var out []T
-	for _, o := range s.objects[kind.Type] {
-		out = append(out, o.(T))
-	}
-	return out
-}
-
-// All returns the snapshot's objects of every kind.
-func (s *Snapshot) All() []metav1.Object {
-	var out []metav1.Object
-	for _, r := range resource.All {
-		for _, o := range s.objects[r] {
+	for _, o := range s.objects {
+		if o, ok := o.(T); ok {
 			out = append(out, o)
 		}
 	}
 	return out
 }
+
+// All returns the snapshot's objects of every kind.
+func (s *Snapshot) All() []metav1.Object { return slices.Clone(s.objects) }

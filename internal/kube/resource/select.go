@@ -1,6 +1,7 @@
 package resource
 
 import (
+	"cmp"
 	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
@@ -23,6 +24,14 @@ func (k Key) String() string {
 		return k.GVK.Kind + " " + k.Name
 	}
 	return k.GVK.Kind + " " + k.Namespace + "/" + k.Name
+}
+
+// ByAge puts the oldest first. Names settle a tie, so that replicas agree.
+func ByAge[T metav1.Object](a, b T) int {
+	return cmp.Or(
+		a.GetCreationTimestamp().Compare(b.GetCreationTimestamp().Time),
+		cmp.Compare(a.GetNamespace(), b.GetNamespace()),
+		cmp.Compare(a.GetName(), b.GetName()))
 }
 
 // Replaced is the conflict that a write gets when the object under k has another UID.

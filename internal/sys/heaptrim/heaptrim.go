@@ -9,6 +9,8 @@ import (
 	"runtime/debug"
 	"runtime/metrics"
 	"time"
+
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -22,19 +24,13 @@ const (
 // Run trims the heap after each burst, until ctx ends.
 func Run(ctx context.Context) {
 	samples := []metrics.Sample{{Name: "/gc/heap/allocs:bytes"}, {Name: "/gc/heap/live:bytes"}}
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
 	var h history
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-		}
-		if metrics.Read(samples); h.due(samples[0].Value.Uint64(), samples[1].Value.Uint64()) {
+	pace.Every(ctx, period, func() {
+		metrics.Read(samples)
+		if h.due(samples[0].Value.Uint64(), samples[1].Value.Uint64()) {
 			debug.FreeOSMemory()
 		}
-	}
+	})
 }
 
 // history holds the total allocated at the last look, and at the last trim.

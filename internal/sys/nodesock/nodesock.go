@@ -133,7 +133,7 @@ func (s *Server) accept(ctx context.Context, listener *net.UnixListener, slots c
 	for {
 		conn, err := listener.AcceptUnix()
 		if err == nil {
-			err = checkPeer(conn)
+			err = CheckPeer(conn)
 			if err == nil {
 				return conn
 			}
@@ -172,14 +172,15 @@ func Dial(network, path string) (*net.UnixConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := checkPeer(conn); err != nil {
+	if err := CheckPeer(conn); err != nil {
 		conn.Close()
 		return nil, fmt.Errorf("dialling %s: %w", path, err)
 	}
 	return conn, nil
 }
 
-func checkPeer(conn *net.UnixConn) error {
+// CheckPeer returns ErrForeignPeer unless the other end is root or this process's user.
+func CheckPeer(conn *net.UnixConn) error {
 	uid, err := peerUID(conn)
 	if err != nil {
 		return fmt.Errorf("reading the peer's credentials: %w", err)

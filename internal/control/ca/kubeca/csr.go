@@ -1,24 +1,19 @@
 package kubeca
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/x509"
 	"encoding/asn1"
-	"encoding/json"
 	"encoding/pem"
 	"fmt"
-	"io"
 	"log/slog"
-	"net/http"
 	"time"
 
 	certificatesv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/rest"
 
 	"github.com/ambientd/ambientd/internal/control/ca"
 	"github.com/ambientd/ambientd/internal/kube"
@@ -71,7 +66,7 @@ func (s Signer) Sign(ctx context.Context, r ca.Request) ([]*x509.Certificate, er
 	}
 	defer s.delete(ctx, request.Name)
 	if s.Approve {
-		if err := s.approve(ctx, request.Name); err != nil {
+		if err := s.Cluster.Approve(ctx, request, "AmbientdAuthorized", "control has checked that the caller may have this identity"); err != nil {
 			return nil, fmt.Errorf("approve CertificateSigningRequest %s: %w", request.Name, err)
 		}
 	}
@@ -130,44 +125,6 @@ func (s Signer) await(ctx context.Context, request *csr) ([]*x509.Certificate, e
 			request = latest
 		}
 	}
-}
-
-func (s Signer) approve(ctx context.Context, name string) error {
-	config := s.Cluster.REST()
-	client, err := rest.HTTPClientFor(config)
-	if err != nil {
-		return err
-	}
-	base, _, err := rest.DefaultServerUrlFor(config)
-	if err != nil {
-		return err
-	}
-	body, err := json.Marshal(map[string]certificatesv1.CertificateSigningRequestStatus{"status": {
-		Conditions: []certificatesv1.CertificateSigningRequestCondition{{
-			Type: certificatesv1.CertificateApproved, Status: corev1.ConditionTrue,
-			Reason: "AmbientdAuthorized", Message: "control has checked that the caller may have this identity",
-		}},
-	}})
-	if err != nil {
-		return err
-	}
-	target := base.JoinPath("apis/certificates.k8s.io/v1/certificatesigningrequests", name, "approval")
-	req, err := http.NewRequestWithContext(ctx, http.MethodPatch, target.String(), bytes.NewReader(body))
-	if err != nil {
-		return err
-	}
-	req.Header.Set("Content-Type", "application/merge-patch+json")
-	resp, err := client.Do(req)
-	if err != nil {
-		return err
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode != http.StatusOK {
-		var refusal metav1.Status
-		_ = json.NewDecoder(io.LimitReader(resp.Body, 64<<10)).Decode(&refusal) // the status line is reason enough
-		return fmt.Errorf("%s: %s", resp.Status, refusal.Message)
-	}
-	return nil
 }
 
 func (s Signer) delete(ctx context.Context, name string) {
