@@ -98,7 +98,8 @@ func (f Finder) searchDir(pods []Pod, processes []process, found map[string]*NS)
 	seen := make(map[ID]bool)
 	for _, entry := range entries {
 		ns, addrs, inspectErr := inspect(filepath.Join(f.Dir, entry.Name()))
-		if err = cmp.Or(err, inspectErr); ns == nil {
+		err = cmp.Or(err, inspectErr)
+		if ns == nil {
 			continue
 		}
 		defer ns.Close()
@@ -125,7 +126,8 @@ func (f Finder) searchDir(pods []Pod, processes []process, found map[string]*NS)
 			continue
 		}
 		ns, dupErr := list[0].Dup()
-		if err = cmp.Or(err, dupErr); ns != nil {
+		err = cmp.Or(err, dupErr)
+		if ns != nil {
 			found[uid] = ns
 		}
 	}
@@ -147,7 +149,8 @@ func searchProcesses(pods []Pod, processes []process, found map[string]*NS) (err
 			continue
 		}
 		ns, addrs, inspectErr := inspect(p.path)
-		if err = cmp.Or(err, inspectErr); ns == nil {
+		err = cmp.Or(err, inspectErr)
+		if ns == nil {
 			continue
 		}
 		// A process may be visiting another pod's namespace, or have made one of its own.

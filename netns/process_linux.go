@@ -45,7 +45,8 @@ func podProcesses(proc string) ([]process, error) {
 			p.ns = ID{Dev: st.Dev, Ino: st.Ino}
 		}
 		var alive bool
-		if p.started, alive = startTime(read(pid, "stat")); alive {
+		p.started, alive = startTime(read(pid, "stat"))
+		if alive {
 			processes = append(processes, p)
 		}
 	}

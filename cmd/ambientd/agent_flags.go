@@ -202,7 +202,8 @@ func (f *agentFlags) excludedNamespaces() []string {
 	}
 	var excluded []string
 	for _, name := range append(names, f.args.Namespace) {
-		if name = strings.TrimSpace(name); name != "" && !slices.Contains(excluded, name) {
+		name = strings.TrimSpace(name)
+		if name != "" && !slices.Contains(excluded, name) {
 			excluded = append(excluded, name)
 		}
 	}

@@ -25,11 +25,11 @@ type feed struct {
 	metrics   *metrics
 
 	changed pace.Signal
-	// reportsChanged wakes the status writer's two loops after a flush that
-	// involved more than pods, nodes and slices.
-	reportsChanged [2]pace.Signal
-	serving        atomic.Bool
-	flushingSince  atomic.Pointer[time.Time]
+	// observeReports and writeReports wake the status writer's two loops after a
+	// flush that involved more than pods, nodes and slices.
+	observeReports, writeReports pace.Signal
+	serving                      atomic.Bool
+	flushingSince                atomic.Pointer[time.Time]
 
 	mu            sync.Mutex
 	translator    *translate.Translator
@@ -41,7 +41,8 @@ func newFeed(c *kube.Client, options translate.Options, m *metrics) *feed {
 		informers:      map[*resource.Type]*kube.Informer[resource.Instance]{},
 		metrics:        m,
 		changed:        pace.NewSignal(),
-		reportsChanged: [2]pace.Signal{pace.NewSignal(), pace.NewSignal()},
+		observeReports: pace.NewSignal(),
+		writeReports:   pace.NewSignal(),
 		translator:     translate.New(options),
 		configChanged:  true,
 	}
@@ -112,9 +113,8 @@ func (f *feed) run(ctx context.Context, xds *xdsserver.Server, log *slog.Logger)
 			debug.FreeOSMemory()
 		}
 		if configChanged {
-			for _, s := range f.reportsChanged {
-				s.Raise()
-			}
+			f.observeReports.Raise()
+			f.writeReports.Raise()
 		}
 		select {
 		case <-ctx.Done():

@@ -54,7 +54,7 @@ func (p *problems) announce(reports []translate.Report, tell func(translate.Repo
 // observe keeps the log and the metrics up to date, on every replica.
 func (w *statusWriter) observe(ctx context.Context) {
 	var told problems
-	reconcile(ctx, w.feed.reportsChanged[0], func(context.Context) bool {
+	reconcile(ctx, w.feed.observeReports, func(context.Context) bool {
 		if reports, ok := w.feed.reports(); ok {
 			told.announce(reports, func(r translate.Report) {
 				w.log.Warn("an object does not have the effect that it asks for",
@@ -69,7 +69,7 @@ func (w *statusWriter) observe(ctx context.Context) {
 // write allocates addresses, and writes conditions and events, on the leader.
 func (w *statusWriter) write(ctx context.Context) {
 	var told problems
-	reconcile(ctx, w.feed.reportsChanged[1], func(ctx context.Context) bool {
+	reconcile(ctx, w.feed.writeReports, func(ctx context.Context) bool {
 		ok := true
 		try := func(what string, o metav1.Object, write func(context.Context) error) {
 			if ctx.Err() != nil {

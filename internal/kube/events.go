@@ -75,7 +75,8 @@ func (c *Client) sendEvents(ctx context.Context) {
 			continue
 		}
 		if c.Manifests() && event.Count == 1 {
-			if kept = append(kept, resource.KeyOf(resource.Events.Type, event)); len(kept) > eventsKept {
+			kept = append(kept, resource.KeyOf(resource.Events.Type, event))
+			if len(kept) > eventsKept {
 				_ = c.backend.Delete(ctx, kept[0]) // One stale file does no harm.
 				kept = kept[1:]
 			}

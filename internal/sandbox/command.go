@@ -87,7 +87,8 @@ func (r *Running) Signal(signal syscall.Signal) error {
 func (r *Running) Wait() (int, error) {
 	defer r.conn.Close()
 	answer, _, err := receive[reply](r.conn)
-	if cancelled := !r.release(); err != nil && cancelled {
+	cancelled := !r.release()
+	if err != nil && cancelled {
 		return 0, errors.New("the command was cancelled")
 	} else if err != nil {
 		return 0, errors.New("the sandbox went down while the command ran")

@@ -73,7 +73,8 @@ func (d *daemon) restart(ctx context.Context, options RestartOptions) error {
 	defer d.changing.Unlock()
 	program := d.program
 	if options.Program != nil {
-		if program = *options.Program; program.Path == "" {
+		program = *options.Program
+		if program.Path == "" {
 			program.Path = d.ownPath
 		}
 	}

@@ -65,7 +65,8 @@ func (s *supervisor) reconcile() {
 			continue
 		}
 		if err := s.admit(object, requested); err != nil {
-			if refused[name] = err; s.refused[name] == nil {
+			refused[name] = err
+			if s.refused[name] == nil {
 				s.log.Error("cannot run a pod", "pod", name, "error", err)
 			}
 		}
@@ -99,7 +100,8 @@ func (s *supervisor) ensureNode(name string) (*node, error) {
 	}
 	s.nodes = append(s.nodes, n)
 	s.tasks.Go(func() {
-		if n.start(s.ctx, s.controlReady); n.startErr != nil && s.ctx.Err() == nil {
+		n.start(s.ctx, s.controlReady)
+		if n.startErr != nil && s.ctx.Err() == nil {
 			s.log.Error("cannot start a node", "node", name, "error", n.startErr)
 		}
 	})
@@ -161,7 +163,8 @@ func (s *supervisor) assignAddresses(p *pod, requested map[netip.Addr]bool) (err
 	if p.ips, err = requestedIPs(p.object); err != nil {
 		return err
 	}
-	if p.pinned = len(p.ips) > 0; !p.pinned {
+	p.pinned = len(p.ips) > 0
+	if !p.pinned {
 		p.ips, err = s.addresses.pod(p.node.index, func(ip netip.Addr) bool { return requested[ip] || s.addressOwners[ip] != "" })
 		if err != nil {
 			return err

@@ -146,7 +146,8 @@ func (v *visit) moveToNFTables(loader *tc.Loader, c Config) error {
 	for _, hook := range v.hooks {
 		p, _ := programFor(c, hook)
 		if p != nil && p.Entry != tc.ToPod && hook.Attached() {
-			if p.Excluded = true; hook.Set(loader, p) == nil {
+			p.Excluded = true
+			if err := hook.Set(loader, p); err == nil {
 				continue
 			}
 		}

@@ -153,7 +153,8 @@ func (h *Host) claim(o owners, uid string, ips []netip.Addr) error {
 		return fmt.Errorf("pod UID %.40q must have 1 to %d bytes", uid, nft.MaxComment)
 	}
 	for _, ip := range ips {
-		if ip = ip.Unmap().WithZone(""); !ip.IsValid() {
+		ip = ip.Unmap().WithZone("")
+		if !ip.IsValid() {
 			return fmt.Errorf("pod %q has an empty address", uid)
 		}
 		if ip.Is4() && h.config.ProbeIPv4.IsValid() || ip.Is6() && h.config.ProbeIPv6.IsValid() {

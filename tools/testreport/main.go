@@ -64,7 +64,8 @@ func report(in io.Reader, out io.Writer) (ok bool) {
 		text.WriteString(e.Output)
 		switch {
 		case e.Action == "pass":
-			if passed++; e.Elapsed >= slowTest {
+			passed++
+			if e.Elapsed >= slowTest {
 				fmt.Fprintf(out, "%s took %.0f s\n", e.Test, e.Elapsed)
 			}
 		case e.Action == "skip" && needsIstio.MatchString(text.String()):

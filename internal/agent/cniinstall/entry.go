@@ -30,7 +30,8 @@ type entry map[string]json.RawMessage
 // newEntry lays the user's keys over the agent's.
 func newEntry(config cniserver.PluginConfig, overlay string) (entry, error) {
 	e := entry{}
-	if overlay = strings.TrimPrefix(overlay, byteOrderMark); strings.TrimSpace(overlay) != "" {
+	overlay = strings.TrimPrefix(overlay, byteOrderMark)
+	if strings.TrimSpace(overlay) != "" {
 		// The agent's exclusions are what lets the mesh start, so they stay.
 		required := config.ExcludeNamespaces
 		config.ExcludeNamespaces = nil

@@ -142,7 +142,8 @@ func (in *Installer) installConfig() (skipped []error, err error) {
 	}
 	path := filepath.Join(in.config.ConfDir, p.target)
 	current, _ := n.file(p.target)
-	write := !sameJSON(current.data, p.data) || current.mode != in.permissions(p) && in.installed.target == ""
+	first := in.installed.target == ""
+	write := !sameJSON(current.data, p.data) || first && current.mode != in.permissions(p)
 	// Following a change in the primary's file is no conflict, since ours was
 	// intact. A single-plugin file that keeps coming back is one.
 	damaged := write && !sameJSON(current.data, in.installed.data)
@@ -161,7 +162,7 @@ func (in *Installer) installConfig() (skipped []error, err error) {
 		in.metrics.installs.WithLabelValues(resultConfigFailure).Inc()
 		return p.skipped, fmt.Errorf("installing the CNI configuration %s: %w", path, err)
 	}
-	if write || in.installed.target == "" {
+	if write || first {
 		in.metrics.installs.WithLabelValues(resultSuccess).Inc()
 		in.config.Logger.Info("installed the CNI configuration", "path", path, "mode", p.mode.String())
 	}

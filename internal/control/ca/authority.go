@@ -62,7 +62,8 @@ func (a *Authority) Reload() error {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.lost = len(files) == 0; a.lost || maps.EqualFunc(files, a.files, bytes.Equal) {
+	a.lost = len(files) == 0
+	if a.lost || maps.EqualFunc(files, a.files, bytes.Equal) {
 		return nil
 	}
 	parse := ParseBundle

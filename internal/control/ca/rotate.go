@@ -119,7 +119,7 @@ func (r *Rotation) await(ctx context.Context, b *Bundle, watch *reportWatch) err
 	start := time.Now()
 	var shown []string
 	// Two clear looks in a row give a proxy time to install the certificate that it was just sent.
-	for clear := 0; clear < 2; {
+	for clearLooks := 0; clearLooks < 2; {
 		if !pace.Sleep(ctx, ReportInterval) {
 			return fmt.Errorf("%w, while waiting for %s", ctx.Err(), summary(shown))
 		}
@@ -134,8 +134,9 @@ func (r *Rotation) await(ctx context.Context, b *Bundle, watch *reportWatch) err
 		if b.Step == StepTrust && time.Since(start) < r.Settle {
 			waits = append(waits, fmt.Sprintf("control: %v for the Secret to reach every replica's mount", r.Settle))
 		}
-		if clear++; len(waits) > 0 {
-			clear = 0
+		clearLooks++
+		if len(waits) > 0 {
+			clearLooks = 0
 			if !slices.Equal(waits, shown) {
 				r.Progress(b.Step, waits)
 			}

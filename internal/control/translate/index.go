@@ -16,7 +16,8 @@ func (t table[T]) get(r ref) T { return t[r.namespace][r.name] }
 func (t *table[T]) swap(r ref, o T, present bool) (before, after T) {
 	before = t.get(r)
 	if !present {
-		if delete((*t)[r.namespace], r.name); len((*t)[r.namespace]) == 0 {
+		delete((*t)[r.namespace], r.name)
+		if len((*t)[r.namespace]) == 0 {
 			delete(*t, r.namespace)
 		}
 		return before, after
@@ -58,7 +59,8 @@ func (x *index[K, V]) update(k K, v V, add bool) {
 	} else if i := slices.Index(values, v); i >= 0 {
 		values = slices.Delete(values, i, i+1)
 	}
-	if (*x)[k] = values; len(values) == 0 {
+	(*x)[k] = values
+	if len(values) == 0 {
 		delete(*x, k)
 	}
 }

@@ -65,7 +65,8 @@ func (t *Translator) change(o metav1.Object, present bool) {
 		t.gateways.swap(r, o, present)
 		t.staleGateways = true
 	case *crd.GatewayClass:
-		if delete(t.classes, o.Name); present {
+		delete(t.classes, o.Name)
+		if present {
 			t.classes[o.Name] = o
 		}
 		t.staleGateways = true
@@ -74,17 +75,20 @@ func (t *Translator) change(o metav1.Object, present bool) {
 
 func (t *Translator) podChanged(r ref, before, after *corev1.Pod) {
 	t.stale.Insert(source{fromPod, r})
-	for i, pod := range []*corev1.Pod{before, after} {
-		if pod == nil {
-			continue
-		}
-		if pod.Spec.NodeName != "" {
-			t.podsOnNode.update(pod.Spec.NodeName, r, i == 1)
-		}
-		if gateway := pod.Labels[labelGatewayName]; gateway != "" && t.options.AutoAllowWaypoints && pod.Status.Phase != corev1.PodFailed {
-			t.podsOfGateway.update(ref{r.namespace, gateway}, r, i == 1)
-			t.staleGateways = true
-		}
+	t.indexPod(before, false)
+	t.indexPod(after, true)
+}
+
+func (t *Translator) indexPod(pod *corev1.Pod, add bool) {
+	if pod == nil {
+		return
+	}
+	if pod.Spec.NodeName != "" {
+		t.podsOnNode.update(pod.Spec.NodeName, refOf(pod), add)
+	}
+	if gateway := pod.Labels[labelGatewayName]; gateway != "" && t.options.AutoAllowWaypoints && pod.Status.Phase != corev1.PodFailed {
+		t.podsOfGateway.update(ref{pod.Namespace, gateway}, refOf(pod), add)
+		t.staleGateways = true
 	}
 }
 
@@ -118,7 +122,8 @@ func (t *Translator) nodeChanged(node *corev1.Node, present bool) {
 func (t *Translator) namespaceChanged(o *corev1.Namespace, present bool) {
 	name := o.Name
 	before := t.namespace(name)
-	if delete(t.namespaces, name); present {
+	delete(t.namespaces, name)
+	if present {
 		t.namespaces[name] = o
 	}
 	after := t.namespace(name)

@@ -154,7 +154,8 @@ func (t *Translator) peerPolicies(namespace string, labels map[string]string) []
 	strict := t.namespaceIsStrict(namespace)
 	if own != nil {
 		var exceptions []uint32
-		if strict, exceptions = t.portModes(own); len(exceptions) > 0 {
+		strict, exceptions = t.portModes(own)
+		if len(exceptions) > 0 {
 			return []string{portPolicyName(refOf(own)).String()}
 		}
 	}

@@ -77,7 +77,8 @@ func WrittenRule(policy *crd.AuthorizationPolicy, group int) int {
 	deny := policy.Spec.GetAction() != istio.AuthorizationPolicy_ALLOW
 	c := ruleConverter{namespace: policy.Namespace, deny: deny, needsWaypoint: sets.New[string](), invalid: sets.New[string]()}
 	for i, rule := range policy.Spec.GetRules() {
-		if group -= len(c.groups(rule)); group < 0 {
+		group -= len(c.groups(rule))
+		if group < 0 {
 			return i
 		}
 	}

@@ -124,7 +124,8 @@ func (t *Translator) resolveHostname(hostname string, out Resources) {
 			t.markMembers(now)
 		}
 	}
-	if t.resolved[hostname] = after; len(after) == 0 {
+	t.resolved[hostname] = after
+	if len(after) == 0 {
 		delete(t.resolved, hostname)
 	}
 }

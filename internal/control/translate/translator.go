@@ -220,7 +220,8 @@ func replace[T any](t *Translator, s source, built, out map[string]*T) {
 		out[name] = nil
 	}
 	maps.Copy(out, built)
-	if delete(t.produced, s); len(built) > 0 {
+	delete(t.produced, s)
+	if len(built) > 0 {
 		t.produced[s] = slices.Collect(maps.Keys(built))
 	}
 }

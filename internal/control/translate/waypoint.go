@@ -102,7 +102,8 @@ func (t *Translator) bindService(m *workload.Service, o metav1.Object) (*waypoin
 	if _, chosenHere := own[labelUseWaypoint]; !chosenHere {
 		inherited = namespace.ObjectMeta
 	}
-	if name, ok = chosenWaypoint(labelUseCanary, namespace.Name, own, inherited.Labels); !ok {
+	name, ok = chosenWaypoint(labelUseCanary, namespace.Name, own, inherited.Labels)
+	if !ok {
 		return primary, nil
 	}
 	weightText := firstLabel(o.GetAnnotations(), firstLabel(inherited.Annotations, "0", annotationWeight), annotationWeight)

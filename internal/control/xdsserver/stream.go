@@ -192,7 +192,8 @@ func (s *Server) handle(st *stream, req *discoveryv3.DeltaDiscoveryRequest) erro
 		return nil
 	}
 	if names := req.GetResourceNamesSubscribe(); len(names) > 0 {
-		if sub.demanded = append(sub.demanded, names...); len(sub.demanded) > maxDemanded {
+		sub.demanded = append(sub.demanded, names...)
+		if len(sub.demanded) > maxDemanded {
 			return status.Errorf(codes.ResourceExhausted, "more than %d names are asked for at once", maxDemanded)
 		}
 		st.wake.Raise()

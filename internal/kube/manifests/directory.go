@@ -141,7 +141,8 @@ func (d *Directory) Run(ctx context.Context) error {
 				d.scanOverlays("")
 			}
 			// No event tells when a writer closes its file.
-			if missed, settling = err != nil, d.manifests.beingWritten(); settling {
+			missed, settling = err != nil, d.manifests.beingWritten()
+			if settling {
 				timer.Reset(2 * settleTime)
 			} else {
 				timer.Reset(interval)

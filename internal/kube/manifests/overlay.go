@@ -84,7 +84,8 @@ func (d *Directory) readOverlay(name string) {
 	if errors.Is(err, fs.ErrNotExist) {
 		if k, ok := d.overlaid[name]; ok {
 			delete(d.overlaid, name)
-			if delete(d.overlays[k], name); len(d.overlays[k]) == 0 {
+			delete(d.overlays[k], name)
+			if len(d.overlays[k]) == 0 {
 				delete(d.overlays, k)
 			}
 			d.rebuild(k)

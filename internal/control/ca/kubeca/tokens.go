@@ -53,7 +53,8 @@ func (t TokenReviewer) Verify(ctx context.Context, token string) (authn.Caller, 
 	if caller.Pod == "" {
 		return caller, nil
 	}
-	if caller.Node = extra("node-name"); caller.Node != "" {
+	caller.Node = extra("node-name")
+	if caller.Node != "" {
 		return caller, nil
 	}
 	// Tokens name the node only from Kubernetes 1.30.

@@ -54,7 +54,8 @@ func (c *Conn) Compare(want Table, chains []ChainInfo) (Difference, error) {
 			break
 		}
 		var steady bool
-		if d, steady, err = c.compareAfresh(want); steady {
+		d, steady, err = c.compareAfresh(want)
+		if steady {
 			break
 		}
 	}
