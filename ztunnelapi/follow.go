@@ -13,7 +13,7 @@ import (
 
 // follower applies the requests of one connection to a client's handler.
 type follower struct {
-	client *Client
+	*Client
 	// snapshot holds the pods named so far. It is nil once the snapshot has ended.
 	snapshot map[string]bool
 	retries  map[string]retry
@@ -28,7 +28,7 @@ type retry struct {
 }
 
 func newFollower(c *Client) *follower {
-	return &follower{client: c, snapshot: map[string]bool{}, retries: map[string]retry{}}
+	return &follower{Client: c, snapshot: map[string]bool{}, retries: map[string]retry{}}
 }
 
 func (f *follower) follow(conn *net.UnixConn) error {
@@ -67,7 +67,6 @@ func (f *follower) apply(request *zdspb.Request, fds []int) error {
 		rawfd.CloseAll(fds)
 		return fmt.Errorf("%w: %w", errMalformed, err)
 	}
-	c := f.client
 	switch payload := request.Payload.(type) {
 	case *zdspb.Request_Add:
 		pod := payload.Add.Pod
@@ -78,7 +77,7 @@ func (f *follower) apply(request *zdspb.Request, fds []int) error {
 		f.abandonRetry(w.UID)
 		err := f.add(w, os.NewFile(uintptr(fds[0]), "netns"))
 		if err != nil {
-			c.config.Logger.Error("cannot serve a pod; retrying", "pod", w.Namespace+"/"+w.Name, "error", err)
+			f.config.Logger.Error("cannot serve a pod; retrying", "pod", w.Namespace+"/"+w.Name, "error", err)
 		}
 		return err
 	case *zdspb.Request_Keep:
@@ -88,13 +87,13 @@ func (f *follower) apply(request *zdspb.Request, fds []int) error {
 	case *zdspb.Request_Delete:
 		delete(f.snapshot, payload.Delete.Uid)
 		f.abandonRetry(payload.Delete.Uid)
-		c.config.Handler.DeleteWorkload(payload.Delete.Uid)
+		f.config.Handler.DeleteWorkload(payload.Delete.Uid)
 	case *zdspb.Request_SnapshotEnd:
-		c.config.Logger.Info("received the node agent's pods", "pods", len(f.snapshot))
-		c.config.Handler.RetainWorkloads(f.snapshot)
+		f.config.Logger.Info("received the node agent's pods", "pods", len(f.snapshot))
+		f.config.Handler.RetainWorkloads(f.snapshot)
 		f.snapshot = nil
-		c.setUnready(nil)
-		c.markSynced()
+		f.setUnready(nil)
+		f.markSynced()
 	}
 	return nil
 }
@@ -125,9 +124,9 @@ func (f *follower) validate(request *zdspb.Request, fds int) error {
 func (f *follower) add(w Workload, netns *os.File) error {
 	dup, err := duplicate(netns)
 	if err == nil {
-		err = f.client.config.Handler.AddWorkload(w, dup)
+		err = f.config.Handler.AddWorkload(w, dup)
 	}
-	f.client.setFailed(w.UID, err)
+	f.setFailed(w.UID, err)
 	if err == nil {
 		delete(f.retries, w.UID)
 		netns.Close()
@@ -135,7 +134,7 @@ func (f *follower) add(w Workload, netns *os.File) error {
 	}
 	f.retries[w.UID] = retry{workload: w, netns: netns}
 	if f.retryAt.IsZero() {
-		f.retryAt = time.Now().Add(f.client.config.RetryInterval)
+		f.retryAt = time.Now().Add(f.config.RetryInterval)
 	}
 	return err
 }
@@ -143,12 +142,12 @@ func (f *follower) add(w Workload, netns *os.File) error {
 func (f *follower) retryAll() {
 	for _, r := range f.retries {
 		if f.add(r.workload, r.netns) == nil {
-			f.client.config.Logger.Info("serving a pod that had failed", "pod", r.workload.Namespace+"/"+r.workload.Name)
+			f.config.Logger.Info("serving a pod that had failed", "pod", r.workload.Namespace+"/"+r.workload.Name)
 		}
 	}
 	f.retryAt = time.Time{}
 	if len(f.retries) > 0 {
-		f.retryAt = time.Now().Add(f.client.config.RetryInterval)
+		f.retryAt = time.Now().Add(f.config.RetryInterval)
 	}
 }
 
@@ -156,7 +155,7 @@ func (f *follower) abandonRetry(uid string) {
 	if r, ok := f.retries[uid]; ok {
 		r.netns.Close()
 		delete(f.retries, uid)
-		f.client.setFailed(uid, nil)
+		f.setFailed(uid, nil)
 	}
 }
 

@@ -30,8 +30,8 @@ type proxy struct {
 
 // answer is a proxy's last reply to an add. pod is nil if there has been none.
 type answer struct {
-	pod *pod
-	err error
+	pod     *pod
+	refusal string // empty if it accepted the pod
 }
 
 // step is the next thing to send to a proxy.
@@ -74,7 +74,7 @@ func (s *Server) join() *proxy {
 		queued:   map[string]bool{},
 	}
 	s.proxies = append(s.proxies, p)
-	s.broadcast()
+	s.changed.Broadcast()
 	return p
 }
 
@@ -92,7 +92,7 @@ func (s *Server) leave(p *proxy) {
 		}
 		survivor.wake.Raise()
 	}
-	s.broadcast()
+	s.changed.Broadcast()
 }
 
 // next returns what to send to p, or nil if it is in step. caughtUp is true the
@@ -152,16 +152,16 @@ func (s *Server) difference(p *proxy, uid string) *step {
 }
 
 // acknowledge records p's reply to a step.
-func (s *Server) acknowledge(p *proxy, st *step, refusal error) {
+func (s *Server) acknowledge(p *proxy, st *step, refusal string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch st.request.Payload.(type) {
 	case *zdspb.Request_Add:
-		p.held[st.uid] = answer{pod: st.pod, err: refusal}
+		p.held[st.uid] = answer{pod: st.pod, refusal: refusal}
 	case *zdspb.Request_Delete:
 		delete(p.held, st.uid)
 	case *zdspb.Request_SnapshotEnd:
 		p.synced = true
 	}
-	s.broadcast()
+	s.changed.Broadcast()
 }

@@ -1,6 +1,7 @@
 package ztunnelapi
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -104,10 +105,7 @@ func (s *Server) keepInStep(p *proxy, conn *net.UnixConn, replies <-chan reply) 
 			case <-p.wake:
 				continue
 			case r := <-replies:
-				if r.err != nil {
-					return r.err
-				}
-				return errors.New("it acknowledged a request that was not sent")
+				return cmp.Or(r.err, errors.New("it acknowledged a request that was not sent"))
 			}
 		}
 
@@ -115,19 +113,14 @@ func (s *Server) keepInStep(p *proxy, conn *net.UnixConn, replies <-chan reply) 
 		if r.err != nil {
 			return r.err
 		}
-		var refusal error
-		if r.refusal != "" {
-			refusal = &RefusedError{Reason: r.refusal}
-		}
-		if st.request.GetSnapshotEnd() == nil {
-			s.acknowledge(p, st, refusal)
-			continue
-		}
-		if refusal != nil {
+		endsSnapshot := st.request.GetSnapshotEnd() != nil
+		if endsSnapshot && r.refusal != "" {
 			return fmt.Errorf("it refused the snapshot: %s", r.refusal)
 		}
-		s.acknowledge(p, st, nil)
-		s.config.OnChange()
+		s.acknowledge(p, st, r.refusal)
+		if endsSnapshot {
+			s.config.OnChange()
+		}
 	}
 }
 

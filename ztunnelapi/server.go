@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/sys/nodesock"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // maxConns bounds the proxies, and the peers that have yet to say hello.
@@ -62,7 +63,7 @@ type Server struct {
 	pods     map[string]*pod
 	proxies  []*proxy // oldest first
 	revision uint64
-	changed  chan struct{} // closed and replaced whenever a waiter should look again
+	changed  sync.Cond // broadcast whenever a waiter should look again
 	stopped  bool
 }
 
@@ -82,7 +83,9 @@ func NewServer(config ServerConfig) *Server {
 	if config.OnChange == nil {
 		config.OnChange = func() {}
 	}
-	return &Server{config: config, pods: map[string]*pod{}, changed: make(chan struct{})}
+	s := &Server{config: config, pods: map[string]*pod{}}
+	s.changed.L = &s.mu
+	return s
 }
 
 // Run accepts proxies until ctx ends. A proxy stops serving every pod that its
@@ -100,7 +103,7 @@ func (s *Server) Run(ctx context.Context) error {
 		s.forget(uid)
 	}
 	s.stopped = true
-	s.broadcast()
+	s.changed.Broadcast()
 	return err
 }
 
@@ -143,7 +146,7 @@ func (s *Server) Add(ctx context.Context, w Workload, netns interface{ Fd() uint
 		if err := s.served(w.UID, revision); !errors.Is(err, errInFlight) {
 			return err
 		}
-		if err := s.wait(ctx); err != nil {
+		if err := pace.Wait(ctx, &s.changed); err != nil {
 			return fmt.Errorf("waiting for the proxy to accept the pod: %w", err)
 		}
 	}
@@ -180,9 +183,9 @@ func (s *Server) Delete(ctx context.Context, uid string) error {
 			p.review(uid)
 		}
 	}
-	s.broadcast()
+	s.changed.Broadcast()
 	for s.pods[uid] == nil && slices.ContainsFunc(s.proxies, func(p *proxy) bool { return p.holds(uid) }) {
-		if err := s.wait(ctx); err != nil {
+		if err := pace.Wait(ctx, &s.changed); err != nil {
 			return fmt.Errorf("waiting for the proxy to drop the pod: %w", err)
 		}
 	}
@@ -219,7 +222,7 @@ func (s *Server) WaitForProxy(ctx context.Context) error {
 		if s.stopped {
 			return errStopped
 		}
-		if err := s.wait(ctx); err != nil {
+		if err := pace.Wait(ctx, &s.changed); err != nil {
 			return fmt.Errorf("%w: %w", ErrNoProxy, err)
 		}
 	}
@@ -252,7 +255,10 @@ func (s *Server) served(uid string, revision uint64) error {
 	if got.pod == nil || got.pod.revision < revision || !os.SameFile(got.pod.identity, want.identity) {
 		return errInFlight
 	}
-	return got.err
+	if got.refusal != "" {
+		return &RefusedError{Reason: got.refusal}
+	}
+	return nil
 }
 
 func (s *Server) newest() *proxy { return s.proxies[len(s.proxies)-1] }
@@ -262,22 +268,4 @@ func (s *Server) forget(uid string) {
 		old.netns.Close()
 	}
 	delete(s.pods, uid)
-}
-
-func (s *Server) broadcast() {
-	close(s.changed)
-	s.changed = make(chan struct{})
-}
-
-// wait releases mu until the next broadcast.
-func (s *Server) wait(ctx context.Context) error {
-	changed := s.changed
-	s.mu.Unlock()
-	defer s.mu.Lock()
-	select {
-	case <-changed:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

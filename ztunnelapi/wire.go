@@ -1,6 +1,7 @@
 package ztunnelapi
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -64,10 +65,7 @@ func ackResponse(err error) *zdspb.Response {
 	if err != nil {
 		const room = maxSend - 16
 		text = err.Error()
-		text = strings.ToValidUTF8(text[:min(len(text), room)], "")
-		if text == "" {
-			text = "failed"
-		}
+		text = cmp.Or(strings.ToValidUTF8(text[:min(len(text), room)], ""), "failed")
 	}
 	return &zdspb.Response{Payload: &zdspb.Response_Ack{Ack: &zdspb.Ack{Error: text}}}
 }

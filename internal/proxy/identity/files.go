@@ -1,11 +1,13 @@
 package identity
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/ambientd/ambientd/internal/sys/pace"
@@ -24,56 +26,47 @@ const (
 )
 
 // fileSource serves the certificate that something else keeps in a directory.
-type fileSource struct {
-	paths []string // key, chain, roots
-}
+type fileSource struct{ key, chain, roots string }
 
 func newFileSource(dir string) fileSource {
-	names := []string{keyFile, chainFile, rootsFile}
-	if _, err := os.Stat(filepath.Join(dir, "tls.key")); err == nil {
-		names = []string{"tls.key", "tls.crt", "ca.crt"} // a mounted kubernetes.io/tls Secret
+	in := func(name string) string { return filepath.Join(dir, name) }
+	if _, err := os.Stat(in("tls.key")); err == nil {
+		return fileSource{in("tls.key"), in("tls.crt"), in("ca.crt")} // a mounted kubernetes.io/tls Secret
 	}
-	var s fileSource
-	for _, name := range names {
-		s.paths = append(s.paths, filepath.Join(dir, name))
-	}
-	return s
+	return fileSource{in(keyFile), in(chainFile), in(rootsFile)}
 }
 
 func (s fileSource) Fetch(_ context.Context, id string) (*Certificate, error) {
-	var parts [3][]byte
-	for i, path := range s.paths {
-		var err error
-		if parts[i], err = readFile(path); err != nil {
-			return nil, err
-		}
+	key, keyErr := readFile(s.key)
+	chain, chainErr := readFile(s.chain)
+	roots, rootsErr := readFile(s.roots)
+	if err := cmp.Or(keyErr, chainErr, rootsErr); err != nil {
+		return nil, err
 	}
-	cert, err := parseCertificate(id, parts[0], parts[1], parts[2])
+	cert, err := parseCertificate(id, key, chain, roots)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", filepath.Dir(s.paths[0]), err)
+		return nil, fmt.Errorf("%s: %w", filepath.Dir(s.key), err)
 	}
 	return cert, nil
 }
 
 func (s fileSource) Run(ctx context.Context, changed func()) {
-	watchFiles(ctx, s.paths, changed)
+	watchFiles(ctx, []string{s.key, s.chain, s.roots}, changed)
 }
 
 // watchFiles calls changed at the start and after each change, until ctx ends. It polls, since that follows every
 // way of replacing a file (symlink swaps, a directory that is mounted later) and needs no inotify instance.
 func watchFiles(ctx context.Context, paths []string, changed func()) {
-	last := make([]os.FileInfo, len(paths))
-	differs := true
+	var last []os.FileInfo
 	pace.Every(ctx, pollInterval, func() {
+		now := make([]os.FileInfo, len(paths))
 		for i, path := range paths {
-			info, _ := os.Stat(path)
-			differs = differs || !sameFile(last[i], info)
-			last[i] = info
+			now[i], _ = os.Stat(path)
 		}
-		if differs {
+		if !slices.EqualFunc(last, now, sameFile) {
 			changed()
 		}
-		differs = false
+		last = now
 	})
 }
 

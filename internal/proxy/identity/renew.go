@@ -51,9 +51,9 @@ func (s *Store) takeDue() map[string]*entry {
 	for id, e := range s.entries {
 		switch {
 		case e.fetching || !e.isDue(now):
-		case e.holds == 0 && e.waiters == 0:
+		case e.unwanted():
 			delete(s.entries, id)
-			s.announce()
+			s.fetched.Broadcast()
 		default:
 			due = append(due, id)
 		}
@@ -105,7 +105,7 @@ func (s *Store) fetch(ctx context.Context, id string, e *entry) {
 	next := e.due.Sub(now).Round(time.Millisecond)
 	e.fetching, e.again = false, false
 	s.running--
-	s.announce()
+	s.fetched.Broadcast()
 	s.mu.Unlock()
 	s.wake.Raise()
 

@@ -1,6 +1,7 @@
 package identity
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,6 +28,8 @@ const (
 	sdsRoots   = "ROOTCA"
 )
 
+var errNoSecrets = errors.New("it has not sent a certificate and roots yet")
+
 // sdsSource serves what an SDS server, such as the SPIRE agent, pushes.
 type sdsSource struct {
 	socket string
@@ -34,20 +37,16 @@ type sdsSource struct {
 
 	mu      sync.Mutex
 	secrets sdsSecrets
-	err     error // why secrets are missing
+	err     error // why the last stream ended
 }
 
 type sdsSecrets struct {
 	key, chain, roots []byte
 }
 
-func newSDSSource(socket string, log *slog.Logger) *sdsSource {
-	return &sdsSource{socket: socket, log: log, err: errors.New("it has not sent a certificate and roots yet")}
-}
-
 func (s *sdsSource) Fetch(_ context.Context, id string) (cert *Certificate, err error) {
 	s.mu.Lock()
-	secrets, err := s.secrets, s.err
+	secrets, err := s.secrets, cmp.Or(s.err, errNoSecrets)
 	s.mu.Unlock()
 	if secrets.chain != nil && secrets.roots != nil {
 		cert, err = parseCertificate(id, secrets.key, secrets.chain, secrets.roots)

@@ -44,7 +44,7 @@ func chooseSource(o Options, log *slog.Logger) (Source, error) {
 	switch {
 	case o.SDSSocket != "":
 		log.Info("certificates come from an SDS server", "socket", o.SDSSocket)
-		return newSDSSource(o.SDSSocket, log), nil
+		return &sdsSource{socket: o.SDSSocket, log: log}, nil
 	case o.CertDir != "":
 		log.Info("certificates come from files", "dir", o.CertDir)
 		return newFileSource(o.CertDir), nil

@@ -53,11 +53,11 @@ type Store struct {
 
 	mu         sync.RWMutex
 	entries    map[string]*entry
-	running    int           // fetches in flight
-	generation *string       // what the CA says that new certificates look like, or nil
-	announced  string        // the last generation that control named
-	sameCA     bool          // whether that control has proved to be the CA
-	fetched    chan struct{} // closed and replaced when a fetch ends or an entry goes
+	running    int       // fetches in flight
+	generation *string   // what the CA says that new certificates look like, or nil
+	announced  string    // the last generation that control named
+	sameCA     bool      // whether that control has proved to be the CA
+	fetched    sync.Cond // broadcast when a fetch ends or an entry goes
 }
 
 type entry struct {
@@ -71,6 +71,8 @@ type entry struct {
 	// Both are wall-clock times: the monotonic clock stands still while a machine is suspended.
 	tried, due time.Time
 }
+
+func (e *entry) unwanted() bool { return e.holds == 0 && e.waiters == 0 }
 
 // New chooses the source and reads the revocation lists. Nothing is fetched before Run.
 func New(o Options) (*Store, error) {
@@ -90,8 +92,8 @@ func New(o Options) (*Store, error) {
 		fetches: newFetchCounter(),
 		wake:    pace.NewSignal(),
 		entries: map[string]*entry{},
-		fetched: make(chan struct{}),
 	}
+	s.fetched.L = &s.mu
 	s.revocations.Store(&revocations{replaced: make(chan struct{})})
 	if s.crlPath != "" {
 		if err := s.loadRevocations(); err != nil {
@@ -116,9 +118,9 @@ func (s *Store) Hold(id string) (release func()) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		e.holds--
-		if e.holds == 0 && e.waiters == 0 {
+		if e.unwanted() {
 			delete(s.entries, id)
-			s.announce()
+			s.fetched.Broadcast()
 		}
 	})
 }
@@ -169,10 +171,9 @@ func (s *Store) Get(ctx context.Context, id string) (*Certificate, error) {
 	defer func() { e.waiters-- }()
 	s.wake.Raise()
 	for !e.cert.usableAt(s.now()) {
-		if err := ctx.Err(); err != nil {
+		if err := pace.Wait(ctx, &s.fetched); err != nil {
 			return nil, fmt.Errorf("%w for %s: %w", ErrUnavailable, id, cmp.Or(e.err, err))
 		}
-		s.awaitFetch(ctx)
 	}
 	return e.cert, nil
 }
@@ -201,7 +202,7 @@ func (s *Store) Adopt(ctx context.Context, address, generation string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for s.behind() && ctx.Err() == nil {
-		s.awaitFetch(ctx)
+		_ = pace.Wait(ctx, &s.fetched)
 	}
 	return ctx.Err()
 }
@@ -234,20 +235,4 @@ func (s *Store) behind() bool {
 
 func (s *Store) outdated(cert *Certificate) bool {
 	return s.generation != nil && cert.usableAt(s.now()) && cert.generation != *s.generation
-}
-
-// awaitFetch releases mu until the next announce.
-func (s *Store) awaitFetch(ctx context.Context) {
-	fetched := s.fetched
-	s.mu.Unlock()
-	defer s.mu.Lock()
-	select {
-	case <-fetched:
-	case <-ctx.Done():
-	}
-}
-
-func (s *Store) announce() {
-	close(s.fetched)
-	s.fetched = make(chan struct{})
 }

@@ -3,6 +3,7 @@ package pace
 
 import (
 	"context"
+	"sync"
 	"time"
 )
 
@@ -28,6 +29,18 @@ func Every(ctx context.Context, interval time.Duration, f func()) {
 		case <-ticker.C:
 		}
 	}
+}
+
+// Wait is cond.Wait that also ends with ctx, and then returns its error.
+func Wait(ctx context.Context, cond *sync.Cond) error {
+	defer context.AfterFunc(ctx, func() {
+		// With the lock, the broadcast cannot come before the wait.
+		cond.L.Lock()
+		defer cond.L.Unlock()
+		cond.Broadcast()
+	})()
+	cond.Wait()
+	return ctx.Err()
 }
 
 // Abandonable waits for a call that nothing can cancel, such as a read of standard input. If ctx ends

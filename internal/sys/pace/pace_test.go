@@ -2,7 +2,9 @@ package pace
 
 import (
 	"context"
+	"errors"
 	"io"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -47,4 +49,23 @@ func TestAFaultIsNewOnceUntilItChangesOrClears(t *testing.T) {
 	if cancel(); f.IsNew(ended, ended.Err()) {
 		t.Error("stopping counted as a failure")
 	}
+}
+
+func TestWaitEndsWithABroadcastOrItsContext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		cond := sync.NewCond(new(sync.Mutex))
+		cond.L.Lock()
+		defer cond.L.Unlock()
+		time.AfterFunc(time.Second, cond.Broadcast)
+		if err := Wait(ctx, cond); err != nil {
+			t.Errorf("after a broadcast: %v", err)
+		}
+		for _, when := range []string{"as the context ends", "after it has ended"} {
+			if err := Wait(ctx, cond); !errors.Is(err, context.DeadlineExceeded) {
+				t.Errorf("%s: %v", when, err)
+			}
+		}
+	})
 }
