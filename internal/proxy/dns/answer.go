@@ -63,20 +63,20 @@ func (o *Options) answer(s *mesh.Snapshot, c client, q query) []byte {
 	if strings.Contains(question.Name, `\`) {
 		return nil
 	}
-	found := o.find(s, c, strings.ToLower(strings.TrimSuffix(question.Name, ".")))
-	if found.service == nil {
+	svc, alias := o.find(s, c, strings.ToLower(strings.TrimSuffix(question.Name, ".")))
+	if svc == nil {
 		return nil
 	}
 	if opt := q.msg.IsEdns0(); opt != nil && opt.Version() != 0 {
 		return q.reply(dns.RcodeBadVers, nil)
 	}
-	addresses := o.addresses(s, c, found.service, question.Qtype == dns.TypeAAAA)
+	addresses := o.addresses(s, c, svc, question.Qtype == dns.TypeAAAA)
 	header := dns.RR_Header{Name: question.Name, Rrtype: dns.TypeCNAME, Class: dns.ClassINET, Ttl: answerTTL}
 	var records []dns.RR
-	if found.alias != "" && len(addresses) > 0 {
+	if alias != "" && len(addresses) > 0 {
 		// Clients check that the records are for the name that they asked for.
-		records = append(records, &dns.CNAME{Hdr: header, Target: found.alias + "."})
-		header.Name = found.alias + "."
+		records = append(records, &dns.CNAME{Hdr: header, Target: alias + "."})
+		header.Name = alias + "."
 	}
 	header.Rrtype = question.Qtype
 	for _, ip := range addresses {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/miekg/dns"
 	"github.com/prometheus/client_golang/prometheus"
@@ -52,9 +51,6 @@ func (m *metrics) count(a *Attachment, w *mesh.Workload, q query) labels {
 	}
 	m.mu.Lock()
 	if !a.sources[from] {
-		if a.sources == nil {
-			a.sources = map[source]bool{}
-		}
 		a.sources[from] = true
 		m.pods[from]++
 	}
@@ -69,14 +65,6 @@ func (m *metrics) count(a *Attachment, w *mesh.Workload, q query) labels {
 	}
 	m.requests.WithLabelValues(l[:]...).Inc()
 	return l
-}
-
-func (m *metrics) forwarded(l labels, took time.Duration, err error) {
-	m.upstream.WithLabelValues(l[:]...).Inc()
-	m.duration.WithLabelValues(l[:]...).Observe(took.Seconds())
-	if err != nil {
-		m.failures.WithLabelValues(l[:]...).Inc()
-	}
 }
 
 func (m *metrics) forget(a *Attachment) {

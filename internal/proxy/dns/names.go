@@ -9,18 +9,12 @@ import (
 // client is who asks. It is known before the pod's workload record has arrived.
 type client struct{ namespace, network string }
 
-// match is the service that a name stands for.
-type match struct {
-	service *mesh.Service
-	// alias, if set, is the name without the search domain that it ended in.
-	alias string
-}
-
-// find looks up a lower-case name that has no final dot.
-func (o *Options) find(s *mesh.Snapshot, c client, name string) match {
+// find looks up a lower-case name that has no final dot. The alias, if there is
+// one, is the name without the search domain that it ended in.
+func (o *Options) find(s *mesh.Snapshot, c client, name string) (svc *mesh.Service, alias string) {
 	local := c.namespace + ".svc." + o.ClusterDomain
 	if svc := o.findExpanded(s, c, name, local); svc != nil {
-		return match{service: svc}
+		return svc, ""
 	}
 	search := o.Search
 	if search == nil {
@@ -33,12 +27,12 @@ func (o *Options) find(s *mesh.Snapshot, c client, name string) match {
 		}
 		if svc := o.findExpanded(s, c, stem, local); svc != nil {
 			if strings.HasPrefix(svc.Hostname, "*.") {
-				return match{service: svc}
+				return svc, ""
 			}
-			return match{service: svc, alias: stem}
+			return svc, stem
 		}
 	}
-	return match{}
+	return nil, ""
 }
 
 // findExpanded tries the name, and then the full names that Kubernetes lets it abbreviate.

@@ -73,7 +73,7 @@ type socket struct {
 
 // Attach starts serving a pod. It waits for Run to have started.
 func (s *Server) Attach(pod Pod) (*Attachment, error) {
-	a := &Attachment{server: s, pod: pod}
+	a := &Attachment{server: s, pod: pod, sources: map[source]bool{}}
 	a.ctx, a.cancel = context.WithCancel(context.Background())
 	err := errors.New("the DNS proxy has stopped")
 	s.loop.Call(func() { err = a.watch() })

@@ -1,13 +1,13 @@
 package dns
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
@@ -107,10 +107,7 @@ func (r *Resolver) refresh(hostname string) resolution {
 	next := resolution{err: err, expires: now.Add(minTTL)}
 	dnsErr, _ := errors.AsType[*net.DNSError](err)
 	if err == nil {
-		if ttl == 0 {
-			ttl = defaultTTL
-		}
-		next.expires = now.Add(min(ttl, maxTTL))
+		next.expires = now.Add(min(cmp.Or(ttl, defaultTTL), maxTTL))
 		next.useless = next.expires.Add(maxStale)
 		for _, ip := range addresses {
 			ip = ip.Unmap()
@@ -150,12 +147,18 @@ func (r resolution) pick(like netip.Addr) netip.Addr {
 // lookup uses Go's resolver, which knows search lists, the hosts file and
 // retries but hides TTLs, so it reads those off the replies as they pass.
 func (o ResolverOptions) lookup(ctx context.Context, hostname string) ([]netip.Addr, time.Duration, error) {
-	var seen ttls
+	var mu sync.Mutex
+	var lowest time.Duration
+	see := func(ttl time.Duration) {
+		mu.Lock()
+		defer mu.Unlock()
+		lowest = min(cmp.Or(lowest, ttl), ttl)
+	}
 	dialer := net.Dialer{Control: sock.Marking(o.Mark)}
 	resolver := net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
 		conn, err := dialer.DialContext(ctx, network, address)
 		if udp, ok := conn.(*net.UDPConn); ok {
-			return ttlReader{udp, &seen}, nil
+			return ttlReader{udp, see}, nil
 		}
 		return conn, err
 	}}
@@ -164,35 +167,24 @@ func (o ResolverOptions) lookup(ctx context.Context, hostname string) ([]netip.A
 		network = "ip"
 	}
 	addresses, err := resolver.LookupNetIP(ctx, network, hostname)
-	return addresses, seen.lowest(), err
+	// A lookup that has timed out may still be reading.
+	mu.Lock()
+	defer mu.Unlock()
+	return addresses, lowest, err
 }
 
-type ttls struct {
-	mu  sync.Mutex
-	all []time.Duration
-}
-
-func (t *ttls) lowest() time.Duration {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if len(t.all) == 0 {
-		return 0
-	}
-	return max(slices.Min(t.all), minTTL)
-}
-
+// ttlReader tells see the TTL of each record that is read, raised to minTTL.
 type ttlReader struct {
 	*net.UDPConn
-	seen *ttls
+	see func(time.Duration)
 }
 
 func (r ttlReader) Read(b []byte) (int, error) {
 	n, err := r.UDPConn.Read(b)
-	if reply := new(dns.Msg); err == nil && reply.Unpack(b[:n]) == nil {
-		r.seen.mu.Lock()
-		defer r.seen.mu.Unlock()
+	var reply dns.Msg
+	if err == nil && reply.Unpack(b[:n]) == nil {
 		for _, record := range reply.Answer {
-			r.seen.all = append(r.seen.all, time.Duration(record.Header().Ttl)*time.Second)
+			r.see(max(time.Duration(record.Header().Ttl)*time.Second, minTTL))
 		}
 	}
 	return n, err

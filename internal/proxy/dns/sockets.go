@@ -67,7 +67,7 @@ func listen(ns *netns.NS, kind int, address netip.AddrPort, opts ListenOptions) 
 func markedSocket(ns *netns.NS, kind int, like netip.AddrPort, mark int) (int, error) {
 	fd, err := ns.Socket(sock.Family(like.Addr()), kind|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
-		return fd, err
+		return -1, err
 	}
 	if err := sock.SetMark(fd, mark); err != nil {
 		unix.Close(fd)

@@ -33,12 +33,6 @@ type stream struct {
 	pending map[uint16]forwardedQuery // by ID
 }
 
-type forwardedQuery struct {
-	query
-	labels labels
-	start  time.Time
-}
-
 func (s *socket) accept() error {
 	fd, client, errno := sock.Accept(s.fd)
 	if errno != 0 {
@@ -156,7 +150,7 @@ func (s *stream) relay() {
 	defer s.mu.Unlock()
 	for id, q := range s.pending {
 		delete(s.pending, id)
-		s.forwarded(q.query, q.labels, q.start, err)
+		s.forwarded(q, err)
 	}
 }
 
@@ -167,7 +161,7 @@ func (s *stream) finish(id uint16, err error) bool {
 	q, ok := s.pending[id]
 	if ok {
 		delete(s.pending, id)
-		s.forwarded(q.query, q.labels, q.start, err)
+		s.forwarded(q, err)
 	}
 	return ok
 }

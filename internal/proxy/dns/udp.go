@@ -41,7 +41,7 @@ func (s *socket) receive() error {
 			reply, l = s.answer(q)
 		}
 		if reply == nil {
-			reply = s.forward(q, l, fromSockaddr(from))
+			reply = s.forward(forwardedQuery{q, l, time.Now()}, fromSockaddr(from))
 		}
 		// While the pod moves to another proxy, silence gets a retry and a failure does not.
 		if s.ctx.Err() == nil {
@@ -54,16 +54,16 @@ func (s *socket) receive() error {
 	return nil
 }
 
-func (s *socket) forward(q query, l labels, client netip.AddrPort) (reply []byte) {
-	start, err := time.Now(), errNoServer
-	servers := s.upstreams(q, client, s.local)
+func (s *socket) forward(q forwardedQuery, client netip.AddrPort) (reply []byte) {
+	err := errNoServer
+	servers := s.upstreams(q.query, client, s.local)
 	for _, server := range servers {
 		reply, err = s.exchange(server, q.wire, upstreamTimeout/time.Duration(len(servers)))
 		if err == nil {
 			break
 		}
 	}
-	s.forwarded(q, l, start, err)
+	s.forwarded(q, err)
 	if err != nil {
 		return q.failure()
 	}
@@ -98,14 +98,13 @@ func (a *Attachment) exchange(server netip.AddrPort, wire []byte, timeout time.D
 		defer datagrams.Put(buffer)
 		for {
 			n, err := unix.Read(int(fd), buffer[:])
-			if errors.Is(err, unix.EAGAIN) {
+			switch {
+			case errors.Is(err, unix.EAGAIN):
 				return false
-			}
-			if err != nil {
+			case err != nil:
 				readErr = err
 				return true
-			}
-			if n >= headerSize && bytes.Equal(buffer[:2], wire[:2]) {
+			case n >= headerSize && bytes.Equal(buffer[:2], wire[:2]):
 				reply = bytes.Clone(buffer[:n])
 				return true
 			}

@@ -54,12 +54,22 @@ func (a *Attachment) dial(kind int, server netip.AddrPort) (*os.File, error) {
 	return os.NewFile(uintptr(fd), server.String()), nil
 }
 
+// forwardedQuery is a query that the mesh did not answer.
+type forwardedQuery struct {
+	query
+	labels labels
+	start  time.Time
+}
+
 // forwarded records how a forwarded query ended.
-func (a *Attachment) forwarded(q query, l labels, start time.Time, err error) {
-	a.server.metrics.forwarded(l, time.Since(start), err)
+func (a *Attachment) forwarded(q forwardedQuery, err error) {
+	m, l := a.server.metrics, q.labels[:]
+	m.upstream.WithLabelValues(l...).Inc()
+	m.duration.WithLabelValues(l...).Observe(time.Since(q.start).Seconds())
 	if err != nil {
-		a.log(q, "forwarding failed", err)
+		m.failures.WithLabelValues(l...).Inc()
+		a.log(q.query, "forwarding failed", err)
 	} else {
-		a.log(q, "forwarded", nil)
+		a.log(q.query, "forwarded", nil)
 	}
 }
