@@ -51,7 +51,8 @@ func (d *Dialer) start() {
 		d.err = errors.New("the Dialer has no TLS configuration")
 		return
 	}
-	if d.engine, d.err = startEngine(d.Options); d.err != nil {
+	d.engine, d.err = startEngine(d.Options)
+	if d.err != nil {
 		return
 	}
 	d.pool.Dial, d.under = d.dialTunnel, map[*tunnel.Tunnel]*secured{}

@@ -47,7 +47,8 @@ func (o *odometer) advance() bool {
 	o.next, o.share = 0, 1
 	for ; len(o.digits) > 0; o.digits = o.digits[:len(o.digits)-1] {
 		last := &o.digits[len(o.digits)-1]
-		if last.value++; last.value < last.limit {
+		last.value++
+		if last.value < last.limit {
 			return true
 		}
 	}

@@ -36,13 +36,13 @@ type Target struct {
 
 // Status returns the HTTP status for an error from Accept or Verdict.Err.
 func Status(err error) int {
-	var denial *Denial
+	_, denied := errors.AsType[*Denial](err)
 	switch {
 	case err == nil:
 		return 200
 	case errors.Is(err, ErrBadAuthority), errors.Is(err, ErrWrongDestination):
 		return 400
-	case errors.As(err, &denial):
+	case denied:
 		return 401
 	}
 	return 503
@@ -58,10 +58,12 @@ func (s *Snapshot) Accept(opts Options, c Inbound) (Target, error) {
 	var t Target
 	port := asked.Port()
 	if hostname != "" {
-		if t.Service = s.ServiceNamed(hostname, w.Namespace, "", nil); t.Service == nil {
+		t.Service = s.ServiceNamed(hostname, w.Namespace, "", nil)
+		if t.Service == nil {
 			return Target{}, fmt.Errorf("%q: %w", hostname, ErrUnknownService)
 		}
-		if port = t.Service.targetPort(w, port); port == 0 {
+		port = t.Service.targetPort(w, port)
+		if port == 0 {
 			return Target{}, fmt.Errorf("%s: %w", c.Authority, ErrUnknownPort)
 		}
 	} else if asked.Addr() != local && w.AppTunnel == nil && !s.isWaypointFor(asked.Addr(), w, local) {
@@ -149,10 +151,10 @@ func (s *Service) preferredVIP(network string) (best netip.Addr) {
 	bestRank := -1
 	for _, vip := range s.VIPs {
 		rank := 0
-		if vip.Network == network {
-			if rank = 1; vip.Prefix.Addr().Is4() {
-				rank = 2
-			}
+		if vip.Network == network && vip.Prefix.Addr().Is4() {
+			rank = 2
+		} else if vip.Network == network {
+			rank = 1
 		}
 		if rank > bestRank {
 			best, bestRank = vip.Prefix.Addr(), rank

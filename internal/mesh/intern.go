@@ -51,7 +51,8 @@ func (in *interner[T]) acquire(fields *workload.Workload) (*T, error) {
 
 func (in *interner[T]) release(sum digest) {
 	entry := in.records[sum]
-	if entry.users--; entry.users == 0 {
+	entry.users--
+	if entry.users == 0 {
 		delete(in.records, sum)
 	} else {
 		in.records[sum] = entry

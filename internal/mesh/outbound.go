@@ -91,7 +91,8 @@ func (h hop) complete(route Route) (Route, error) {
 	if ip := w.addressFor(h.like, families); ip.IsValid() {
 		return route.Resolved(ip), nil
 	}
-	if route.Resolve = w.Hostname(); route.Resolve == "" {
+	route.Resolve = w.Hostname()
+	if route.Resolve == "" {
 		return Route{}, fmt.Errorf("workload %s: %w", w, ErrNoAddress)
 	}
 	return route, nil

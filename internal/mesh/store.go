@@ -11,18 +11,16 @@ import (
 type Store struct {
 	current atomic.Pointer[Snapshot]
 
-	writing    sync.Mutex // guards the fields below, and orders notifications
-	lastTx     uint64
-	profiles   interner[Profile]
-	placements interner[Placement]
-
-	subscribing sync.Mutex
-	subscribers []*func(Change) // copied on write
+	writing     sync.Mutex // guards the fields below, and orders notifications
+	lastTx      uint64
+	profiles    interner[Profile]
+	placements  interner[Placement]
+	subscribers []*func(Change)
 }
 
 // Change says what one update did, in order.
 type Change struct {
-	Old, New  *Snapshot
+	New       *Snapshot
 	Workloads []WorkloadChange
 	Services  []ServiceChange
 	// Policies holds the keys of the policies that came, changed or went.
@@ -51,10 +49,9 @@ func (s *Store) Update(edit func(*Tx)) {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 
-	old := s.Snapshot()
-	next := *old
+	next := *s.Snapshot()
 	s.lastTx++
-	tx := &Tx{id: s.lastTx, store: s, next: &next, change: Change{Old: old, New: &next}}
+	tx := &Tx{id: s.lastTx, store: s, next: &next, change: Change{New: &next}}
 	edit(tx)
 	tx.mergeEndpoints()
 	s.current.Store(&next)
@@ -62,24 +59,21 @@ func (s *Store) Update(edit func(*Tx)) {
 	if len(tx.change.Workloads)+len(tx.change.Services)+len(tx.change.Policies) == 0 {
 		return
 	}
-	s.subscribing.Lock()
-	subscribers := s.subscribers
-	s.subscribing.Unlock()
-	for _, notify := range subscribers {
+	for _, notify := range s.subscribers {
 		(*notify)(tx.change)
 	}
 }
 
 // Subscribe has notify called after each update that changed something. It
 // runs on the updating goroutine, so it delays the next update and must not
-// start one. A call that has begun may finish after cancel returns.
+// start one, subscribe or cancel.
 func (s *Store) Subscribe(notify func(Change)) (cancel func()) {
-	s.subscribing.Lock()
-	defer s.subscribing.Unlock()
-	s.subscribers = append(slices.Clip(s.subscribers), &notify)
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	s.subscribers = append(s.subscribers, &notify)
 	return func() {
-		s.subscribing.Lock()
-		defer s.subscribing.Unlock()
-		s.subscribers = slices.DeleteFunc(slices.Clone(s.subscribers), func(f *func(Change)) bool { return f == &notify })
+		s.writing.Lock()
+		defer s.writing.Unlock()
+		s.subscribers = slices.DeleteFunc(s.subscribers, func(f *func(Change)) bool { return f == &notify })
 	}
 }

@@ -201,7 +201,8 @@ func (tx *Tx) indexPolicy(p *Policy, present bool) {
 			s.namespacePolicies = s.namespacePolicies.set(tx.id, hash, old, false)
 			next.policies = old.policies
 		}
-		if next.policies = withPolicy(next.policies, p, present); len(next.policies) > 0 {
+		next.policies = withPolicy(next.policies, p, present)
+		if len(next.policies) > 0 {
 			s.namespacePolicies = s.namespacePolicies.set(tx.id, hash, next, true)
 		}
 	}

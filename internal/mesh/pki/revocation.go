@@ -30,7 +30,7 @@ func Serials(path []*x509.Certificate) []Serial {
 }
 
 // Revocations is the set of revoked certificates.
-type Revocations map[Serial]struct{}
+type Revocations map[Serial]bool
 
 // ParseRevocations reads any number of PEM lists, or one DER list.
 // Signatures and dates are not checked: the file is the operator's, and a list can only take trust away.
@@ -49,7 +49,7 @@ func ParseRevocations(data []byte) (Revocations, error) {
 			return nil, fmt.Errorf("revocation list %d: %w", i+1, err)
 		}
 		for _, entry := range list.RevokedCertificateEntries {
-			revoked[newSerial(list.RawIssuer, list.AuthorityKeyId, entry.SerialNumber)] = struct{}{}
+			revoked[newSerial(list.RawIssuer, list.AuthorityKeyId, entry.SerialNumber)] = true
 		}
 	}
 	return revoked, nil
@@ -57,8 +57,5 @@ func ParseRevocations(data []byte) (Revocations, error) {
 
 // Any reports whether one of serials is revoked.
 func (r Revocations) Any(serials []Serial) bool {
-	return slices.ContainsFunc(serials, func(s Serial) bool {
-		_, revoked := r[s]
-		return revoked
-	})
+	return slices.ContainsFunc(serials, func(s Serial) bool { return r[s] })
 }
