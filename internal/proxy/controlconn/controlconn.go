@@ -7,6 +7,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"os"
@@ -38,7 +39,7 @@ type Options struct {
 	Exchange *Exchange
 	// ClusterID is sent as the clusterid header.
 	ClusterID string
-	// Headers are added to every call.
+	// Headers are added to every call. Their names are in lower case.
 	Headers map[string]string
 	// Mark is the SO_MARK that exempts the connection from capture, where the proxy shares the captured namespace.
 	Mark int
@@ -166,9 +167,7 @@ func (callHeaders) RequireTransportSecurity() bool { return true }
 
 func (c callHeaders) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
 	headers := map[string]string{}
-	for name, value := range c.options.Headers {
-		headers[strings.ToLower(name)] = value
-	}
+	maps.Copy(headers, c.options.Headers)
 	if c.options.ClusterID != "" {
 		headers["clusterid"] = c.options.ClusterID
 	}

@@ -139,18 +139,14 @@ func (r *reader) tunnels() Tunnels {
 
 func (r *reader) dns() DNS {
 	listen := parsed(r, "ISTIO_META_DNS_PROXY_ADDR", netip.AddrPortFrom(netip.Addr{}, 15053), func(text string) (netip.AddrPort, error) {
-		port, localhost := strings.CutPrefix(text, "localhost:")
-		if localhost {
-			text = "127.0.0.1:" + port
+		if digits, ok := strings.CutPrefix(text, "localhost:"); ok {
+			if port, err := strconv.ParseUint(digits, 10, 16); err == nil && port != 0 {
+				return netip.AddrPortFrom(netip.Addr{}, uint16(port)), nil
+			}
+		} else if address, err := netip.ParseAddrPort(text); err == nil && address.Port() != 0 {
+			return address, nil
 		}
-		address, err := netip.ParseAddrPort(text)
-		if err != nil || address.Port() == 0 {
-			return address, errors.New("want localhost:PORT or IP:PORT")
-		}
-		if localhost {
-			address = netip.AddrPortFrom(netip.Addr{}, address.Port())
-		}
-		return address, nil
+		return netip.AddrPort{}, errors.New("want localhost:PORT or IP:PORT")
 	})
 	return DNS{
 		Enabled: strings.EqualFold(r.text("ISTIO_META_DNS_CAPTURE", "true"), "true"),

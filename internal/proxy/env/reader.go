@@ -1,6 +1,7 @@
 package env
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -34,10 +35,7 @@ func (r *reader) fail(name, want string) {
 
 func (r *reader) text(name, fallback string) string {
 	r.defaults[name] = fallback
-	if value := r.vars[name]; value != "" {
-		return value
-	}
-	return fallback
+	return cmp.Or(r.vars[name], fallback)
 }
 
 func parsed[T any](r *reader, name string, fallback T, parse func(string) (T, error)) T {

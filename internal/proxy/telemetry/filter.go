@@ -9,8 +9,7 @@ import (
 )
 
 const (
-	// LevelTrace is more verbose than slog.LevelDebug.
-	LevelTrace = slog.LevelDebug - 4
+	levelTrace = slog.LevelDebug - 4
 	levelOff   = slog.LevelError + 100
 
 	maxFilterScopes = 256
@@ -33,7 +32,7 @@ func levelName(level slog.Level) string {
 }
 
 func parseLevel(name string) (slog.Level, bool) {
-	for _, level := range []slog.Level{levelOff, slog.LevelError, slog.LevelWarn, slog.LevelInfo, slog.LevelDebug, LevelTrace} {
+	for _, level := range []slog.Level{levelOff, slog.LevelError, slog.LevelWarn, slog.LevelInfo, slog.LevelDebug, levelTrace} {
 		if strings.EqualFold(name, levelName(level)) {
 			return level, true
 		}

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
@@ -24,22 +25,15 @@ func (m *Machine) Capture(ctx context.Context, hasCertificate func() bool, log *
 	}
 	return onHost(func(r *redirect.Redirector, host *netns.NS) error {
 		for !m.joined(hasCertificate) {
-			select {
-			case <-ctx.Done():
+			if !pace.Sleep(ctx, 50*time.Millisecond) {
 				return nil
-			case <-time.After(50 * time.Millisecond):
 			}
 		}
 		if err := r.Apply(host, m.Rules); err != nil {
 			return fmt.Errorf("capture this machine's traffic: %w", err)
 		}
 		log.Info("capturing this machine's traffic", "dns", m.Rules.DNS, "excludedInboundPorts", m.Rules.ExcludeInboundPorts)
-		for {
-			select {
-			case <-ctx.Done():
-				return nil
-			case <-time.After(repairInterval):
-			}
+		for pace.Sleep(ctx, repairInterval) {
 			err := r.Verify(host, m.Rules)
 			if errors.Is(err, redirect.ErrDrift) {
 				log.Warn("repairing the capture rules", "drift", err)
@@ -49,6 +43,7 @@ func (m *Machine) Capture(ctx context.Context, hasCertificate func() bool, log *
 				log.Error("cannot check or repair the capture rules", "error", err)
 			}
 		}
+		return nil
 	})
 }
 

@@ -53,11 +53,9 @@ type Options struct {
 
 // Client is the proxy's end of the xDS stream.
 type Client struct {
-	conn  controlconn.Options
+	Options
 	node  *corev3.Node
 	store *mesh.Store
-	trust Trust
-	log   *slog.Logger
 
 	terminations, messages, bytes *prometheus.CounterVec
 
@@ -81,12 +79,11 @@ func New(o Options, store *mesh.Store) (*Client, error) {
 	counter := func(name, help, label string) *prometheus.CounterVec {
 		return promauto.With(o.Registerer).NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, []string{label})
 	}
+	o.Log = cmp.Or(o.Log, slog.New(slog.DiscardHandler))
 	c := &Client{
-		conn:  o.Conn,
-		node:  node,
-		store: store,
-		trust: o.Trust,
-		log:   cmp.Or(o.Log, slog.New(slog.DiscardHandler)),
+		Options: o,
+		node:    node,
+		store:   store,
 
 		terminations: counter("istio_xds_connection_terminations_total", "Streams to the xDS server that have ended.", "reason"),
 		messages:     counter("istio_xds_message_total", "Responses from the xDS server.", "url"),
@@ -135,7 +132,7 @@ func (c *Client) Run(ctx context.Context) error {
 		reason, level := classify(err, s.answered)
 		c.terminations.WithLabelValues(reason).Inc()
 		wait := backoff.Next()
-		c.log.Log(ctx, level, "xDS stream ended; serving the last known state", "address", c.conn.Address, "error", err, "retry", wait.Round(time.Millisecond))
+		c.Log.Log(ctx, level, "xDS stream ended; serving the last known state", "address", c.Conn.Address, "error", err, "retry", wait.Round(time.Millisecond))
 		if !pace.Sleep(ctx, wait) {
 			return nil
 		}

@@ -9,7 +9,6 @@ import (
 
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 	"google.golang.org/grpc/encoding"
-	grpcproto "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
@@ -23,13 +22,8 @@ type rawResponse struct {
 	data mem.BufferSlice
 }
 
-type codec struct {
-	encoding.CodecV2
-}
-
-func newCodec() codec {
-	return codec{encoding.GetCodecV2(grpcproto.Name)}
-}
+// codec sends as usual, and receives rawResponses.
+type codec struct{ encoding.CodecV2 }
 
 func (codec) Unmarshal(data mem.BufferSlice, v any) error {
 	data.Ref()

@@ -10,6 +10,8 @@ import (
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/encoding"
+	grpcproto "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -36,7 +38,7 @@ type session struct {
 }
 
 func (s *session) run(ctx context.Context) error {
-	conn, err := s.conn.Dial()
+	conn, err := s.Conn.Dial()
 	if err != nil {
 		return err
 	}
@@ -45,7 +47,7 @@ func (s *session) run(ctx context.Context) error {
 	defer adopting.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	s.stream, err = discoveryv3.NewAggregatedDiscoveryServiceClient(conn).DeltaAggregatedResources(ctx, grpc.ForceCodecV2(newCodec()))
+	s.stream, err = discoveryv3.NewAggregatedDiscoveryServiceClient(conn).DeltaAggregatedResources(ctx, grpc.ForceCodecV2(codec{encoding.GetCodecV2(grpcproto.Name)}))
 	if err != nil {
 		return err
 	}
@@ -61,7 +63,7 @@ func (s *session) run(ctx context.Context) error {
 		}
 		if !s.answered {
 			s.answered = true
-			s.log.Info("connected to the xDS server", "address", s.conn.Address)
+			s.Log.Info("connected to the xDS server", "address", s.Conn.Address)
 		}
 		resp, err := s.apply(&raw)
 		if err != nil {
@@ -101,7 +103,7 @@ func (s *session) subscribe(typeURL string, held iter.Seq2[string, string]) {
 func (s *session) adopt(ctx context.Context, wg *sync.WaitGroup, generation string) (stop func()) {
 	ctx, cancel := context.WithCancel(ctx)
 	wg.Go(func() {
-		if s.trust == nil || s.trust.Adopt(ctx, s.conn.Address, generation) == nil {
+		if s.Trust == nil || s.Trust.Adopt(ctx, s.Conn.Address, generation) == nil {
 			s.send(&discoveryv3.DeltaDiscoveryRequest{TypeUrl: xds.TrustType, ResponseNonce: generation})
 		}
 	})
@@ -145,7 +147,7 @@ func (s *session) apply(raw *rawResponse) (resp *discoveryv3.DeltaDiscoveryRespo
 		}
 		reason := strings.ToValidUTF8(strings.Join(refusals, "; "), "?")
 		answer.ErrorDetail = status.New(codes.InvalidArgument, reason).Proto()
-		s.log.Warn("refused resources and applied the rest", "type", typeURL, "reason", reason)
+		s.Log.Warn("refused resources and applied the rest", "type", typeURL, "reason", reason)
 	}
 	s.send(answer)
 
