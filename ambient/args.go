@@ -135,12 +135,8 @@ func (a *AmbientArgs) fillDefaults() {
 	a.HostRoot = cmp.Or(a.HostRoot, "/")
 	a.ProcDir = cmp.Or(a.ProcDir, filepath.Join(a.HostRoot, "proc"))
 	a.NetnsDir = cmp.Or(a.NetnsDir, filepath.Join(a.HostRoot, "var/run/netns"))
-	if a.Logger == nil {
-		a.Logger = slog.New(slog.DiscardHandler)
-	}
-	if a.Metrics == nil {
-		a.Metrics = prometheus.NewRegistry()
-	}
+	a.Logger = cmp.Or(a.Logger, slog.New(slog.DiscardHandler))
+	a.Metrics = cmp.Or(a.Metrics, prometheus.NewRegistry())
 }
 
 func (a *AmbientArgs) validate() error {

@@ -36,8 +36,8 @@ func Cleanup(ctx context.Context, args AmbientArgs) (CleanupResult, error) {
 	if err != nil {
 		return CleanupResult{}, err
 	}
-	defer c.close()
-	err = errors.Join(c.removePlugin(), c.removePodRules(true), c.hostRules.Remove())
+	defer func() { _ = c.close() }()
+	err = errors.Join(c.removePlugin(), c.removePodRules(true), c.removeHostRules())
 	c.result.APIError = c.removeAnnotations(ctx)
 	return c.result, err
 }
@@ -51,11 +51,11 @@ func HandBack(ctx context.Context, args AmbientArgs) (CleanupResult, error) {
 	if err != nil {
 		return CleanupResult{}, err
 	}
-	defer c.close()
+	defer func() { _ = c.close() }()
 	for {
 		err := c.removePodRules(false)
 		if err == nil {
-			return c.result, errors.Join(c.removePlugin(), c.hostRules.Remove())
+			return c.result, errors.Join(c.removePlugin(), c.removeHostRules())
 		}
 		if !pace.Sleep(ctx, 500*time.Millisecond) {
 			return c.result, fmt.Errorf("these pods keep their rules; is istio-cni running, with reconcileIptablesOnStartup? %w", err)
@@ -63,12 +63,10 @@ func HandBack(ctx context.Context, args AmbientArgs) (CleanupResult, error) {
 	}
 }
 
+// cleaner works on a node through a data plane that serves no proxy.
 type cleaner struct {
-	args      *AmbientArgs
-	rules     *redirect.Redirector
-	host      *netns.NS
-	hostRules *redirect.Host
-	result    CleanupResult
+	*MeshDataplane
+	result CleanupResult
 }
 
 func newCleaner(args *AmbientArgs) (*cleaner, error) {
@@ -76,20 +74,10 @@ func newCleaner(args *AmbientArgs) (*cleaner, error) {
 	if args.StatusSocket != "" && agentAnswers(args.StatusSocket) {
 		return nil, fmt.Errorf("an agent is running on %s and would undo the cleanup; remove it from the node first", args.StatusSocket)
 	}
-	host, hostRules, err := openHost(args)
-	if err != nil {
-		return nil, err
-	}
 	// Removal handles both backends, whichever is named here.
-	rules, err := redirect.New(redirect.Auto)
-	if err != nil {
-		return nil, errors.Join(err, hostRules.Close(), host.Close())
-	}
-	return &cleaner{args: args, rules: rules, host: host, hostRules: hostRules}, nil
-}
-
-func (c *cleaner) close() {
-	_ = errors.Join(c.rules.Close(), c.hostRules.Close(), c.host.Close())
+	args.Backend = redirect.Auto
+	dataplane, err := newMeshDataplane(args, nil)
+	return &cleaner{MeshDataplane: dataplane}, err
 }
 
 func (c *cleaner) removePlugin() error {
@@ -163,7 +151,7 @@ func (c *cleaner) removeAnnotations(ctx context.Context) error {
 			wanted = append(wanted, netns.Pod{UID: runtimeUID(pod), IPs: statusIPs(pod)})
 		}
 	}
-	found := search(c.args, wanted)
+	found := c.search(wanted)
 	defer found.close()
 	for _, pod := range pods {
 		if !isAnnotated(pod) || c.isCaptured(found.found[runtimeUID(pod)]) {
@@ -178,10 +166,6 @@ func (c *cleaner) removeAnnotations(ctx context.Context) error {
 	return nil
 }
 
-func (c *cleaner) isCaptured(ns *netns.NS) bool {
-	if ns == nil {
-		return false
-	}
-	held, err := c.rules.Inspect(ns)
-	return err != nil || held.Backend != "" || held.Istio || held.IstioLegacy
+func (c *cleaner) isCaptured(ns *podNetns) bool {
+	return ns != nil && c.readCapturer(ns).rules != rulesAbsent
 }

@@ -40,9 +40,17 @@ type meshPod struct {
 var errPending = codedError{status.NotServed, errors.New("captured, but not in service")}
 
 func newMeshDataplane(args *AmbientArgs, onProxyChange func()) (*MeshDataplane, error) {
-	host, hostRules, err := openHost(args)
+	host, err := openHost(args.HostNetns)
 	if err != nil {
 		return nil, err
+	}
+	config := redirect.HostConfig{ProbeIPv4: args.ProbeIPv4, BranchENI: args.BranchENIProbes}
+	if args.IPv6 {
+		config.ProbeIPv6 = args.ProbeIPv6
+	}
+	hostRules, err := redirect.NewHost(host, config)
+	if err != nil {
+		return nil, errors.Join(err, host.Close())
 	}
 	rules, err := redirect.New(args.Backend)
 	if err != nil {
@@ -53,35 +61,19 @@ func newMeshDataplane(args *AmbientArgs, onProxyChange func()) (*MeshDataplane, 
 		rules:   rules,
 		host:    host,
 		seesUDP: tripwire.SeesUDP(),
-		probes:  &probeSet{rules: hostRules, ipv6: args.IPv6, owners: map[netip.Addr]string{}},
+		probes:  &probeSet{rules: hostRules, owners: map[netip.Addr]string{}},
 		zds:     ztunnelapi.NewServer(ztunnelapi.ServerConfig{Path: args.ZDSSocket, Logger: args.Logger, OnChange: onProxyChange}),
 	}, nil
 }
 
-func openHost(args *AmbientArgs) (*netns.NS, *redirect.Host, error) {
-	host, err := netns.Host()
-	if err != nil {
-		return nil, nil, err
-	}
-	if args.HostNetns != "" {
-		other, err := netns.Open(args.HostNetns)
-		if !errors.Is(err, netns.ErrHost) {
-			_ = host.Close()
-			if err != nil {
-				return nil, nil, err
-			}
-			host = other
+// openHost opens the node's netns, which is the agent's own unless path names another.
+func openHost(path string) (*netns.NS, error) {
+	if path != "" {
+		if other, err := netns.Open(path); !errors.Is(err, netns.ErrHost) {
+			return other, err
 		}
 	}
-	config := redirect.HostConfig{ProbeIPv4: args.ProbeIPv4, BranchENI: args.BranchENIProbes}
-	if args.IPv6 {
-		config.ProbeIPv6 = args.ProbeIPv6
-	}
-	rules, err := redirect.NewHost(host, config)
-	if err != nil {
-		return nil, nil, errors.Join(err, host.Close())
-	}
-	return host, rules, nil
+	return netns.Host()
 }
 
 // Backend returns the backend that captures newly enrolled pods.

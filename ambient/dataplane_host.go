@@ -64,7 +64,6 @@ func (d *MeshDataplane) removeHostRules() error { return d.probes.rules.Remove()
 // of one pod cannot evict the next owner of its address.
 type probeSet struct {
 	rules *redirect.Host
-	ipv6  bool
 
 	mu     sync.Mutex
 	owners map[netip.Addr]string
@@ -75,13 +74,12 @@ type probeSet struct {
 func (s *probeSet) seed(uid string, ips []netip.Addr) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, ip := range s.usable(ips) {
+	for _, ip := range ips {
 		s.owners[ip] = uid
 	}
 }
 
 func (s *probeSet) add(uid string, ips []netip.Addr) error {
-	ips = s.usable(ips)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	maps.DeleteFunc(s.owners, func(ip netip.Addr, owner string) bool { return owner == uid && !slices.Contains(ips, ip) })
@@ -117,8 +115,4 @@ func (s *probeSet) sync() (bool, error) {
 		pods[uid] = append(pods[uid], ip)
 	}
 	return s.rules.Sync(pods)
-}
-
-func (s *probeSet) usable(ips []netip.Addr) []netip.Addr {
-	return slices.DeleteFunc(slices.Clone(ips), func(ip netip.Addr) bool { return ip.Is6() && !s.ipv6 })
 }

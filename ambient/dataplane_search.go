@@ -14,43 +14,36 @@ import (
 
 // searchResult holds the namespaces that one scan of the node found, until their pods take them.
 type searchResult struct {
-	err   error
-	paths map[netns.ID]string
+	err error
 
 	mu    sync.Mutex
-	found map[string]*netns.NS
+	found map[string]*podNetns
 }
 
 // search looks for the pods' namespaces in one scan of the node. The host's is never a pod's.
 func (d *MeshDataplane) search(pods []netns.Pod) *searchResult {
-	result := search(d.args, pods)
-	for uid, ns := range result.found {
-		if ns.ID() == d.host.ID() {
-			result.take(uid).close()
-		}
-	}
-	return result
-}
-
-func search(args *AmbientArgs, pods []netns.Pod) *searchResult {
-	found, err := netns.Finder{Dir: args.NetnsDir, Proc: args.ProcDir}.Find(pods)
+	found, err := netns.Finder{Dir: d.args.NetnsDir, Proc: d.args.ProcDir}.Find(pods)
+	result := &searchResult{found: map[string]*podNetns{}}
 	if err != nil {
-		err = codedError{status.NotLocated, fmt.Errorf("search for the pod's network namespace: %w", err)}
+		result.err = codedError{status.NotLocated, fmt.Errorf("search for the pod's network namespace: %w", err)}
 	}
-	result := &searchResult{found: found, err: err, paths: map[netns.ID]string{}}
-	for _, ns := range found {
-		result.paths[ns.ID()] = ""
+	pathless := map[netns.ID]*podNetns{}
+	for uid, ns := range found {
+		if ns.ID() == d.host.ID() {
+			_ = ns.Close()
+			continue
+		}
+		result.found[uid] = &podNetns{NS: ns}
+		pathless[ns.ID()] = result.found[uid]
 	}
 	// A path makes it cheap to tell later that the namespace is still in use.
-	missing := len(result.paths)
-	for path := range namespacePaths(args) {
-		if missing == 0 {
+	for path := range namespacePaths(d.args) {
+		if len(pathless) == 0 {
 			break
 		}
-		id, _ := idAt(path)
-		if known, wanted := result.paths[id]; wanted && known == "" {
-			result.paths[id] = path
-			missing--
+		if id, _ := idAt(path); pathless[id] != nil {
+			pathless[id].path = path
+			delete(pathless, id)
 		}
 	}
 	return result
@@ -78,15 +71,12 @@ func (r *searchResult) take(uid string) *podNetns {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	ns := r.found[uid]
-	if ns == nil {
-		return nil
-	}
 	delete(r.found, uid)
-	return &podNetns{NS: ns, path: r.paths[ns.ID()]}
+	return ns
 }
 
 func (r *searchResult) close() {
 	for _, ns := range r.found {
-		_ = ns.Close()
+		ns.close()
 	}
 }

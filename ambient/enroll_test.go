@@ -20,7 +20,7 @@ import (
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 
-func TestALabelEnrolsRunningPodsAndItsRemovalFreesThem(t *testing.T) {
+func TestALabelEnrollsRunningPodsAndItsRemovalFreesThem(t *testing.T) {
 	n := runningNode(t)
 	pods := []*testPod{n.startPod("plain/announced"), n.runningPod("plain/found")}
 	stop := keepChecking(t, func() error {
@@ -91,7 +91,7 @@ func TestAnyChangeOfNamespaceLabelsReevaluatesItsPods(t *testing.T) {
 	a.awaitOutside()
 }
 
-func TestEnrolByDefaultAndRevisionsDecideForRunningPods(t *testing.T) {
+func TestEnrollByDefaultAndRevisionsDecideForRunningPods(t *testing.T) {
 	n := runningNode(t, func(a *AmbientArgs) { a.Membership.EnrollByDefault, a.Membership.Revision = true, "default" })
 	p := n.startPod("plain/web")
 	p.awaitEnrolled()
@@ -284,7 +284,7 @@ func echo(conn net.Conn) string {
 	return readLine(conn)
 }
 
-func TestConnectionsThatPredateEnrolmentSurviveAndAreCounted(t *testing.T) {
+func TestConnectionsThatPredateEnrollmentSurviveAndAreCounted(t *testing.T) {
 	const gauge = "ambientd_agent_plaintext_connections"
 	n := runningNode(t)
 	p := n.startPod("plain/web")
@@ -303,7 +303,7 @@ func TestConnectionsThatPredateEnrolmentSurviveAndAreCounted(t *testing.T) {
 	expect.Eventually(t, "the count falls", func() bool { return n.metric(gauge) == 0 })
 }
 
-func TestASettingResetsOnlyConnectionsThatPredateEnrolment(t *testing.T) {
+func TestASettingResetsOnlyConnectionsThatPredateEnrollment(t *testing.T) {
 	n := runningNode(t, func(a *AmbientArgs) { a.ResetExistingConnections = true })
 	p := n.startPod("plain/web")
 	old := p.openConnection()

@@ -10,6 +10,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
@@ -104,4 +105,11 @@ func (w *nodeWatch) removed(ctx context.Context) string {
 		return "its DaemonSet no longer selects this node"
 	}
 	return ""
+}
+
+// selectsNode reports whether a pod template's node selector and required node affinity admit node. Taints
+// are left out, since one that is passing is no uninstall. Nor is a term that cannot be read.
+func selectsNode(spec *corev1.PodSpec, node *corev1.Node) bool {
+	selected, err := nodeaffinity.NewRequiredNodeAffinity(spec.NodeSelector, spec.Affinity).Match(node)
+	return selected || err != nil
 }

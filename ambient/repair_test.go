@@ -214,7 +214,7 @@ func TestTheAnnotationIsAnOutput(t *testing.T) {
 	expect.Equal(t, "restarts of the proxy", n.proxy.timesStopped(in), 0)
 }
 
-func TestTheNodeIsUntaintedOnlyWhenItCanEnrol(t *testing.T) {
+func TestTheNodeIsUntaintedOnlyWhenItCanEnroll(t *testing.T) {
 	installer := &fakeInstaller{}
 	installer.unready.Store(true)
 	n := newNode(t, func(a *AmbientArgs) { a.Installer = installer })

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/netns"
 )
 
@@ -53,13 +54,12 @@ func (r *Redirector) probe(backend Backend) error {
 func (r *Redirector) reachSharedListener() error {
 	with := func(options map[int]int) func(string, string, syscall.RawConn) error {
 		return func(_, _ string, raw syscall.RawConn) error {
-			var inner error
-			err := raw.Control(func(fd uintptr) {
+			return rawfd.Control(raw, func(fd int) (err error) {
 				for option, value := range options {
-					inner = errors.Join(inner, unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, option, value))
+					err = errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_SOCKET, option, value))
 				}
+				return err
 			})
-			return errors.Join(err, inner)
 		}
 	}
 	config := net.ListenConfig{Control: with(map[int]int{unix.SO_REUSEPORT: 1, unix.SO_MARK: ProxyMark})}

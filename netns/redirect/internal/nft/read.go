@@ -7,6 +7,8 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // TableID names a table. Family is one of unix.NFPROTO_*.
@@ -148,12 +150,10 @@ type Version struct {
 // Version returns the ruleset's present version.
 func (c *Conn) Version() (Version, error) {
 	var v Version
-	raw, err := c.nl.SyscallConn()
-	if err == nil {
-		err = raw.Control(func(fd uintptr) {
-			v.Namespace, _ = unix.GetsockoptUint64(int(fd), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
-		})
-	}
+	err := rawfd.Use(c.nl, func(fd int) error {
+		v.Namespace, _ = unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+		return nil
+	})
 	if err == nil {
 		err = c.get(unix.NFT_MSG_GETGEN, 0, unix.NFPROTO_UNSPEC, nil, func(_ uint8, a attrs) { v.Generation = a.number(unix.NFTA_GEN_ID) })
 	}
