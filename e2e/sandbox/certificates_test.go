@@ -19,8 +19,8 @@ import (
 
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/internal/control/ca"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/mesh/pki"
-	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/sandbox"
 	"github.com/ambientd/ambientd/internal/testkit/certificates"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
@@ -54,11 +54,11 @@ func keepCalling(t *testing.T, m *harness.Mesh, from, address string) (stop func
 func dumpedCertificate(t *testing.T, m *harness.Mesh, target, account string) (leaf *x509.Certificate, roots string) {
 	t.Helper()
 	m.Eventually("a certificate for "+account, func() error {
-		var dump struct{ Certificates []identity.Status }
-		if err := json.Unmarshal([]byte(m.Get(target, "http://127.0.0.1:15000/config_dump")), &dump); err != nil {
+		var held dump.Dump
+		if err := json.Unmarshal([]byte(m.Get(target, "http://127.0.0.1:15000/config_dump")), &held); err != nil {
 			return err
 		}
-		for _, c := range dump.Certificates {
+		for _, c := range held.Certificates {
 			if strings.HasSuffix(c.Identity, "/ns/shop/sa/"+account) && len(c.CertChain) > 0 {
 				leaf = expect.Must(pki.ParseCertificates(c.CertChain[0].PEM))[0]
 				for _, root := range c.RootCerts {

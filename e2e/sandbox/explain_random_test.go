@@ -13,6 +13,7 @@ import (
 	"github.com/ambientd/ambientd/internal/control/translate"
 	"github.com/ambientd/ambientd/internal/ctl/explain"
 	"github.com/ambientd/ambientd/internal/ctl/live"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 )
 
 // Each round gives every server's namespace a new policy set, and then makes
@@ -106,16 +107,13 @@ func settledWorld(t *testing.T, m *harness.Mesh, mesh *live.Mesh) (world *explai
 		if world, err = explain.NewWorld(translate.Options{}, objects); err != nil {
 			return err
 		}
-		want, err := live.Expected(world.Snapshot)
-		if err != nil {
-			return err
-		}
+		want := dump.Of(world.Snapshot)
 		parts, err := mesh.Parts(t.Context())
 		for _, answer := range live.Ask(t.Context(), parts.Proxies, mesh.ConfigDump) {
 			if answer.Err != nil {
 				return answer.Err
 			}
-			if lag := live.Differences(want.Records(), answer.Value.Records(), func(live.Record) bool { return true }); lag != nil {
+			if lag := dump.Differences(want.Records(), answer.Value.Records(), func(dump.Record) bool { return true }); lag != nil {
 				return fmt.Errorf("%s %v", answer.Instance, lag)
 			}
 		}

@@ -7,6 +7,7 @@ import (
 	"net"
 	"strconv"
 
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/proxy/admin"
 )
 
@@ -67,14 +68,14 @@ func (p *Proxy) live(ctx context.Context) error {
 	return nil
 }
 
-func (p *Proxy) dumpPods() map[string]admin.Pod {
+func (p *Proxy) dumpPods() map[string]dump.Pod {
 	pods := p.agentPods()
 	if p.config.Dedicated {
 		pods = p.allPods()
 	}
-	dump := map[string]admin.Pod{}
+	entries := map[string]dump.Pod{}
 	for _, pod := range pods {
-		entry := admin.Pod{State: admin.Up, Info: admin.PodInfo{Name: pod.Name, Namespace: pod.Namespace, ServiceAccount: pod.ServiceAccount}}
+		entry := dump.Pod{State: dump.Up, Info: dump.PodInfo{Name: pod.Name, Namespace: pod.Namespace, ServiceAccount: pod.ServiceAccount}}
 		var paths []path
 		pod.eachShard(func(sh *shard) {
 			for c := range sh.conns() {
@@ -84,7 +85,7 @@ func (p *Proxy) dumpPods() map[string]admin.Pod {
 			}
 		})
 		for _, path := range paths {
-			c := admin.Connection{Source: path.Source, Original: path.Host, Actual: path.Actual, Protocol: path.Protocol.String()}
+			c := dump.Connection{Source: path.Source, Original: path.Host, Actual: path.Actual, Protocol: path.Protocol.String()}
 			if path.Inbound {
 				entry.Connections.Inbound = append(entry.Connections.Inbound, c)
 			} else {
@@ -92,7 +93,7 @@ func (p *Proxy) dumpPods() map[string]admin.Pod {
 				entry.Connections.Outbound = append(entry.Connections.Outbound, c)
 			}
 		}
-		dump[pod.UID] = entry
+		entries[pod.UID] = entry
 	}
-	return dump
+	return entries
 }

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/ambientd/ambientd/internal/kube/manifests"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
@@ -126,17 +126,17 @@ func (s *supervisor) proxiesBehind(ctx context.Context) error {
 		if proxy == nil {
 			continue
 		}
-		var dump configDump
+		var held dump.Dump
 		body, err := proxy.host.get(ctx, ProxyAdminURL+"/config_dump")
 		if err != nil && !proxy.own && ctx.Err() == nil {
 			// Speaking ZDS does not oblige a proxy to have this page.
 			continue
 		}
 		if err == nil {
-			err = json.Unmarshal(body, &dump)
+			err = json.Unmarshal(body, &held)
 		}
 		if err == nil {
-			err = dump.behind(n.name, pods, s.control.live() != nil)
+			err = dumpBehind(&held, n.name, pods, s.control.live() != nil)
 		}
 		if err != nil {
 			return fmt.Errorf("%s has not caught up: %w", n.proxy.name, err)
@@ -145,20 +145,10 @@ func (s *supervisor) proxiesBehind(ctx context.Context) error {
 	return nil
 }
 
-// configDump is the part of a proxy's /config_dump that shows which pods it knows.
-type configDump struct {
-	Workloads []struct {
-		UID, Namespace, Name, Protocol string
-		WorkloadIPs                    []netip.Addr
-	}
-	WorkloadState map[string]struct {
-		Info struct{ Namespace, Name string }
-	}
-}
-
-func (d *configDump) behind(node string, pods []Pod, controlRuns bool) error {
+// dumpBehind says what a proxy has yet to learn about the pods, or returns nil.
+func dumpBehind(d *dump.Dump, node string, pods []Pod, controlRuns bool) error {
 	served := map[string]bool{}
-	for _, state := range d.WorkloadState {
+	for _, state := range d.Pods {
 		served[state.Info.Namespace+"/"+state.Info.Name] = true
 	}
 	known := map[string]int{}
@@ -175,7 +165,7 @@ func (d *configDump) behind(node string, pods []Pod, controlRuns bool) error {
 		delete(known, pod.Name)
 		switch {
 		case !controlRuns || pod.Waiting != "":
-		case !ok || !slices.Contains(d.Workloads[i].WorkloadIPs, pod.IPs[0]):
+		case !ok || !slices.Contains(d.Workloads[i].IPs, pod.IPs[0]):
 			return fmt.Errorf("it does not know pod %s at %s", pod.Name, pod.IPs[0])
 		case pod.HBONE != (d.Workloads[i].Protocol == "HBONE"):
 			return fmt.Errorf("it has the protocol %s for pod %s", d.Workloads[i].Protocol, pod.Name)

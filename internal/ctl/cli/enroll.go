@@ -195,11 +195,11 @@ func (e *enrollment) unsettled(ctx context.Context, report *survey.Report) (stri
 	}
 	running := slices.DeleteFunc(parts.Proxies, func(in live.Instance) bool { return !in.Ready })
 	for _, answer := range live.Ask(ctx, running, func(ctx context.Context, in live.Instance) (stale []string, err error) {
-		dump, err := e.ConfigDump(ctx, in)
+		held, err := e.ConfigDump(ctx, in)
 		if err != nil {
 			return nil, err
 		}
-		for _, w := range dump.Workloads {
+		for _, w := range held.Workloads {
 			if name := w.Namespace + "/" + w.Name; want[name] != "" && want[name] != w.Protocol {
 				stale = append(stale, name)
 			}

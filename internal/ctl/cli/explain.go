@@ -17,6 +17,7 @@ import (
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/sys/probe"
 )
 
@@ -115,10 +116,7 @@ func explainRunning(ctx context.Context, g *globals, args []string, hold time.Du
 			nodes[hop.To.Node], involved[hop.To.Name] = nodes[hop.To.Node] || hop.To.Captured, true
 		}
 	}
-	expected, err := live.Expected(v.Snapshot)
-	if err != nil {
-		return result, err
-	}
+	expected := dump.Of(v.Snapshot)
 	var notes []string
 	if v.NetworkPolicies, err = kube.List(ctx, m.Cluster, resource.NetworkPolicies, resource.Filter{}); err != nil {
 		notes = append(notes, fmt.Sprintf("NetworkPolicies were not checked: %v", err))
@@ -138,7 +136,7 @@ func explainRunning(ctx context.Context, g *globals, args []string, hold time.Du
 		if answer.Node == result.Source.Node && json.Unmarshal(answer.Value.Config, &config) == nil {
 			v.Proxy = config.Decisions
 		}
-		if lag := live.Differences(want, answer.Value.Records(), func(r live.Record) bool {
+		if lag := dump.Differences(want, answer.Value.Records(), func(r dump.Record) bool {
 			return r.Kind == "policy" || r.Kind == "workload" && involved[r.Namespace+"/"+r.Name]
 		}); lag != nil {
 			notes = append(notes, fmt.Sprintf("the real outcome may differ: %s %s", answer.Instance, firstOf(lag)))

@@ -13,13 +13,14 @@ import (
 	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 )
 
 // awaitable is a kind of object that reaches the proxies.
 type awaitable struct {
 	kind    string
 	aliases []string
-	// record is the kind of live.Record that it becomes, if it has one of its own name.
+	// record is the kind of dump.Record that it becomes, if it has one of its own name.
 	record   string
 	get      func(ctx context.Context, c *kube.Client, namespace, name string) error
 	complete func(*globals) cobra.CompletionFunc
@@ -176,10 +177,7 @@ func (w *awaited) check(ctx context.Context, v *view) (string, error) {
 	if v.guessed != nil && slices.ContainsFunc(v.parts.Controls, func(in live.Instance) bool { return in.Ready }) {
 		return "", v.guessed
 	}
-	expected, err := live.Expected(v.Snapshot)
-	if err != nil {
-		return "", err
-	}
+	expected := dump.Of(v.Snapshot)
 	want := w.traces(expected, v.RootNamespace())
 	if _, accepted := w.report(v); accepted && len(want) == 0 && w.record != "" && !w.deletion {
 		return w.String() + " to mean something to a proxy: it has no address yet, or is meant for a waypoint or another revision", nil
@@ -187,11 +185,11 @@ func (w *awaited) check(ctx context.Context, v *view) (string, error) {
 	proxies := live.Serving(v.parts.Proxies)
 	var behind []string
 	for _, answer := range live.Ask(ctx, proxies, func(ctx context.Context, in live.Instance) ([]string, error) {
-		dump, err := v.ConfigDump(ctx, in)
+		held, err := v.ConfigDump(ctx, in)
 		if err != nil {
 			return nil, err
 		}
-		return live.Differences(want, w.traces(dump, v.RootNamespace()), func(live.Record) bool { return true }), nil
+		return dump.Differences(want, w.traces(held, v.RootNamespace()), func(dump.Record) bool { return true }), nil
 	}) {
 		if apierrors.IsForbidden(answer.Err) {
 			return "", answer.Err
@@ -212,7 +210,7 @@ func (w *awaited) check(ctx context.Context, v *view) (string, error) {
 
 // traces returns all that the object leaves in a dump. A policy with a selector
 // is in force only once the workloads that it selects name it.
-func (w *awaited) traces(dump *live.Dump, rootNamespace string) map[live.Record]string {
+func (w *awaited) traces(held *dump.Dump, rootNamespace string) map[dump.Record]string {
 	ours := func(policy string) bool {
 		if w.record == "" {
 			return strings.Contains(policy, "converted_")
@@ -220,16 +218,16 @@ func (w *awaited) traces(dump *live.Dump, rootNamespace string) map[live.Record]
 		return w.record == "policy" && policy == w.namespace+"/"+w.name
 	}
 	near := func(namespace string) bool { return namespace == w.namespace || w.namespace == rootNamespace }
-	traces := map[live.Record]string{}
-	for r, content := range dump.Records() {
-		if r == (live.Record{Kind: w.record, Namespace: w.namespace, Name: w.name}) || r.Kind == "policy" && ours(r.Namespace+"/"+r.Name) && near(r.Namespace) {
+	traces := map[dump.Record]string{}
+	for r, content := range held.Records() {
+		if r == (dump.Record{Kind: w.record, Namespace: w.namespace, Name: w.name}) || r.Kind == "policy" && ours(r.Namespace+"/"+r.Name) && near(r.Namespace) {
 			traces[r] = content
 		}
 	}
-	for _, workload := range dump.Workloads {
+	for _, workload := range held.Workloads {
 		for _, policy := range workload.Policies {
 			if ours(policy) && near(workload.Namespace) {
-				traces[live.Record{Kind: "the policy on", Namespace: workload.Namespace, Name: workload.Name}] = policy
+				traces[dump.Record{Kind: "the policy on", Namespace: workload.Namespace, Name: workload.Name}] = policy
 			}
 		}
 	}

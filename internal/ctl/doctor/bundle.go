@@ -20,6 +20,7 @@ import (
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/crd"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 )
 
 const (
@@ -65,14 +66,14 @@ func WriteBundle(ctx context.Context, w io.Writer, mesh *live.Mesh, f *Facts) er
 	// ztunnel's settings can hold the headers that it sends to the CA, and it logs them too.
 	foreign := map[string]bool{}
 	for _, proxy := range f.Proxies {
-		var dump live.Dump
+		var held dump.Dump
 		if proxy.Err == nil {
-			dump = *proxy.Value
+			held = *proxy.Value
 		}
-		if foreign[proxy.Name] = proxy.Err == nil && dump.Version.Product != "ambientd"; foreign[proxy.Name] {
-			dump.Config = nil
+		if foreign[proxy.Name] = proxy.Err == nil && held.Version.Product != "ambientd"; foreign[proxy.Name] {
+			held.Config = nil
 		}
-		b.addJSON(fileOf(proxy.Instance, "config_dump.json"), dump, proxy.Err)
+		b.addJSON(fileOf(proxy.Instance, "config_dump.json"), held, proxy.Err)
 	}
 	for _, instances := range [][]live.Instance{f.Parts.Agents, f.Parts.Proxies, f.Parts.Controls} {
 		for _, page := range live.Ask(ctx, instances, mesh.MetricsPage) {

@@ -17,6 +17,7 @@ import (
 	"github.com/ambientd/ambientd/internal/ctl/survey"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/sys/promtext"
 )
 
@@ -29,7 +30,7 @@ type Facts struct {
 	Nodes    []*corev1.Node
 	Pods     []*corev1.Pod
 	Agents   []live.Answer[*status.Node]
-	Proxies  []live.Answer[*live.Dump]
+	Proxies  []live.Answer[*dump.Dump]
 	Controls []live.Answer[promtext.Metrics]
 	// Survey is what status finds, or nil.
 	Survey *survey.Report

@@ -14,6 +14,7 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/ctl/live"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/sys/promtext"
 )
 
@@ -25,8 +26,8 @@ func parse[T any](t *testing.T, text string) (objects []T) {
 	return objects
 }
 
-// expect matches all of a check's lines: its findings with their remedies, and then what it saw.
-func expect(t *testing.T, check func(*Check, *Facts), f Facts, want ...string) {
+// wantLines matches all of a check's lines: its findings with their remedies, and then what it saw.
+func wantLines(t *testing.T, check func(*Check, *Facts), f Facts, want ...string) {
 	t.Helper()
 	var c Check
 	check(&c, &f)
@@ -41,17 +42,17 @@ func expect(t *testing.T, check func(*Check, *Facts), f Facts, want ...string) {
 
 func TestCiliumTraps(t *testing.T) {
 	cilium := func(data string) Facts { return Facts{Cilium: parse[*corev1.ConfigMap](t, "{data: {"+data+"}}")} }
-	expect(t, checkCNI, Facts{}, "not Cilium")
-	expect(t, checkCNI, cilium(`cni-exclusive: "false", kube-proxy-replacement: "true", bpf-lb-sock-hostns-only: "true"`), "Cilium")
-	expect(t, checkCNI, cilium(`cni-exclusive: "true", enable-bpf-masquerade: "true"`), "FAULT.*cni.exclusive=false", "FAULT.*bpf.masquerade=false", "Cilium")
+	wantLines(t, checkCNI, Facts{}, "not Cilium")
+	wantLines(t, checkCNI, cilium(`cni-exclusive: "false", kube-proxy-replacement: "true", bpf-lb-sock-hostns-only: "true"`), "Cilium")
+	wantLines(t, checkCNI, cilium(`cni-exclusive: "true", enable-bpf-masquerade: "true"`), "FAULT.*cni.exclusive=false", "FAULT.*bpf.masquerade=false", "Cilium")
 	for _, data := range []string{`bpf-lb-sock: "true"`, `kube-proxy-replacement: "true"`, `kube-proxy-replacement: strict`} {
-		expect(t, checkCNI, cilium(data), "FAULT.*hostNamespaceOnly=true", "Cilium")
+		wantLines(t, checkCNI, cilium(data), "FAULT.*hostNamespaceOnly=true", "Cilium")
 	}
 	f := cilium("")
 	f.NetworkPolicies = parse[*networkingv1.NetworkPolicy](t, "{spec: {policyTypes: [Egress]}}, {metadata: {namespace: shop, name: closed}}")
-	expect(t, checkCNI, f, "warn.*shop/closed.*169.254.7.127/32", "Cilium")
+	wantLines(t, checkCNI, f, "warn.*shop/closed.*169.254.7.127/32", "Cilium")
 	f.CiliumPolicies = `"fromCIDR":["169.254.7.127/32"]`
-	expect(t, checkCNI, f, "Cilium")
+	wantLines(t, checkCNI, f, "Cilium")
 }
 
 func daemon(t *testing.T, app string, variables ...string) []*corev1.Pod {
@@ -83,16 +84,16 @@ func TestCalicoBalancesInsidePodsUnlessToldNotTo(t *testing.T) {
 		if c.fault {
 			want = []string{"FAULT.*bpfConnectTimeLoadBalancing=Disabled", "Calico"}
 		}
-		expect(t, checkCNI, Facts{Felix: parse[felixConfiguration](t, c.felix), Pods: daemon(t, "calico-node", c.variable)}, want...)
+		wantLines(t, checkCNI, Facts{Felix: parse[felixConfiguration](t, c.felix), Pods: daemon(t, "calico-node", c.variable)}, want...)
 	}
 }
 
 func TestStrictSecurityGroupsNeedEarlyDemuxOff(t *testing.T) {
 	aws := func(variables ...string) Facts { return Facts{Pods: daemon(t, "aws-node", variables...)} }
-	expect(t, checkCNI, aws("ENABLE_POD_ENI=true"), "warn.*DISABLE_TCP_EARLY_DEMUX=true", "the AWS")
-	expect(t, checkCNI, aws("ENABLE_POD_ENI=false"), "the AWS")
-	expect(t, checkCNI, aws("ENABLE_POD_ENI=true", "DISABLE_TCP_EARLY_DEMUX=true"), "the AWS")
-	expect(t, checkCNI, aws("ENABLE_POD_ENI=true", "POD_SECURITY_GROUP_ENFORCING_MODE=standard"), "the AWS")
+	wantLines(t, checkCNI, aws("ENABLE_POD_ENI=true"), "warn.*DISABLE_TCP_EARLY_DEMUX=true", "the AWS")
+	wantLines(t, checkCNI, aws("ENABLE_POD_ENI=false"), "the AWS")
+	wantLines(t, checkCNI, aws("ENABLE_POD_ENI=true", "DISABLE_TCP_EARLY_DEMUX=true"), "the AWS")
+	wantLines(t, checkCNI, aws("ENABLE_POD_ENI=true", "POD_SECURITY_GROUP_ENFORCING_MODE=standard"), "the AWS")
 }
 
 func agent(node string, value status.Node) live.Answer[*status.Node] {
@@ -104,19 +105,19 @@ func TestAKernelIsJudgedByItsVersionOnlyUntilItIsTried(t *testing.T) {
 		{metadata: {name: a}, status: {nodeInfo: {kubeletVersion: v1.29.9-eks-1, kernelVersion: 6.8.0-1-aws}}},
 		{metadata: {name: b}, status: {nodeInfo: {kubeletVersion: v1.34.0+k3s1, kernelVersion: 4.18.0-553.el8_10.x86_64}}},
 		{metadata: {name: c}, status: {nodeInfo: {operatingSystem: windows}}}`)}
-	expect(t, checkNodes, f, "FAULT a runs Kubernetes v1.29", "warn b runs Linux 4.18.*--image", "warn c runs windows", "only the kernel's version is known on 2 of 3")
+	wantLines(t, checkNodes, f, "FAULT a runs Kubernetes v1.29", "warn b runs Linux 4.18.*--image", "warn c runs windows", "only the kernel's version is known on 2 of 3")
 
 	f.Nodes = f.Nodes[1:2]
 	tried := func(kernel live.Kernel, err error) Facts {
 		return Facts{Nodes: f.Nodes, Kernels: []live.Answer[live.Kernel]{{Instance: live.Instance{Name: kernelOf(f.Nodes[0]), Node: "b"}, Value: kernel, Err: err}}}
 	}
-	expect(t, checkNodes, tried(live.Kernel{"nftables": "", "ebpf": "no"}, nil), "nftables works on the kernel of b")
-	expect(t, checkNodes, tried(live.Kernel{"nftables": "no NAT", "ebpf": ""}, nil), "warn.*agent.backend=ebpf")
-	expect(t, checkNodes, tried(live.Kernel{"nftables": "no NAT", "ebpf": "no"}, nil), "FAULT.*cannot capture: no NAT")
-	expect(t, checkNodes, tried(nil, errors.New("no image")), "FAULT.*could not be tried: no image", "warn b runs Linux", "only the kernel's version")
+	wantLines(t, checkNodes, tried(live.Kernel{"nftables": "", "ebpf": "no"}, nil), "nftables works on the kernel of b")
+	wantLines(t, checkNodes, tried(live.Kernel{"nftables": "no NAT", "ebpf": ""}, nil), "warn.*agent.backend=ebpf")
+	wantLines(t, checkNodes, tried(live.Kernel{"nftables": "no NAT", "ebpf": "no"}, nil), "FAULT.*cannot capture: no NAT")
+	wantLines(t, checkNodes, tried(nil, errors.New("no image")), "FAULT.*could not be tried: no image", "warn b runs Linux", "only the kernel's version")
 
 	f.Agents = append(f.Agents, agent("b", status.Node{Backend: "nftables", Problems: []string{"no primary CNI"}}))
-	expect(t, checkNodes, f, "FAULT the agent on b: no primary CNI", "the agent has tried the kernel on 1 of 1")
+	wantLines(t, checkNodes, f, "FAULT the agent on b: no primary CNI", "the agent has tried the kernel on 1 of 1")
 }
 
 func TestCertificatesNearTheirEnd(t *testing.T) {
@@ -126,42 +127,42 @@ func TestCertificatesNearTheirEnd(t *testing.T) {
 		answer := live.Answer[promtext.Metrics]{Value: promtext.Metrics{{Name: "ambientd_ca_seconds_left", Value: left.Seconds()}}}
 		return Facts{Controls: []live.Answer[promtext.Metrics]{answer, answer}}
 	}
-	expect(t, checkCertificates, Facts{}, "no CA to check")
-	expect(t, checkCertificates, control(31*day), "the CA expires in 31d")
-	expect(t, checkCertificates, control(29*day), "warn the CA expires in 29d.*Rotate")
-	expect(t, checkCertificates, control(0), "FAULT the CA has expired")
+	wantLines(t, checkCertificates, Facts{}, "no CA to check")
+	wantLines(t, checkCertificates, control(31*day), "the CA expires in 31d")
+	wantLines(t, checkCertificates, control(29*day), "warn the CA expires in 29d.*Rotate")
+	wantLines(t, checkCertificates, control(0), "FAULT the CA has expired")
 
-	ends := func(left ...time.Duration) (out []live.Validity) {
+	ends := func(left ...time.Duration) (out []dump.Certificate) {
 		for _, d := range left {
-			out = append(out, live.Validity{NotBefore: now.Add(d - day), NotAfter: now.Add(d)})
+			out = append(out, dump.Certificate{NotBefore: now.Add(d - day), NotAfter: now.Add(d)})
 		}
 		return out
 	}
-	proxy := func(cert live.Certificate) Facts {
-		return Facts{Now: now, Proxies: []live.Answer[*live.Dump]{{Value: &live.Dump{Certificates: []live.Certificate{cert}}}}}
+	proxy := func(cert dump.Identity) Facts {
+		return Facts{Now: now, Proxies: []live.Answer[*dump.Dump]{{Value: &dump.Dump{Local: dump.Local{Certificates: []dump.Identity{cert}}}}}}
 	}
-	expect(t, checkCertificates, proxy(live.Certificate{Chain: ends(7 * time.Hour), Roots: ends(day, 99*day)}), "the CA expires in 99d")
-	expect(t, checkCertificates, proxy(live.Certificate{Chain: ends(7*time.Hour, 9*day), Roots: ends(99 * day)}), "warn the CA expires in 9d")
-	expect(t, checkCertificates, proxy(live.Certificate{Chain: ends(5 * time.Hour)}), "warn.*has not renewed.*5h", "no CA")
-	expect(t, checkCertificates, proxy(live.Certificate{Chain: ends(-time.Hour)}), "FAULT.*expired certificate", "no CA")
-	expect(t, checkCertificates, proxy(live.Certificate{State: "Unavailable: refused"}), "FAULT.*no certificate.*refused", "no CA")
+	wantLines(t, checkCertificates, proxy(dump.Identity{CertChain: ends(7 * time.Hour), RootCerts: ends(day, 99*day)}), "the CA expires in 99d")
+	wantLines(t, checkCertificates, proxy(dump.Identity{CertChain: ends(7*time.Hour, 9*day), RootCerts: ends(99 * day)}), "warn the CA expires in 9d")
+	wantLines(t, checkCertificates, proxy(dump.Identity{CertChain: ends(5 * time.Hour)}), "warn.*has not renewed.*5h", "no CA")
+	wantLines(t, checkCertificates, proxy(dump.Identity{CertChain: ends(-time.Hour)}), "FAULT.*expired certificate", "no CA")
+	wantLines(t, checkCertificates, proxy(dump.Identity{State: "Unavailable: refused"}), "FAULT.*no certificate.*refused", "no CA")
 }
 
 func TestVersionSkew(t *testing.T) {
 	mesh := func(agentVersion, proxyVersion string) Facts {
-		dump := new(live.Dump)
-		dump.Version.Product, dump.Version.Version = "ambientd", "ambientd-"+proxyVersion
+		held := new(dump.Dump)
+		held.Version.Product, held.Version.Version = "ambientd", "ambientd-"+proxyVersion
 		return Facts{
 			Version: "v2", Agents: []live.Answer[*status.Node]{agent("a", status.Node{Version: agentVersion})},
-			Proxies: []live.Answer[*live.Dump]{{Instance: live.Instance{Part: live.Proxy, Node: "a"}, Value: dump}},
+			Proxies: []live.Answer[*dump.Dump]{{Instance: live.Instance{Part: live.Proxy, Node: "a"}, Value: held}},
 		}
 	}
-	expect(t, checkVersions, mesh("v2", "v2"), "v2")
-	expect(t, checkVersions, mesh("v2", "v1"), "warn versions differ: the proxy on a runs v1, the agent on a runs v2")
-	expect(t, checkVersions, mesh("v1", "v1"), "warn ambientctl is v2")
+	wantLines(t, checkVersions, mesh("v2", "v2"), "v2")
+	wantLines(t, checkVersions, mesh("v2", "v1"), "warn versions differ: the proxy on a runs v1, the agent on a runs v2")
+	wantLines(t, checkVersions, mesh("v1", "v1"), "warn ambientctl is v2")
 	f, pods := mesh("v2", "v2"), parse[*corev1.Pod](t, "{spec: {containers: [{image: new}]}}, {spec: {containers: [{image: old}]}}")
 	f.Parts = live.Parts{Agents: []live.Instance{{Pod: pods[0]}}, Controls: []live.Instance{{Pod: pods[1]}}}
-	expect(t, checkVersions, f, "warn the parts run different images: new, old")
+	wantLines(t, checkVersions, f, "warn the parts run different images: new, old")
 	f.Parts.Controls[0].Istio = true
-	expect(t, checkVersions, f, "v2", "those of Istio's parts are not compared")
+	wantLines(t, checkVersions, f, "v2", "those of Istio's parts are not compared")
 }

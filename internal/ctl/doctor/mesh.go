@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/ambientd/ambientd/internal/ctl/live"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 )
 
 const caNotice = 30 * 24 * time.Hour
@@ -114,9 +115,9 @@ func checkCertificates(c *Check, f *Facts) {
 		for _, cert := range proxy.Value.Certificates {
 			checkLeaf(c, f.Now, proxy.Instance, cert)
 			// istiod is not asked, but its CA shows in what it signs. Of several roots, the older are on their way out.
-			if len(cert.Roots) > 0 && len(f.Controls) == 0 {
-				newest := slices.MaxFunc(cert.Roots, func(a, b live.Validity) int { return a.NotAfter.Compare(b.NotAfter) })
-				for _, signer := range slices.Concat(cert.Chain[min(1, len(cert.Chain)):], []live.Validity{newest}) {
+			if len(cert.RootCerts) > 0 && len(f.Controls) == 0 {
+				newest := slices.MaxFunc(cert.RootCerts, func(a, b dump.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+				for _, signer := range slices.Concat(cert.CertChain[min(1, len(cert.CertChain)):], []dump.Certificate{newest}) {
 					caLeft = append(caLeft, signer.NotAfter.Sub(f.Now))
 				}
 			}
@@ -136,9 +137,9 @@ func checkCertificates(c *Check, f *Facts) {
 	}
 }
 
-func checkLeaf(c *Check, now time.Time, proxy live.Instance, cert live.Certificate) {
+func checkLeaf(c *Check, now time.Time, proxy live.Instance, cert dump.Identity) {
 	const remedy = "Check that control is ready and that the proxy can reach it. The proxy's log says why it cannot renew."
-	if len(cert.Chain) == 0 {
+	if len(cert.CertChain) == 0 {
 		report := c.fault
 		if cert.State == "Initializing" {
 			report = c.warn
@@ -146,7 +147,7 @@ func checkLeaf(c *Check, now time.Time, proxy live.Instance, cert live.Certifica
 		report(remedy, "%s has no certificate for %s (%s)", proxy, cert.Identity, cert.State)
 		return
 	}
-	leaf := cert.Chain[0]
+	leaf := cert.CertChain[0]
 	if left := leaf.NotAfter.Sub(now); left <= 0 {
 		c.fault(remedy, "%s holds an expired certificate for %s", proxy, cert.Identity)
 	} else if left < leaf.NotAfter.Sub(leaf.NotBefore)/4 {

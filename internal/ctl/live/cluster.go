@@ -33,7 +33,7 @@ func InCluster(kubeconfig, kubeContext string) (*Mesh, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Mesh{Cluster: client, access: clusterAccess{client, client.REST()}}, nil
+	return &Mesh{Cluster: client, Access: clusterAccess{client, client.REST()}}, nil
 }
 
 type clusterAccess struct {
@@ -41,7 +41,7 @@ type clusterAccess struct {
 	config *rest.Config
 }
 
-func (a clusterAccess) parts(ctx context.Context) (Parts, error) {
+func (a clusterAccess) Parts(ctx context.Context) (Parts, error) {
 	var parts Parts
 	// Our agent and proxy carry Istio's labels too, for the sake of Istio's tools.
 	const notOurs = "," + nameLabel + "!=ambientd"
@@ -81,11 +81,11 @@ func (a clusterAccess) parts(ctx context.Context) (Parts, error) {
 	return parts, nil
 }
 
-func (a clusterAccess) agentStatus(ctx context.Context, agent Instance) (*status.Node, error) {
+func (a clusterAccess) AgentStatus(ctx context.Context, agent Instance) (*status.Node, error) {
 	return askAgent[*status.Node](ctx, a, agent, "status", "-o", "json")
 }
 
-func (a clusterAccess) probe(ctx context.Context, agent Instance, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error) {
+func (a clusterAccess) Probe(ctx context.Context, agent Instance, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error) {
 	return askAgent[probe.Result](ctx, a, agent, "probe", "--hold", hold.String(), pod.Namespace+"/"+pod.Name, to.String())
 }
 
@@ -97,6 +97,6 @@ func askAgent[T any](ctx context.Context, a clusterAccess, agent Instance, args 
 	return answer, err
 }
 
-func (a clusterAccess) clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error) {
+func (a clusterAccess) Clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error) {
 	return askAgent[map[string][]uint16](ctx, a, agent, "clashes", namespace)
 }

@@ -37,17 +37,17 @@ var ErrIstio = errors.New("Istio's part does not report this") //nolint:staticch
 type Mesh struct {
 	// Cluster reads and writes the mesh's objects.
 	Cluster *kube.Client
-	access  access
+	Access  Access
 }
 
-// access is what differs between a cluster and the sandbox.
-type access interface {
-	parts(ctx context.Context) (Parts, error)
-	get(ctx context.Context, in Instance, port int, path string) ([]byte, error)
-	log(ctx context.Context, in Instance, previous bool) ([]byte, error)
-	agentStatus(ctx context.Context, agent Instance) (*status.Node, error)
-	clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error)
-	probe(ctx context.Context, agent Instance, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error)
+// Access is what differs between a cluster and the sandbox.
+type Access interface {
+	Parts(ctx context.Context) (Parts, error)
+	Get(ctx context.Context, in Instance, port int, path string) ([]byte, error)
+	Log(ctx context.Context, in Instance, previous bool) ([]byte, error)
+	AgentStatus(ctx context.Context, agent Instance) (*status.Node, error)
+	Clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error)
+	Probe(ctx context.Context, agent Instance, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error)
 }
 
 // Part is agent, proxy or control.
@@ -120,7 +120,7 @@ func Serving(instances []Instance) (serving []Instance) {
 }
 
 // Parts finds the mesh's parts. It is no error if there are none.
-func (m *Mesh) Parts(ctx context.Context) (Parts, error) { return m.access.parts(ctx) }
+func (m *Mesh) Parts(ctx context.Context) (Parts, error) { return m.Access.Parts(ctx) }
 
 // Answer is what one instance said, or why it did not.
 type Answer[T any] struct {
@@ -162,7 +162,7 @@ func call[T any](ctx context.Context, in Instance, extra time.Duration, ask func
 
 // Get fetches a page from a port on an instance's loopback. Any status but 200 is an error.
 func (m *Mesh) Get(ctx context.Context, in Instance, port int, path string) ([]byte, error) {
-	return call(ctx, in, 0, func(ctx context.Context) ([]byte, error) { return m.access.get(ctx, in, port, path) })
+	return call(ctx, in, 0, func(ctx context.Context) ([]byte, error) { return m.Access.Get(ctx, in, port, path) })
 }
 
 // AgentStatus returns what an agent finds in its node's kernel. For istio-cni the error is ErrIstio.
@@ -170,7 +170,7 @@ func (m *Mesh) AgentStatus(ctx context.Context, agent Instance) (*status.Node, e
 	if agent.Istio {
 		return nil, ErrIstio
 	}
-	return call(ctx, agent, 0, func(ctx context.Context) (*status.Node, error) { return m.access.agentStatus(ctx, agent) })
+	return call(ctx, agent, 0, func(ctx context.Context) (*status.Node, error) { return m.Access.AgentStatus(ctx, agent) })
 }
 
 // Probe makes one connection from inside a pod, and watches it for as long as hold.
@@ -180,7 +180,7 @@ func (m *Mesh) Probe(ctx context.Context, parts Parts, pod *corev1.Pod, to netip
 	if !ok || agent.Istio {
 		return probe.Result{}, fmt.Errorf("--probe needs ambientd's agent, and node %q has none", pod.Spec.NodeName)
 	}
-	return call(ctx, agent, hold, func(ctx context.Context) (probe.Result, error) { return m.access.probe(ctx, agent, pod, to, hold) })
+	return call(ctx, agent, hold, func(ctx context.Context) (probe.Result, error) { return m.Access.Probe(ctx, agent, pod, to, hold) })
 }
 
 // Clashes returns, for the pods of a namespace on an agent's node that are not
@@ -189,5 +189,5 @@ func (m *Mesh) Clashes(ctx context.Context, agent Instance, namespace string) (m
 	if agent.Istio {
 		return nil, ErrIstio
 	}
-	return call(ctx, agent, 0, func(ctx context.Context) (map[string][]uint16, error) { return m.access.clashes(ctx, agent, namespace) })
+	return call(ctx, agent, 0, func(ctx context.Context) (map[string][]uint16, error) { return m.Access.Clashes(ctx, agent, namespace) })
 }

@@ -23,7 +23,7 @@ const (
 func (m *Mesh) Log(ctx context.Context, in Instance, previous bool) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	text, err := m.access.log(ctx, in, previous)
+	text, err := m.Access.Log(ctx, in, previous)
 	return lastLines(text), err
 }
 
@@ -35,7 +35,7 @@ func lastLines(text []byte) []byte {
 	return text
 }
 
-func (a clusterAccess) log(ctx context.Context, in Instance, previous bool) ([]byte, error) {
+func (a clusterAccess) Log(ctx context.Context, in Instance, previous bool) ([]byte, error) {
 	request, err := apiRequest(a.config, "api/v1/namespaces", in.Namespace, "pods", in.Name, "log")
 	if err != nil {
 		return nil, err
@@ -56,7 +56,7 @@ func apiRequest(config *rest.Config, path ...string) (*rest.Request, error) {
 }
 
 // One file holds every run of a part, so there is no previous one.
-func (a sandboxAccess) log(ctx context.Context, in Instance, _ bool) ([]byte, error) {
+func (a sandboxAccess) Log(ctx context.Context, in Instance, _ bool) ([]byte, error) {
 	info, err := a.sb.Info(ctx)
 	if err != nil {
 		return nil, err

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/sys/promtext"
 )
 
@@ -46,12 +47,12 @@ func (m *Mesh) Metrics(ctx context.Context, in Instance) (promtext.Metrics, erro
 }
 
 // ConfigDump returns what a proxy, ours or ztunnel, holds.
-func (m *Mesh) ConfigDump(ctx context.Context, proxy Instance) (*Dump, error) {
-	dump, err := getJSON[Dump](ctx, m, proxy, proxyAdminPort, "/config_dump")
+func (m *Mesh) ConfigDump(ctx context.Context, proxy Instance) (*dump.Dump, error) {
+	held, err := getJSON[dump.Dump](ctx, m, proxy, proxyAdminPort, "/config_dump")
 	if err != nil {
 		return nil, err
 	}
-	return &dump, nil
+	return &held, nil
 }
 
 // Subscriber is a proxy as a replica of control sees it.

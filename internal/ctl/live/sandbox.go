@@ -31,19 +31,19 @@ func InSandbox(ctx context.Context, sb *sandbox.Sandbox) (*Mesh, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Mesh{Cluster: client, access: sandboxAccess{sb}}, nil
+	return &Mesh{Cluster: client, Access: sandboxAccess{sb}}, nil
 }
 
 type sandboxAccess struct{ sb *sandbox.Sandbox }
 
-func (a sandboxAccess) parts(ctx context.Context) (Parts, error) {
+func (a sandboxAccess) Parts(ctx context.Context) (Parts, error) {
 	info, err := a.sb.Info(ctx)
 	if err != nil {
 		return Parts{}, err
 	}
 	instance := func(part Part, name, node string, p sandbox.Process, port int, path string) Instance {
 		in := Instance{Part: part, Name: name, Node: node, Running: p.PID != 0}
-		_, err := call(ctx, in, 0, func(ctx context.Context) ([]byte, error) { return a.get(ctx, in, port, path) })
+		_, err := call(ctx, in, 0, func(ctx context.Context) ([]byte, error) { return a.Get(ctx, in, port, path) })
 		in.Ready = err == nil
 		return in
 	}
@@ -56,11 +56,11 @@ func (a sandboxAccess) parts(ctx context.Context) (Parts, error) {
 	return parts, nil
 }
 
-func (a sandboxAccess) get(ctx context.Context, in Instance, port int, path string) ([]byte, error) {
+func (a sandboxAccess) Get(ctx context.Context, in Instance, port int, path string) ([]byte, error) {
 	return a.sb.Get(ctx, in.Name, fmt.Sprintf("http://127.0.0.1:%d%s", port, path))
 }
 
-func (a sandboxAccess) agentStatus(ctx context.Context, agent Instance) (*status.Node, error) {
+func (a sandboxAccess) AgentStatus(ctx context.Context, agent Instance) (*status.Node, error) {
 	info, err := a.sb.Info(ctx)
 	if err != nil {
 		return nil, err
@@ -78,11 +78,11 @@ func (a sandboxAccess) agentStatus(ctx context.Context, agent Instance) (*status
 	return status.Fetch(ctx, fmt.Sprintf("/proc/self/fd/%d/status.sock", dir.Fd()))
 }
 
-func (a sandboxAccess) probe(ctx context.Context, _ Instance, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error) {
+func (a sandboxAccess) Probe(ctx context.Context, _ Instance, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error) {
 	return probe.Connect(ctx, a.sb.Dialer(pod.Namespace+"/"+pod.Name).DialContext, to, hold)
 }
 
-func (a sandboxAccess) clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error) {
+func (a sandboxAccess) Clashes(ctx context.Context, agent Instance, namespace string) (map[string][]uint16, error) {
 	info, err := a.sb.Info(ctx)
 	if err != nil {
 		return nil, err

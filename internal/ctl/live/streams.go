@@ -67,9 +67,9 @@ func (a clusterAccess) exec(ctx context.Context, in Instance, command []string) 
 	}
 }
 
-// get speaks HTTP on a forwarded stream. No local port is opened, so no other
+// Get speaks HTTP on a forwarded stream. No local port is opened, so no other
 // user of this machine can reach the admin interface meanwhile.
-func (a clusterAccess) get(ctx context.Context, in Instance, port int, path string) ([]byte, error) {
+func (a clusterAccess) Get(ctx context.Context, in Instance, port int, path string) ([]byte, error) {
 	conn, err := a.forward(ctx, in)
 	if err != nil {
 		return nil, fmt.Errorf("port-forward to %s/%s: %w", in.Namespace, in.Name, err)

@@ -11,7 +11,7 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
-	"github.com/ambientd/ambientd/internal/ctl/live"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 )
 
 // Unknown stands for what no part could report.
@@ -111,24 +111,24 @@ func isPortClash(problem string) bool {
 }
 
 // readProxy fills in what the node's proxy says, and returns the state of the certificate in its words.
-func (pod *Pod) readProxy(object *corev1.Pod, dump *live.Dump) (served bool, state string) {
-	if dump == nil {
+func (pod *Pod) readProxy(object *corev1.Pod, held *dump.Dump) (served bool, state string) {
+	if held == nil {
 		return false, ""
 	}
-	for _, p := range dump.Pods {
+	for _, p := range held.Pods {
 		served = served || p.Info.Namespace == pod.Namespace && p.Info.Name == pod.Name
 	}
 	if pod.Listeners, pod.Certificate = "missing", "none"; !served {
 		return false, ""
 	}
 	pod.Listeners = "up"
-	for _, c := range dump.Certificates {
+	for _, c := range held.Certificates {
 		if !strings.HasSuffix(c.Identity, "/ns/"+pod.Namespace+"/sa/"+cmp.Or(object.Spec.ServiceAccountName, "default")) {
 			continue
 		}
 		switch state = c.State; {
-		case state == "Available" && len(c.Chain) > 0 && c.Chain[0].NotAfter.After(time.Now()):
-			pod.Certificate, pod.Expires = "valid", c.Chain[0].NotAfter
+		case state == "Available" && len(c.CertChain) > 0 && c.CertChain[0].NotAfter.After(time.Now()):
+			pod.Certificate, pod.Expires = "valid", c.CertChain[0].NotAfter
 		case state == "Available":
 			pod.Certificate, state = "unavailable", "expired"
 		case state == "Initializing":

@@ -17,6 +17,7 @@ import (
 	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 )
 
 // Report is the state of a mesh.
@@ -42,7 +43,7 @@ type Node struct {
 	Served int `json:"served"`
 
 	agent *status.Node
-	dump  *live.Dump
+	dump  *dump.Dump
 }
 
 // Severity says how bad a finding is.
@@ -96,19 +97,19 @@ func Take(ctx context.Context, m *live.Mesh, scope Scope) (*Report, error) {
 		parts.Agents, parts.Proxies = slices.DeleteFunc(parts.Agents, elsewhere), slices.DeleteFunc(parts.Proxies, elsewhere)
 	}
 	var agents []live.Answer[*status.Node]
-	var proxies []live.Answer[*live.Dump]
+	var proxies []live.Answer[*dump.Dump]
 	var controls []live.Answer[[]live.Subscriber]
 	var asking sync.WaitGroup
 	asking.Go(func() { agents = live.Ask(ctx, live.Serving(parts.Agents), m.AgentStatus) })
 	asking.Go(func() { controls = live.Ask(ctx, parts.Controls, m.Subscribers) })
 	asking.Go(func() {
-		proxies = live.Ask(ctx, live.Serving(parts.Proxies), func(ctx context.Context, in live.Instance) (*live.Dump, error) {
-			dump, err := m.ConfigDump(ctx, in)
+		proxies = live.Ask(ctx, live.Serving(parts.Proxies), func(ctx context.Context, in live.Instance) (*dump.Dump, error) {
+			held, err := m.ConfigDump(ctx, in)
 			if err == nil {
 				// Every proxy holds the whole mesh, which must not be kept once for each node.
-				dump.Workloads, dump.Services, dump.Policies = nil, nil, nil
+				held.Workloads, held.Services, held.Policies = nil, nil, nil
 			}
-			return dump, err
+			return held, err
 		})
 	})
 	asking.Wait()
@@ -153,7 +154,7 @@ func (r *Report) AddReports(reports []translate.Report, scope Scope) {
 	}
 }
 
-func (r *Report) judgeNodes(agents []live.Answer[*status.Node], proxies []live.Answer[*live.Dump]) map[string]Node {
+func (r *Report) judgeNodes(agents []live.Answer[*status.Node], proxies []live.Answer[*dump.Dump]) map[string]Node {
 	nodes := map[string]Node{}
 	for _, a := range agents {
 		node := Node{Name: a.Node, Agent: &a.Instance, agent: a.Value}
@@ -200,7 +201,7 @@ func (r *Report) judgeNodes(agents []live.Answer[*status.Node], proxies []live.A
 	return nodes
 }
 
-func (r *Report) judgeControl(controls []live.Answer[[]live.Subscriber], proxies []live.Answer[*live.Dump]) {
+func (r *Report) judgeControl(controls []live.Answer[[]live.Subscriber], proxies []live.Answer[*dump.Dump]) {
 	switch {
 	case len(controls) == 0 && len(r.Nodes) == 0:
 		r.find(Problem, "NotInstalled", "cluster", "no agent, proxy or control was found", `Run "ambientctl install".`)

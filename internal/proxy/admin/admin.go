@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/proxy/env"
-	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 )
 
@@ -43,9 +43,9 @@ type Options struct {
 	// Registry has the metrics that are not Traffic's.
 	Registry prometheus.Gatherer
 
-	Certificates func() []identity.Status
-	// Pods returns the proxy's pods by UID.
-	Pods func() map[string]Pod
+	Certificates func() []dump.Identity
+	// Pods returns the proxy's pods by UID, in a new map.
+	Pods func() map[string]dump.Pod
 	// Pending names what readiness is waiting for.
 	Pending func() []string
 	// Live returns an error if the proxy needs a restart. It gives up when ctx ends.

@@ -16,9 +16,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/proxy/admin"
 	"github.com/ambientd/ambientd/internal/proxy/env"
-	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 )
 
@@ -35,16 +35,16 @@ func options(t *testing.T) admin.Options {
 	t.Cleanup(logs.Close)
 	store, registry := mesh.NewStore(), prometheus.NewRegistry()
 	promauto.With(registry).NewGauge(prometheus.GaugeOpts{Name: "pods"}).Set(3)
-	cert := []identity.DumpedCert{{PEM: []byte("pem"), SerialNumber: "255", ValidFrom: time.Now(), ExpirationTime: time.Now().Add(time.Hour)}}
+	cert := []dump.Certificate{{PEM: []byte("pem"), SerialNumber: "255", NotBefore: time.Now(), NotAfter: time.Now().Add(time.Hour)}}
 	return admin.Options{
 		Config: config, Store: store, Logs: logs, Traffic: telemetry.NewTraffic(config.Traffic, store, logs), Registry: registry,
-		Certificates: func() []identity.Status {
-			return []identity.Status{{Identity: "spiffe://cluster.local/ns/shop/sa/db", State: "Available", CertChain: cert, RootCerts: cert}}
+		Certificates: func() []dump.Identity {
+			return []dump.Identity{{Identity: "spiffe://cluster.local/ns/shop/sa/db", State: "Available", CertChain: cert, RootCerts: cert}}
 		},
-		Pods: func() map[string]admin.Pod {
-			return map[string]admin.Pod{"uid": {
-				State: admin.Up, Info: admin.PodInfo{Name: "db-1", Namespace: "shop", ServiceAccount: "db"},
-				Connections: admin.Connections{Outbound: []admin.Connection{{
+		Pods: func() map[string]dump.Pod {
+			return map[string]dump.Pod{"uid": {
+				State: dump.Up, Info: dump.PodInfo{Name: "db-1", Namespace: "shop", ServiceAccount: "db"},
+				Connections: dump.Connections{Outbound: []dump.Connection{{
 					Source: netip.MustParseAddrPort("10.0.0.2:4000"), Original: "10.96.0.1:80",
 					Actual: netip.MustParseAddrPort("10.0.0.2:15008"), Protocol: mesh.HBONE.String(),
 				}}},

@@ -17,7 +17,7 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
-func dump(t *testing.T) string {
+func dumpText(t *testing.T) string {
 	t.Helper()
 	var w workload.Workload
 	var s workload.Service
@@ -45,7 +45,7 @@ func dump(t *testing.T) string {
 }
 
 func TestConfigDumpHasZtunnelsShape(t *testing.T) {
-	text := dump(t)
+	text := dumpText(t)
 	var got, want map[string]any
 	if err := errors.Join(json.Unmarshal([]byte(text), &got), json.Unmarshal([]byte(`{
 		"workloads": [{"uid": "u", "name": "db-1", "namespace": "shop", "workloadIps": ["10.0.0.2"], "protocol": "HBONE",
@@ -86,7 +86,7 @@ func TestIstioctlReadsTheConfigDump(t *testing.T) {
 	unused, _, _ := serve(t, options(t))
 	cluster := `{"apiVersion": "v1", "kind": "Config", "current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
 		"clusters": [{"name": "c", "cluster": {"server": "http://` + unused.Addr().String() + `"}}]}`
-	if err := errors.Join(os.WriteFile(file, []byte(dump(t)), 0o600), os.WriteFile(kubeconfig, []byte(cluster), 0o600)); err != nil {
+	if err := errors.Join(os.WriteFile(file, []byte(dumpText(t)), 0o600), os.WriteFile(kubeconfig, []byte(cluster), 0o600)); err != nil {
 		t.Fatal(err)
 	}
 	for command, want := range map[string]string{

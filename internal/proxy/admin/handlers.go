@@ -2,14 +2,19 @@ package admin
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
 	"net/http/pprof"
+	"runtime"
 	"slices"
 	"strings"
 
 	"github.com/prometheus/common/expfmt"
+
+	"github.com/ambientd/ambientd/internal/mesh/dump"
+	"github.com/ambientd/ambientd/internal/sys/version"
 )
 
 const index = `GET  /config_dump    workloads, services, policies, certificates and connections
@@ -37,7 +42,14 @@ func (s *Server) adminHandler() http.Handler {
 
 func (s *Server) configDump(w http.ResponseWriter, _ *http.Request) {
 	w.Header().Set("Content-Type", "application/json")
-	if err := s.writeDump(w); err != nil {
+	config, err := json.Marshal(s.opts.Config)
+	if err == nil {
+		err = dump.Write(w, s.opts.Store.Snapshot(), dump.Local{
+			Certificates: s.opts.Certificates(), Pods: s.opts.Pods(), Config: config,
+			Version: dump.Version{Product: dump.Product, Version: version.String(), Go: runtime.Version()},
+		})
+	}
+	if err != nil {
 		s.log.Debug("the config dump was cut short", "error", err)
 	}
 }

@@ -4,54 +4,38 @@ import (
 	"crypto/x509"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/mesh/pki"
 )
 
-// Status is one element of the config dump's "certificates". It holds no key.
-type Status struct {
-	Identity  string       `json:"identity"`
-	State     string       `json:"state"`
-	CertChain []DumpedCert `json:"certChain"`
-	RootCerts []DumpedCert `json:"rootCerts"`
-}
-
-// DumpedCert is a certificate in the form that istioctl reads.
-type DumpedCert struct {
-	PEM            []byte    `json:"pem"`
-	SerialNumber   string    `json:"serialNumber"`
-	ValidFrom      time.Time `json:"validFrom"`
-	ExpirationTime time.Time `json:"expirationTime"`
-}
-
 // Dump lists every identity in use, sorted.
-func (s *Store) Dump() []Status {
+func (s *Store) Dump() []dump.Identity {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	list := make([]Status, 0, len(s.entries))
+	list := make([]dump.Identity, 0, len(s.entries))
 	for id, e := range s.entries {
-		status := Status{Identity: id, State: "Initializing", CertChain: []DumpedCert{}, RootCerts: []DumpedCert{}}
+		status := dump.Identity{Identity: id, State: dump.Initializing, CertChain: []dump.Certificate{}, RootCerts: []dump.Certificate{}}
 		switch {
 		case e.cert.usableAt(s.now()):
-			status.State, status.CertChain, status.RootCerts = "Available", dumpCerts(e.cert.chain), dumpCerts(e.cert.RootCerts)
+			status.State, status.CertChain, status.RootCerts = dump.Available, dumpCerts(e.cert.chain), dumpCerts(e.cert.RootCerts)
 		case e.err != nil:
-			status.State = "Unavailable: " + e.err.Error()
+			status.State = dump.Unavailable + e.err.Error()
 		case e.cert != nil:
-			status.State = "Unavailable: expired"
+			status.State = dump.Unavailable + "expired"
 		}
 		list = append(list, status)
 	}
-	slices.SortFunc(list, func(a, b Status) int { return strings.Compare(a.Identity, b.Identity) })
+	slices.SortFunc(list, func(a, b dump.Identity) int { return strings.Compare(a.Identity, b.Identity) })
 	return list
 }
 
-func dumpCerts(certs []*x509.Certificate) []DumpedCert {
-	dumped := make([]DumpedCert, len(certs))
+func dumpCerts(certs []*x509.Certificate) []dump.Certificate {
+	dumped := make([]dump.Certificate, len(certs))
 	for i, c := range certs {
-		dumped[i] = DumpedCert{pki.EncodeCertificates(c), c.SerialNumber.String(), c.NotBefore, c.NotAfter}
+		dumped[i] = dump.Certificate{PEM: pki.EncodeCertificates(c), SerialNumber: c.SerialNumber.String(), NotBefore: c.NotBefore, NotAfter: c.NotAfter}
 	}
 	return dumped
 }

@@ -1,24 +1,10 @@
-package live
+package dump
 
 import (
-	"bytes"
 	"encoding/json"
-	"fmt"
 	"slices"
-
-	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/proxy/admin"
+	"strings"
 )
-
-// Expected returns the dump of a proxy that holds a snapshot.
-func Expected(snapshot *mesh.Snapshot) (*Dump, error) {
-	var page bytes.Buffer
-	if err := admin.DumpMesh(&page, snapshot); err != nil {
-		return nil, err
-	}
-	dump := new(Dump)
-	return dump, json.Unmarshal(page.Bytes(), dump)
-}
 
 // Record names a workload, service or policy of a dump.
 type Record struct {
@@ -29,23 +15,30 @@ type Record struct {
 
 func (r Record) String() string { return r.Kind + " " + r.Namespace + "/" + r.Name }
 
-// Records describes what a dump holds, so that equal content has equal text.
+// Records describes what decides a connection, so that equal content has equal text in either product's dump.
 func (d *Dump) Records() map[Record]string {
 	parts := map[Record][]string{}
-	add := func(r Record, content ...any) { parts[r] = append(parts[r], fmt.Sprintln(content...)) }
+	add := func(r Record, content ...any) {
+		text, _ := json.Marshal(content) // It came from JSON, or is made for it.
+		parts[r] = append(parts[r], string(text))
+	}
 	for _, w := range d.Workloads {
-		add(Record{"workload", w.Namespace, w.Name}, w.IPs, w.Protocol, w.Status, w.ServiceAccount, w.Waypoint, slices.Sorted(slices.Values(w.Policies)))
+		add(Record{"workload", w.Namespace, w.Name}, list(w.IPs), w.Protocol, w.Status, w.ServiceAccount, w.Waypoint, slices.Sorted(slices.Values(w.Policies)))
 	}
 	for _, s := range d.Services {
-		add(Record{"service", s.Namespace, s.Name}, s.Hostname, slices.Sorted(slices.Values(s.VIPs)), s.Ports, s.Waypoint, s.Endpoints)
+		ports := map[string]map[uint16]uint16{}
+		for uid, e := range s.Endpoints {
+			ports[uid] = e.Ports
+		}
+		add(Record{"service", s.Namespace, s.Name}, s.Hostname, slices.Sorted(slices.Values(s.VIPs)), s.Ports, s.Waypoint, ports)
 	}
 	for _, p := range d.Policies {
-		add(Record{"policy", p.Namespace, p.Name}, p.Scope, p.Action, p.DryRun, p.Rules)
+		add(Record{"policy", p.Namespace, p.Name}, p.Scope, p.Action, p.DryRun, list(p.Rules))
 	}
 	records := make(map[Record]string, len(parts))
 	for r, texts := range parts {
 		slices.Sort(texts)
-		records[r] = fmt.Sprint(texts)
+		records[r] = strings.Join(texts, "")
 	}
 	return records
 }
