@@ -17,6 +17,7 @@ func (s *Server) Status() *status.Node {
 		Name:       s.args.NodeName,
 		Version:    version.String(),
 		Revision:   s.args.Membership.Revision,
+		Membership: new(s.args.Membership),
 		Backend:    string(s.Dataplane.Backend()),
 		RepairMode: string(s.args.RepairMode),
 		Ready:      s.Ready() == nil,

@@ -49,17 +49,17 @@ type Decision struct {
 // Policy holds the settings that decide membership. The zero value selects no pod.
 type Policy struct {
 	// Selectors admit a pod when any one of them matches.
-	Selectors Selectors
+	Selectors Selectors `json:"selectors"`
 	// ExcludeNamespaces are never enrolled, whatever their labels.
-	ExcludeNamespaces []string
+	ExcludeNamespaces []string `json:"excludeNamespaces,omitempty"`
 	// SystemNamespace is where pods labelled app=ztunnel are node proxies.
-	SystemNamespace string
+	SystemNamespace string `json:"systemNamespace"`
 	// EnrollByDefault also admits every pod that no selector matches, unless
 	// the pod or its namespace has ModeLabel set to ModeNone.
-	EnrollByDefault bool
+	EnrollByDefault bool `json:"enrollByDefault,omitempty"`
 	// Revision, when set, admits only pods whose RevisionLabel, or else their
 	// namespace's, has this value. No label counts as "default".
-	Revision string
+	Revision string `json:"revision,omitempty"`
 }
 
 // Default returns the policy of an agent that is given no settings.

@@ -1,6 +1,8 @@
 package membership
 
 import (
+	"encoding/json"
+	"errors"
 	"strings"
 	"testing"
 
@@ -139,4 +141,29 @@ func FuzzParseSelectors(f *testing.F) {
 			t.Fatal("refused selectors matched a pod")
 		}
 	})
+}
+
+func TestAPolicyDecidesAlikeAfterATripThroughJSON(t *testing.T) {
+	custom, err := ParseSelectors("- podSelector:\n    matchLabels: {app: web}")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, sent := range []Policy{
+		{}, Default(), {Selectors: custom}, {EnrollByDefault: true, ExcludeNamespaces: []string{"vault"}, SystemNamespace: "shop"}, {Revision: "canary"},
+	} {
+		var received Policy
+		text, err := json.Marshal(sent)
+		if err := errors.Join(err, json.Unmarshal(text, &received)); err != nil {
+			t.Fatal(err)
+		}
+		for _, meta := range []metav1.ObjectMeta{
+			{Namespace: "vault"}, {Labels: map[string]string{"app": "web"}}, {Labels: map[string]string{ModeLabel: ModeAmbient}},
+			{Namespace: "shop", Labels: map[string]string{"app": "ztunnel"}},
+		} {
+			pod, namespace := &corev1.Pod{ObjectMeta: meta}, &corev1.Namespace{}
+			if got, want := received.Decide(pod, namespace), sent.Decide(pod, namespace); got != want {
+				t.Errorf("%s: got %+v, want %+v", text, got, want)
+			}
+		}
+	}
 }

@@ -23,6 +23,17 @@ const defaultSelectors = `
 // The zero value matches nothing.
 type Selectors struct {
 	entries []selector
+	// text is what they were parsed from.
+	text string
+}
+
+// MarshalJSON writes the list that ParseSelectors reads.
+func (s Selectors) MarshalJSON() ([]byte, error) { return yaml.YAMLToJSON([]byte(s.text)) }
+
+// UnmarshalJSON is ParseSelectors.
+func (s *Selectors) UnmarshalJSON(data []byte) (err error) {
+	*s, err = ParseSelectors(string(data))
+	return err
 }
 
 type selector struct {
@@ -52,7 +63,7 @@ func ParseSelectors(text string) (Selectors, error) {
 	if err := yaml.UnmarshalStrict([]byte(text), &entries); err != nil {
 		return Selectors{}, fmt.Errorf("want a list of podSelector and namespaceSelector pairs: %w", err)
 	}
-	var parsed Selectors
+	parsed := Selectors{text: text}
 	for i, entry := range entries {
 		if entry == nil {
 			return Selectors{}, fmt.Errorf("entry %d is blank; write {} to select every pod", i+1)

@@ -26,6 +26,8 @@ type Node struct {
 	Name     string `json:"name"`
 	Version  string `json:"version"`
 	Revision string `json:"revision,omitempty"`
+	// Membership is the policy by which the agent chooses its pods.
+	Membership *membership.Policy `json:"membership,omitempty"`
 	// Backend captures newly enrolled pods.
 	Backend    string `json:"backend"`
 	RepairMode string `json:"repairMode"`

@@ -21,6 +21,7 @@ import (
 	"github.com/ambientd/ambientd/internal/control"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/xdsclient"
@@ -156,6 +157,6 @@ func (p proxy) refused(id, reason string) {
 	p.t.Helper()
 	defer p.Hold(id)()
 	expect.Eventually(p.t, "a refusal with "+reason, func() bool {
-		return slices.ContainsFunc(p.Dump(), func(s identity.Status) bool { return s.Identity == id && strings.Contains(s.State, reason) })
+		return slices.ContainsFunc(p.Dump(), func(s dump.Identity) bool { return s.Identity == id && strings.Contains(s.State, reason) })
 	})
 }

@@ -67,7 +67,7 @@ func dumpedCertificate(t *testing.T, m *harness.Mesh, target, account string) (l
 				return nil
 			}
 		}
-		return fmt.Errorf("the proxy has %+v", dump.Certificates)
+		return fmt.Errorf("the proxy has %+v", held.Certificates)
 	})
 	return leaf, roots
 }

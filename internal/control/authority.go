@@ -61,11 +61,18 @@ func (p *TLSPort) firstRoot(ctx context.Context) (ca.Files, error) {
 	if err != nil {
 		return nil, fmt.Errorf("find out whether the mesh has a root: %w", err)
 	}
+	p.rootLost.Store(where != "")
 	if where != "" {
 		return nil, fmt.Errorf("there is no CA, but the mesh trusts the root in %[1]s, and a new one would split it: "+
 			"restore %[2]s or your own CA; or, to start afresh, delete %[1]s and then restart every proxy", where, p.storeName())
 	}
 	return ca.NewRoot(p.options.Mesh.TrustDomain)
+}
+
+// Status says what keeps the CA from working. Only the leader finds out that the root is lost.
+func (p *TLSPort) Status() ca.Status {
+	bundle, _ := p.authority.Current()
+	return ca.Status{RootLost: bundle == nil && p.rootLost.Load()}
 }
 
 // publishedAt names the place from which proxies take their roots, or returns "" if none are there.

@@ -38,6 +38,8 @@ func TestNoRootIsMadeWhileTheMeshTrustsALostOne(t *testing.T) {
 	if c.Ready() || expect.Must(ca.StateDir(state).Load()) != nil {
 		t.Fatal("a root was made")
 	}
+	expect.Equal(t, "the status", c.Status(), ca.Status{RootLost: true})
 	expect.NoError(t, os.Remove(filepath.Join(state, ca.RootsFile)))
 	expect.Eventually(t, "a fresh start", c.Ready)
+	expect.Equal(t, "the status", c.Status(), ca.Status{})
 }

@@ -127,6 +127,7 @@ func (s *Server) serveHTTP(ctx context.Context, listener net.Listener) error {
 		fmt.Fprintln(w, cmp.Or(why, "ok"))
 	})
 	mux.Handle("GET /debug/proxies", debugPage(s.port.XDS().Proxies))
+	mux.Handle("GET /debug/ca", debugPage(s.port.Status))
 	mux.Handle("GET /debug/settings", debugPage(func() translate.Options { return s.status.mesh }))
 	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute}
 	defer context.AfterFunc(ctx, func() { server.Close() })()

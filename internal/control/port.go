@@ -42,6 +42,7 @@ type TLSPort struct {
 
 	roots        atomic.Value // PEM, as []byte
 	rootsChanged pace.Signal
+	rootLost     atomic.Bool
 }
 
 // NewTLSPort adds informers to cluster, which is the client for o.Cluster, and starts nothing.

@@ -21,6 +21,7 @@ import (
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/xdsclient"
@@ -112,7 +113,7 @@ func (p proxy) refused(t *testing.T, id, reason string) {
 	t.Helper()
 	defer p.Hold(id)()
 	expect.Eventually(t, "a refusal with "+reason, func() bool {
-		return slices.ContainsFunc(p.Dump(), func(s identity.Status) bool { return s.Identity == id && strings.Contains(s.State, reason) })
+		return slices.ContainsFunc(p.Dump(), func(s dump.Identity) bool { return s.Identity == id && strings.Contains(s.State, reason) })
 	})
 }
 

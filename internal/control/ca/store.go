@@ -36,6 +36,12 @@ func Ensure(ctx context.Context, store Store, create func() (Files, error)) erro
 	})
 }
 
+// Status is what a replica of control reports at /debug/ca.
+type Status struct {
+	// RootLost is true while the store is empty and the mesh still trusts a root, so that none is made.
+	RootLost bool `json:"rootLost"`
+}
+
 // ReadDir reads a plugged-in CA from a directory, such as a mounted Secret. It returns nil if there is none.
 func ReadDir(dir string) (Files, error) {
 	// A mounted Secret changes by one swap of this link. Reading through its target sees one version.

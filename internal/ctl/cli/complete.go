@@ -9,42 +9,23 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ambientd/ambientd/internal/kube"
-	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
 // completionTimeout keeps an unreachable cluster from freezing the shell.
 const completionTimeout = 3 * time.Second
 
-// complete offers the objects of a kind, as NAME or NAMESPACE/NAME.
-func complete[T resource.Object](g *globals, kind resource.Kind[T]) cobra.CompletionFunc {
+// complete offers the names that any of the lists has. Each comes from live.Names.
+func (g *globals) complete(lists ...func(context.Context, *kube.Client) []string) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
 		ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
 		defer cancel()
-		mesh, err := g.mesh(ctx)
-		if err != nil {
-			return nil, cobra.ShellCompDirectiveNoFileComp
-		}
-		objects, _ := kube.List(ctx, mesh.Cluster, kind, resource.Filter{}) // Then there is nothing to offer.
-		for _, o := range objects {
-			if o.GetNamespace() == "" {
-				names = append(names, o.GetName())
-			} else {
-				names = append(names, o.GetNamespace()+"/"+o.GetName())
+		if mesh, err := g.mesh(ctx); err == nil {
+			for _, list := range lists {
+				names = append(names, list(ctx, mesh.Cluster)...)
 			}
 		}
-		return names, cobra.ShellCompDirectiveNoFileComp
-	}
-}
-
-// completeAny offers what any of the functions does.
-func completeAny(functions ...cobra.CompletionFunc) cobra.CompletionFunc {
-	return func(cmd *cobra.Command, args []string, typed string) (all []string, _ cobra.ShellCompDirective) {
-		for _, f := range functions {
-			names, _ := f(cmd, args, typed)
-			all = append(all, names...)
-		}
-		slices.Sort(all)
-		return slices.Compact(all), cobra.ShellCompDirectiveNoFileComp
+		slices.Sort(names)
+		return slices.Compact(names), cobra.ShellCompDirectiveNoFileComp
 	}
 }
 

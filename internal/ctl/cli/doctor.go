@@ -13,7 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ambientd/ambientd/internal/ctl/doctor"
+	"github.com/ambientd/ambientd/internal/ctl/health"
 	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/sandbox"
 	"github.com/ambientd/ambientd/internal/sys/version"
@@ -46,40 +46,61 @@ With --sandbox and none running, doctor tries this machine in a throw-away one.`
 		if errors.Is(err, sandbox.ErrNotRunning) {
 			fmt.Fprintln(cmd.ErrOrStderr(), "No sandbox is running, so this tries the machine in a throw-away one.")
 			var remove func()
-			if mesh, remove, err = throwAwaySandbox(ctx); err == nil {
+			mesh, remove, err = throwAwaySandbox(ctx)
+			if err == nil {
 				defer remove()
 			}
 		}
 		if err != nil {
 			return err
 		}
-		facts, err := doctor.Gather(ctx, mesh, version.String())
+		trial.Namespace = cmp.Or(g.overrides.Context.Namespace, "kube-system")
+		if *bundle == "" {
+			return examine(cmd, out, mesh, trial, nil)
+		}
+		file, err := os.OpenFile(*bundle, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 		if err != nil {
-			return err
+			return fmt.Errorf("creating the bundle: %w", err)
 		}
-		if trial.Image != "" {
-			trial.Namespace = cmp.Or(g.overrides.Context.Namespace, "kube-system")
-			stop := showProgress(cmd, func(context.Context) string { return "the pods that try the kernels" })
-			facts.TryKernels(ctx, mesh, trial)
-			if stop(); ctx.Err() != nil {
-				return ctx.Err()
-			}
+		outcome := examine(cmd, out, mesh, trial, health.NewBundle(file))
+		if err := file.Close(); err != nil || outcome != nil && !errors.Is(outcome, exitNo) {
+			return errors.Join(cmp.Or(err, outcome), os.Remove(*bundle))
 		}
-		checks := doctor.Examine(facts)
-		if err := out.print(cmd, checks, func(p *printer) { printChecks(p, checks) }); err != nil {
-			return err
-		}
-		if *bundle != "" {
-			if err := writeBundle(cmd, *bundle, mesh, facts); err != nil {
-				return err
-			}
-		}
-		if slices.ContainsFunc(checks, doctor.Check.HasFault) {
-			return exitNo
-		}
-		return nil
+		fmt.Fprintln(cmd.ErrOrStderr(), "Wrote", *bundle)
+		return outcome
 	}
 	return cmd
+}
+
+// examine prints the checks, and fills the bundle unless it is nil.
+func examine(cmd *cobra.Command, out *format, mesh *live.Mesh, trial live.KernelTrial, bundle *health.Bundle) error {
+	ctx := cmd.Context()
+	facts, err := health.Gather(ctx, mesh, version.String(), bundle)
+	if err != nil {
+		return err
+	}
+	if trial.Image != "" {
+		stop := showProgress(cmd, func(context.Context) string { return "the pods that try the kernels" })
+		facts.TryKernels(ctx, mesh, trial)
+		stop()
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+	}
+	checks := health.Examine(facts)
+	if err := out.print(cmd, checks, func(p *printer) { printChecks(p, checks) }); err != nil {
+		return err
+	}
+	if bundle != nil {
+		defer showProgress(cmd, func(context.Context) string { return "the parts' logs and metrics" })()
+		if err := bundle.Finish(ctx, mesh, facts); err != nil {
+			return fmt.Errorf("writing the bundle: %w", err)
+		}
+	}
+	if slices.ContainsFunc(checks, health.Check.HasFault) {
+		return exitNo
+	}
+	return nil
 }
 
 // throwAwaySandbox starts one enrolled pod, which takes all that the sandbox needs of a machine.
@@ -95,12 +116,14 @@ func throwAwaySandbox(ctx context.Context) (mesh *live.Mesh, remove func(), err 
 		_ = sb.Down(context.WithoutCancel(ctx)) // It ends with this process anyway.
 		os.RemoveAll(dir)
 	}
-	if err = os.WriteFile(filepath.Join(dir, "pod.yaml"), []byte(pod), 0o600); err == nil {
-		var running *sandbox.Sandbox
-		if running, err = sandbox.Up(ctx, config); err == nil {
-			sb = running
-			mesh, err = live.InSandbox(ctx, sb)
-		}
+	err = os.WriteFile(filepath.Join(dir, "pod.yaml"), []byte(pod), 0o600)
+	var running *sandbox.Sandbox
+	if err == nil {
+		running, err = sandbox.Up(ctx, config)
+	}
+	if err == nil {
+		sb = running
+		mesh, err = live.InSandbox(ctx, sb)
 	}
 	if err != nil {
 		remove()
@@ -109,21 +132,7 @@ func throwAwaySandbox(ctx context.Context) (mesh *live.Mesh, remove func(), err 
 	return mesh, remove, nil
 }
 
-func writeBundle(cmd *cobra.Command, path string, mesh *live.Mesh, facts *doctor.Facts) error {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return fmt.Errorf("creating the bundle: %w", err)
-	}
-	stop := showProgress(cmd, func(context.Context) string { return "the parts' logs and metrics" })
-	err = errors.Join(doctor.WriteBundle(cmd.Context(), file, mesh, facts), file.Close())
-	if stop(); err != nil {
-		return fmt.Errorf("writing the bundle: %w", errors.Join(err, os.Remove(path)))
-	}
-	fmt.Fprintln(cmd.ErrOrStderr(), "Wrote", path)
-	return nil
-}
-
-func printChecks(p *printer, checks []doctor.Check) {
+func printChecks(p *printer, checks []health.Check) {
 	for _, check := range checks {
 		seen := strings.Join(check.Seen, "; ")
 		switch {

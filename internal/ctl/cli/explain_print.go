@@ -9,7 +9,7 @@ import (
 	"github.com/ambientd/ambientd/internal/ctl/explain"
 )
 
-func (e explained) print(p *printer) {
+func printExplanation(p *printer, e *explain.Explanation) {
 	const shownPaths = 10
 	verdict := func(v explain.Verdict) string {
 		paint := map[explain.Verdict]func(string) string{explain.Allow: p.good, explain.Deny: p.bad, explain.Unreachable: p.bad, explain.Depends: p.warn}
@@ -33,7 +33,11 @@ func (e explained) print(p *printer) {
 			text += " on " + peer.Node
 		}
 		row(p.bold(label), strings.TrimSpace(text))
-		row("  captured", map[bool]string{true: "yes: ", false: "no: "}[peer.Captured]+peer.Capture)
+		if peer.Captured {
+			row("  captured", "yes: "+peer.Capture)
+		} else {
+			row("  captured", "no: "+peer.Capture)
+		}
 	}
 	peer("Source", e.Source, 0)
 	row(p.bold("Dials"), e.Destination.String())
@@ -48,18 +52,21 @@ func (e explained) print(p *printer) {
 		for _, hop := range path.Hops {
 			if hop.Role != "" {
 				peer(strings.ToUpper(hop.Role[:1])+hop.Role[1:], hop.To, hop.Port)
-				row("  transport", map[bool]string{true: "mTLS (HBONE)", false: "plaintext"}[hop.MTLS])
 			}
 			if hop.MTLS {
+				row("  transport", "mTLS (HBONE)")
 				row("  client is", hop.ClientIdentity)
 				row("  server is", hop.To.Identity)
+			} else if hop.Role != "" {
+				row("  transport", "plaintext")
 			}
 			if hop.NetworkPolicy != "" {
 				row("  network", p.bad("BLOCKED")+": "+hop.NetworkPolicy)
 			}
 			row("  policies", strings.Join(hop.Policies, ", "))
 			row("  decision", verdict(hop.Verdict)+": "+hop.Reason)
-			if row("  by", hop.Policy); hop.Rule != nil {
+			row("  by", hop.Policy)
+			if hop.Rule != nil {
 				row(fmt.Sprintf("  rules[%d]", *hop.Rule), hop.RuleText)
 			}
 			if d := hop.DryRun; d != nil {
@@ -73,8 +80,10 @@ func (e explained) print(p *printer) {
 	for _, note := range e.Notes {
 		row(p.warn("Note"), note)
 	}
-	if e.Probe != nil {
-		row(p.bold("Probe"), map[bool]string{true: "connected: ", false: "failed: "}[e.Probe.Open]+e.Probe.Detail)
+	if e.Probe != nil && e.Probe.Open {
+		row(p.bold("Probe"), "connected: "+e.Probe.Detail)
+	} else if e.Probe != nil {
+		row(p.bold("Probe"), "failed: "+e.Probe.Detail)
 	}
 	if e.Verdict != explain.Deny && e.Blocked() != "" {
 		row(p.bold("Verdict"), verdict(e.Verdict)+" in the mesh, but a NetworkPolicy blocks it if the CNI enforces them")

@@ -10,6 +10,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/ambientd/ambientd/internal/ctl/explain"
 	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/sandbox"
@@ -33,7 +34,7 @@ func (g *globals) addFlags(root *cobra.Command) {
 	flags.StringVarP(&g.overrides.Context.Namespace, "namespace", "n", "", "the namespace of names that have none")
 	flags.BoolVar(&g.useSandbox, "sandbox", false, "address the sandbox instead of a cluster (implied by $"+sandbox.EnvStateDir+")")
 	// These fail only for a flag that does not exist.
-	_ = root.RegisterFlagCompletionFunc("namespace", complete(g, resource.Namespaces))
+	_ = root.RegisterFlagCompletionFunc("namespace", g.complete(live.Names(resource.Namespaces)))
 	_ = root.RegisterFlagCompletionFunc("context", g.completeContexts)
 }
 
@@ -58,6 +59,15 @@ func (g *globals) mesh(ctx context.Context) (*live.Mesh, error) {
 		return nil, err
 	}
 	return live.InCluster(g.loading.ExplicitPath, g.overrides.CurrentContext)
+}
+
+// view returns that mesh, and what its proxies should hold.
+func (g *globals) view(ctx context.Context) (*explain.View, error) {
+	m, err := g.mesh(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return explain.Observe(ctx, m)
 }
 
 // sandbox returns the sandbox that the command addresses, or nil for a cluster.

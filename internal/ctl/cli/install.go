@@ -12,8 +12,6 @@ import (
 
 	"github.com/ambientd/ambientd/internal/ctl/install"
 	"github.com/ambientd/ambientd/internal/ctl/live"
-	"github.com/ambientd/ambientd/internal/kube"
-	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
 // releaseCommand is what install, upgrade and uninstall share.
@@ -90,16 +88,15 @@ func (c *releaseCommand) run(ctx context.Context) error {
 	r.Kubeconfig, r.KubeContext = c.g.loading.ExplicitPath, c.g.overrides.CurrentContext
 	// A context's namespace holds applications, and pods beside the mesh are never enrolled.
 	r.Namespace = cmp.Or(c.g.overrides.Context.Namespace, "istio-system")
-	if c.preset != "" {
-		r.SetString = append(r.SetString, "preset="+c.preset)
-	}
+	var revision *string
 	if c.Flags().Changed("revision") {
-		r.SetString = append(r.SetString, "revision="+c.revision)
+		revision = &c.revision
 	}
-	if r.Action == install.Install {
-		if err := c.detect(ctx, mesh); err != nil {
-			return err
-		}
+	if err := r.Choose(ctx, mesh, c.preset, revision); err != nil {
+		return err
+	}
+	if r.Defaults != nil {
+		fmt.Fprintln(c.ErrOrStderr(), "Detected, unless you set them:", strings.Join(r.Defaults, " "))
 	}
 	stop := showProgress(c.Command, func(ctx context.Context) string {
 		parts, err := mesh.Parts(ctx)
@@ -119,9 +116,10 @@ func (c *releaseCommand) run(ctx context.Context) error {
 		text := result.Manifest
 		if !r.DryRun {
 			p.linef("Release %s in %s is %s.", result.Release, result.Namespace, p.good(result.Status))
-			if text = result.Notes; r.Action != install.Install {
+			if r.Action != install.Install {
 				return
 			}
+			text = result.Notes
 		}
 		for line := range strings.SplitSeq(strings.TrimSpace(text), "\n") {
 			p.linef("%s", line)
@@ -129,23 +127,6 @@ func (c *releaseCommand) run(ctx context.Context) error {
 	})
 }
 
-func (c *releaseCommand) detect(ctx context.Context, mesh *live.Mesh) error {
-	nodes, err := kube.List(ctx, mesh.Cluster, resource.Nodes, resource.Filter{})
-	if err != nil {
-		return fmt.Errorf("listing the nodes: %w", err)
-	}
-	parts, err := mesh.Parts(ctx)
-	if err != nil {
-		return err
-	}
-	c.request.Defaults, err = install.Detect(nodes, parts, c.revision)
-	if err != nil && c.preset == "" {
-		return err
-	}
-	fmt.Fprintln(c.ErrOrStderr(), "Detected, unless you set them:", strings.Join(c.request.Defaults, " "))
-	return nil
-}
-
 func readyShare(instances []live.Instance) string {
-	return fmt.Sprintf("%d/%d", countReady(instances), len(instances))
+	return fmt.Sprintf("%d/%d", live.CountReady(instances), len(instances))
 }

@@ -139,11 +139,3 @@ func (p *printer) table(rows ...[]string) {
 		p.linef("%s", strings.TrimRight(line.String(), " "))
 	}
 }
-
-// firstOf keeps a long list to one line.
-func firstOf(items []string) string {
-	if len(items) == 1 {
-		return items[0]
-	}
-	return fmt.Sprintf("%s (and %d more)", items[0], len(items)-1)
-}

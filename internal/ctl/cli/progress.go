@@ -13,6 +13,7 @@ import (
 	"golang.org/x/term"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/internal/sys/terminal"
 )
@@ -78,9 +79,6 @@ func showProgress(cmd *cobra.Command, waitingFor func(context.Context) string) (
 	return func() { cancel(); group.Wait() }
 }
 
-// hopeless marks an error of a check that is not to be tried again.
-type hopeless struct{ error }
-
 // await calls check until it waits for nothing, and shows progress meanwhile.
 // An error is tried again too, unless it is hopeless or a lack of rights. At the timeout,
 // which may be 0 for none, the exit status is exitNo.
@@ -94,11 +92,13 @@ func await(cmd *cobra.Command, timeout time.Duration, check func(context.Context
 	p := newProgress(cmd)
 	defer p.done()
 	last := "the first answer"
-	for pause := firstPoll; ; pause = min(pause*3/2, slowestPoll) {
-		switch waitingFor, err := check(ctx); {
+	backoff := pace.Backoff{First: firstPoll, Max: slowestPoll}
+	for {
+		waitingFor, err := check(ctx)
+		switch {
 		case err == nil && waitingFor == "":
 			return nil
-		case errors.As(err, new(hopeless)) || apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err):
+		case errors.As(err, new(live.Hopeless)) || apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err):
 			return err
 		case ctx.Err() != nil: // The answer was cut short, so the one before it says more.
 		case err != nil:
@@ -107,7 +107,7 @@ func await(cmd *cobra.Command, timeout time.Duration, check func(context.Context
 			last = waitingFor
 		}
 		p.update(last)
-		if !pace.Sleep(ctx, pause) {
+		if !backoff.Sleep(ctx) {
 			if err := cmd.Context().Err(); err != nil {
 				return err
 			}

@@ -13,8 +13,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/ctl/explain"
+	"github.com/ambientd/ambientd/internal/ctl/health"
 	"github.com/ambientd/ambientd/internal/ctl/live"
-	"github.com/ambientd/ambientd/internal/ctl/survey"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
@@ -32,12 +33,12 @@ is listed with its cause and remedy. The exit status is 2 if there is a problem.
 With no argument and no -n it covers the whole mesh on one screen: pods outside
 the mesh are left out, and long tables are cut short. -A shows every row.`,
 		Args:              cobra.MaximumNArgs(1),
-		ValidArgsFunction: completeAny(complete(g, resource.Namespaces), complete(g, resource.Pods)),
+		ValidArgsFunction: g.complete(live.Names(resource.Namespaces), live.Names(resource.Pods)),
 	}
 	out := addOutputFlag(cmd)
 	all := cmd.Flags().BoolP("all-namespaces", "A", false, "list every pod of every namespace")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
-		var scope survey.Scope
+		var scope health.Scope
 		switch {
 		case len(args) == 1 && *all:
 			return errors.New("give a name or -A, not both")
@@ -52,11 +53,12 @@ the mesh are left out, and long tables are cut short. -A shows every row.`,
 		if err != nil {
 			return err
 		}
-		report, err := survey.Take(cmd.Context(), m, scope)
+		report, err := health.Status(cmd.Context(), m, scope)
 		if err != nil {
 			return err
 		}
-		if v, err := observe(cmd.Context(), m); err == nil {
+		v, err := explain.Observe(cmd.Context(), m)
+		if err == nil {
 			report.AddReports(v.Reports, scope)
 		} else {
 			fmt.Fprintln(cmd.ErrOrStderr(), "ambientctl: policies were not checked:", err)
@@ -71,18 +73,18 @@ the mesh are left out, and long tables are cut short. -A shows every row.`,
 }
 
 // scope reads NAMESPACE, NAMESPACE/POD, or with -n, POD.
-func (g *globals) scope(text string) (survey.Scope, error) {
+func (g *globals) scope(text string) (health.Scope, error) {
 	parts := strings.Split(text, "/")
 	if namespace := g.overrides.Context.Namespace; namespace != "" && len(parts) == 1 {
 		parts = []string{namespace, text}
 	}
 	if len(parts) > 2 || slices.Contains(parts, "") {
-		return survey.Scope{}, fmt.Errorf("%q is not NAMESPACE or NAMESPACE/POD", text)
+		return health.Scope{}, fmt.Errorf("%q is not NAMESPACE or NAMESPACE/POD", text)
 	}
-	return survey.Scope{Namespace: parts[0], Pod: strings.Join(parts[1:], "")}, nil
+	return health.Scope{Namespace: parts[0], Pod: strings.Join(parts[1:], "")}, nil
 }
 
-func printStatus(p *printer, r *survey.Report, brief bool) {
+func printStatus(p *printer, r *health.Report, brief bool) {
 	table := func(header string, rows [][]string) {
 		shown := rows
 		if brief {
@@ -107,7 +109,7 @@ func printStatus(p *printer, r *survey.Report, brief bool) {
 		case in.Istio:
 			version = "Istio"
 		}
-		return p.good("ready") + " (" + cmp.Or(version, survey.Unknown) + ")"
+		return p.good("ready") + " (" + cmp.Or(version, health.Unknown) + ")"
 	}
 	var nodes, pods [][]string
 	for _, n := range r.Nodes {
@@ -126,9 +128,13 @@ func printStatus(p *printer, r *survey.Report, brief bool) {
 			pods = append(pods, podRow(p, pod))
 		}
 	}
+	state := p.good("healthy")
+	if !r.Healthy {
+		state = p.bad("has problems")
+	}
 	p.table(
-		[]string{p.bold("Mesh"), map[bool]string{true: p.good("healthy"), false: p.bad("has problems")}[r.Healthy]},
-		[]string{p.bold("Control"), fmt.Sprintf("%d of %d ready", countReady(r.Controls), len(r.Controls))},
+		[]string{p.bold("Mesh"), state},
+		[]string{p.bold("Control"), fmt.Sprintf("%d of %d ready", live.CountReady(r.Controls), len(r.Controls))},
 		[]string{p.bold("Pods"), fmt.Sprintf("%d enrolled, %d with problems, %d outside", enrolled, broken, len(r.Pods)-enrolled-broken)},
 	)
 	table("NODE AGENT PROXY BACKEND PODS", nodes)
@@ -140,33 +146,34 @@ func printStatus(p *printer, r *survey.Report, brief bool) {
 		}
 		table("PLAINTEXT-LOCAL REMOTE", connections)
 	}
-	if len(pods) > 0 && slices.ContainsFunc(r.Nodes, func(n survey.Node) bool { return n.Agent != nil && n.Agent.Istio }) {
+	if len(pods) > 0 && slices.ContainsFunc(r.Nodes, func(n health.Node) bool { return n.Agent != nil && n.Agent.Istio }) {
 		p.linef("")
 		p.linef("istio-cni does not report a pod's rules or its plaintext connections.")
 	}
 	for i, f := range r.Findings {
-		if p.linef(""); brief && i == screenful {
+		p.linef("")
+		if brief && i == screenful {
 			p.linef("and %d more findings (see -A)", len(r.Findings)-i)
 			break
 		}
-		label := map[survey.Severity]string{survey.Problem: p.bad("Problem"), survey.Warning: p.warn("Warning")}[f.Severity]
+		label := map[health.Severity]string{health.Problem: p.bad("Problem"), health.Warning: p.warn("Warning")}[f.Severity]
 		p.linef("%s: %s: %s", label, f.Subject, f.Cause)
 		p.linef("         %s", f.Remedy)
 	}
 }
 
-func podRow(p *printer, pod survey.Pod) []string {
-	name := pod.Namespace + "/" + pod.Name
+func podRow(p *printer, pod health.Pod) []string {
+	name := pod.String()
 	if !pod.Membership.Member && pod.Problem == "" {
 		return []string{name, pod.Node, string(pod.Membership.Reason), "-", "-", "-", "-", "-"}
 	}
 	judge := func(text, good string) string {
-		if text == good || text == survey.Unknown {
+		if text == good || text == health.Unknown {
 			return text
 		}
 		return p.bad(text)
 	}
-	label, certificate, plaintext := "ambient", judge(pod.Certificate, "valid"), strconv.Itoa(pod.PlaintextConnections)
+	label, certificate, plaintext := "ambient", judge(pod.Certificate, health.CertificateValid), strconv.Itoa(pod.PlaintextConnections)
 	if !pod.Membership.Member {
 		label = string(pod.Membership.Reason)
 	}
@@ -174,19 +181,10 @@ func podRow(p *printer, pod survey.Pod) []string {
 		certificate += " " + duration.ShortHumanDuration(time.Until(pod.Expires))
 	}
 	if pod.Rules == status.RulesUnknown {
-		plaintext = survey.Unknown
+		plaintext = health.Unknown
 	}
 	return []string{
 		name, pod.Node, label, judge(cmp.Or(pod.Annotation, "none"), status.Enabled),
-		judge(strings.ToLower(string(pod.Rules)), "correct"), judge(pod.Listeners, "up"), certificate, judge(plaintext, "0"),
+		judge(strings.ToLower(string(pod.Rules)), "correct"), judge(pod.Listeners, health.ListenersUp), certificate, judge(plaintext, "0"),
 	}
-}
-
-func countReady(instances []live.Instance) (ready int) {
-	for _, in := range instances {
-		if in.Ready {
-			ready++
-		}
-	}
-	return ready
 }

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -11,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/ctl/traffic"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/internal/sys/terminal"
@@ -32,7 +30,7 @@ func newTopCommand(g *globals) *cobra.Command {
 			return err
 		}
 		refresh := !*once && *out == "text" && terminal.Is(cmd.OutOrStdout())
-		before, _, err := readTraffic(ctx, mesh)
+		before, _, err := traffic.Read(ctx, mesh)
 		if err != nil {
 			return err
 		}
@@ -40,7 +38,7 @@ func newTopCommand(g *globals) *cobra.Command {
 			if !pace.Sleep(ctx, *interval) {
 				return ctx.Err()
 			}
-			now, missing, err := readTraffic(ctx, mesh)
+			now, missing, err := traffic.Read(ctx, mesh)
 			if err != nil && (!refresh || ctx.Err() != nil) {
 				return err
 			} else if err != nil { // An outage is when one most wants to keep watching.
@@ -75,26 +73,6 @@ func redraw(out *os.File, flows []traffic.Flow, missing []error, namespace strin
 	printFlows(p, flows, namespace)
 	_, err := screen.WriteTo(out)
 	return err
-}
-
-// readTraffic reads every proxy. It fails only if none answers.
-func readTraffic(ctx context.Context, mesh *live.Mesh) (reading traffic.Reading, missing []error, err error) {
-	parts, err := mesh.Parts(ctx)
-	if err != nil {
-		return nil, nil, err
-	}
-	reading = traffic.Reading{}
-	for _, answer := range live.Ask(ctx, parts.Proxies, mesh.Metrics) {
-		if answer.Err != nil {
-			missing = append(missing, answer.Err)
-		} else {
-			reading[answer.Name] = answer.Value
-		}
-	}
-	if len(reading) == 0 {
-		return nil, nil, errors.Join(errors.New(`no proxy answers: see "ambientctl doctor"`), errors.Join(missing...))
-	}
-	return reading, missing, nil
 }
 
 func warnOfMissing(cmd *cobra.Command, missing []error) {

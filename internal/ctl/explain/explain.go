@@ -49,7 +49,8 @@ func (w *World) Explain(source, destination, namespace string) (*Explanation, er
 	}
 	e.Verdict = e.Paths[0].Verdict
 	for i, path := range e.Paths {
-		if e.Paths[i].Share /= float64(1 + len(e.others)); path.Verdict != e.Verdict {
+		e.Paths[i].Share /= float64(1 + len(e.others))
+		if path.Verdict != e.Verdict {
 			e.Verdict = Depends
 		}
 	}
@@ -98,7 +99,8 @@ func (e *explainer) note(format string, args ...any) {
 func (e *explainer) add(share float64, hops ...Hop) {
 	path := Path{Share: share, Verdict: Allow}
 	for _, hop := range hops {
-		if path.Hops = append(path.Hops, hop); hop.Verdict != Allow {
+		path.Hops = append(path.Hops, hop)
+		if hop.Verdict != Allow {
 			path.Verdict = hop.Verdict
 		}
 		if hop.Verdict == Deny || hop.Verdict == Unreachable {

@@ -1,6 +1,11 @@
 package explain
 
-import "net/netip"
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/ambientd/ambientd/internal/sys/probe"
+)
 
 // Verdict is what becomes of a connection.
 type Verdict string
@@ -27,6 +32,25 @@ type Explanation struct {
 	// Paths has one entry for each way that the connection can go.
 	Paths []Path   `json:"paths"`
 	Notes []string `json:"notes,omitempty"`
+	// Probe is what became of a real connection, if one was made.
+	Probe *probe.Result `json:"probe,omitempty"`
+}
+
+// Objection says how the outcome departs from an expected verdict, which may be
+// empty, or from the probe. It returns "" if all agree.
+func (e *Explanation) Objection(expected Verdict) string {
+	opened, failed := e.Probe != nil && e.Probe.Open, e.Probe != nil && !e.Probe.Open
+	switch {
+	case expected != "" && expected != e.Verdict:
+		return fmt.Sprintf("expected %s, but the verdict is %s", expected, e.Verdict)
+	case e.Verdict == Allow && e.Blocked() != "" && (failed || expected != "" && !opened):
+		return "the mesh allows it, but " + e.Blocked()
+	case e.Verdict == Allow && failed:
+		return `the mesh should allow it, but the probe failed: check that the application listens on that port, then "ambientctl status"`
+	case opened && (e.Verdict == Deny || e.Verdict == Unreachable):
+		return "the probe was not refused"
+	}
+	return ""
 }
 
 // Peer is one end of a hop.

@@ -10,6 +10,7 @@ import (
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/agent/podcapture"
+	"github.com/ambientd/ambientd/internal/ctl/health"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
@@ -21,12 +22,13 @@ func (w *World) peer(of *mesh.Workload, address netip.Addr) Peer {
 	p := Peer{Name: of.String(), Address: address, Node: of.Node, Identity: of.Identity}
 	pod := w.podOf(of)
 	if pod == nil {
-		if p.Captured, p.Capture = of.HBONE && !of.NativeTunnel, "an entry with no proxy"; p.Captured {
+		p.Captured, p.Capture = of.HBONE && !of.NativeTunnel, "an entry with no proxy"
+		if p.Captured {
 			p.Capture = "an entry with a proxy of its own"
 		}
 		return p
 	}
-	decision := membership.Default().Decide(pod, w.namespace(pod.Namespace))
+	decision := w.Memberships.Decide(pod, w.namespaces[pod.Namespace])
 	p.Captured, p.Capture = pod.Annotations[status.Annotation] != "", decision.Detail
 	// That a pod has not opted out goes without saying.
 	p.Capture = strings.TrimSuffix(p.Capture, " and the pod matches "+membership.ModeLabel+" notin (none)")
@@ -54,24 +56,16 @@ func (w *World) annotations(of *mesh.Workload) map[string]string {
 	return cmp.Or(w.podOf(of), &corev1.Pod{}).Annotations
 }
 
-// Fault is what is wrong with a captured pod, which its objects do not show.
-type Fault int
-
-// The faults.
-const (
-	// NotServed is a pod in which no proxy listens.
-	NotServed Fault = iota + 1
-	// RulesBroken is a pod whose capture rules are gone or changed.
-	RulesBroken
-)
-
 // faultOf returns what becomes of a connection at an end that is not in order, or nil.
 func (w *World) faultOf(of *mesh.Workload, end string) *Decision {
-	switch pod := w.podOf(of); {
-	case pod == nil:
-	case w.Faults[key(pod)] == RulesBroken:
+	pod := w.podOf(of)
+	if pod == nil {
+		return nil
+	}
+	switch w.Faults[key(pod)] {
+	case health.RulesMissing, health.RulesDiffer:
 		return &Decision{Verdict: Depends, Reason: "the " + end + `'s capture rules are gone or changed, so plaintext may pass its proxy by; see "ambientctl status"`}
-	case w.Faults[key(pod)] == NotServed || pod.Annotations[status.Annotation] == status.Pending:
+	case health.NotServed:
 		return &Decision{Verdict: Unreachable, Reason: "the " + end + " is captured, but no proxy serves it"}
 	}
 	return nil

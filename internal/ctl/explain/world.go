@@ -1,6 +1,6 @@
 // Package explain says what becomes of a connection. Objects go through
 // control's translation and then the proxy's decisions, so the verdict comes
-// from the code that enforces it. The package does no I/O.
+// from the code that enforces it. Only View does I/O.
 package explain
 
 import (
@@ -12,6 +12,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/ctl/health"
+	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/kube/crd"
 	"github.com/ambientd/ambientd/internal/mesh"
 )
@@ -25,8 +27,9 @@ type World struct {
 	Proxy mesh.Options
 	// NetworkPolicies are the CNI's to enforce, so they change no verdict.
 	NetworkPolicies []*networkingv1.NetworkPolicy
-	// Faults are those of a running mesh's pods, by NAMESPACE/NAME.
-	Faults map[string]Fault
+	// Faults and Memberships are known only of a running mesh. Faults are by NAMESPACE/NAME.
+	Faults      map[string]health.Code
+	Memberships live.Memberships
 
 	options    translate.Options
 	translator *translate.Translator

@@ -2,6 +2,7 @@ package install
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,7 +11,36 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/ambientd/ambientd/internal/ctl/live"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
 )
+
+// Choose adds a preset and a revision to the values, unless they are empty and nil.
+// For an install it sets Defaults from the cluster. A preset settles any doubt about those.
+func (r *Request) Choose(ctx context.Context, mesh *live.Mesh, preset string, revision *string) error {
+	if preset != "" {
+		r.SetString = append(r.SetString, "preset="+preset)
+	}
+	if revision != nil {
+		r.SetString = append(r.SetString, "revision="+*revision)
+	}
+	if r.Action != Install {
+		return nil
+	}
+	nodes, err := kube.List(ctx, mesh.Cluster, resource.Nodes, resource.Filter{})
+	if err != nil {
+		return fmt.Errorf("listing the nodes: %w", err)
+	}
+	parts, err := mesh.Parts(ctx)
+	if err != nil {
+		return err
+	}
+	r.Defaults, err = Detect(nodes, parts, *cmp.Or(revision, new("")))
+	if preset != "" {
+		return nil
+	}
+	return err
+}
 
 // Platform returns the chart's platform for a cluster's nodes.
 func Platform(nodes []*corev1.Node) string {

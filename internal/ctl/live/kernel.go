@@ -51,8 +51,8 @@ func (m *Mesh) TryKernel(ctx context.Context, trial KernelTrial, node string) (k
 			return false, err
 		}
 		now = current.Status
-		if why := WhyWaiting(current); strings.Contains(why, "ImagePullBackOff") || strings.Contains(why, "InvalidImageName") {
-			return false, errors.New("its pod cannot start" + why)
+		if reason := waiting(current).Reason; reason == "ImagePullBackOff" || reason == "InvalidImageName" {
+			return false, errors.New("its pod cannot start" + WhyWaiting(current))
 		}
 		return now.Phase == corev1.PodSucceeded || now.Phase == corev1.PodFailed, nil
 	})
@@ -105,12 +105,19 @@ func (t KernelTrial) pod(node string) *corev1.Pod {
 	return pod
 }
 
-// WhyWaiting returns a colon and the reason that a pod's container does not run, or "".
+// WhyWaiting returns a colon and the reason that a pod's container does not run, or "". The pod may be nil.
 func WhyWaiting(pod *corev1.Pod) string {
+	if pod == nil || waiting(pod).Reason == "" {
+		return ""
+	}
+	return strings.TrimSpace(": " + waiting(pod).Reason + " " + waiting(pod).Message)
+}
+
+func waiting(pod *corev1.Pod) corev1.ContainerStateWaiting {
 	for _, container := range pod.Status.ContainerStatuses {
-		if waiting := container.State.Waiting; waiting != nil {
-			return strings.TrimSpace(": " + waiting.Reason + " " + waiting.Message)
+		if container.State.Waiting != nil {
+			return *container.State.Waiting
 		}
 	}
-	return ""
+	return corev1.ContainerStateWaiting{}
 }

@@ -15,7 +15,6 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/kube"
-	"github.com/ambientd/ambientd/internal/sandbox"
 	"github.com/ambientd/ambientd/internal/sys/probe"
 )
 
@@ -33,6 +32,11 @@ const (
 // ErrIstio is the answer to a question that only our own parts take.
 var ErrIstio = errors.New("Istio's part does not report this") //nolint:staticcheck // A name.
 
+// Hopeless marks an error after which it is no use to ask again.
+type Hopeless struct{ Err error }
+
+func (h Hopeless) Error() string { return h.Err.Error() }
+
 // Mesh is a running mesh. It is safe for concurrent use.
 type Mesh struct {
 	// Cluster reads and writes the mesh's objects.
@@ -43,6 +47,7 @@ type Mesh struct {
 // Access is what differs between a cluster and the sandbox.
 type Access interface {
 	Parts(ctx context.Context) (Parts, error)
+	// Get fetches a page from a port on an instance's loopback. Any status but 200 is an error.
 	Get(ctx context.Context, in Instance, port int, path string) ([]byte, error)
 	Log(ctx context.Context, in Instance, previous bool) ([]byte, error)
 	AgentStatus(ctx context.Context, agent Instance) (*status.Node, error)
@@ -51,13 +56,13 @@ type Access interface {
 }
 
 // Part is agent, proxy or control.
-type Part = sandbox.Part
+type Part string
 
 // The parts of a mesh.
 const (
-	Agent   = sandbox.Agent
-	Proxy   = sandbox.Proxy
-	Control = sandbox.Control
+	Agent   Part = "agent"
+	Proxy   Part = "proxy"
+	Control Part = "control"
 )
 
 // Instance is one pod, or in the sandbox one process, of a part.
@@ -82,20 +87,42 @@ func (in Instance) String() string {
 	return fmt.Sprintf("the %s on %s", in.Part, in.Node)
 }
 
+// container is the one in which the part runs. In the sandbox it is empty.
+func (in Instance) container() corev1.Container {
+	if in.Pod == nil {
+		return corev1.Container{}
+	}
+	return in.Pod.Spec.Containers[0]
+}
+
+func (in Instance) variable(name string) string {
+	for _, v := range in.container().Env {
+		if v.Name == name {
+			return v.Value
+		}
+	}
+	return ""
+}
+
 // Parts lists the instances of each part, by node and then newest first.
 type Parts struct{ Agents, Proxies, Controls []Instance }
 
 // All lists the instances of every part.
 func (p Parts) All() []Instance { return slices.Concat(p.Agents, p.Proxies, p.Controls) }
 
-// OnNode picks the instance that serves a node: during an upgrade, the newest that is ready.
-func OnNode(instances []Instance, node string) (best Instance, found bool) {
+// OnNodes keeps the instances on some nodes.
+func OnNodes(instances []Instance, nodes map[string]bool) []Instance {
+	return slices.DeleteFunc(slices.Clone(instances), func(in Instance) bool { return !nodes[in.Node] })
+}
+
+// CountReady counts the instances that are ready.
+func CountReady(instances []Instance) (ready int) {
 	for _, in := range instances {
-		if in.Node == node && (!found || in.outranks(best)) {
-			best, found = in, true
+		if in.Ready {
+			ready++
 		}
 	}
-	return best, found
+	return ready
 }
 
 // Beside our agent, istio-cni is left with the sidecars, however new or ready it is.
@@ -106,14 +133,16 @@ func (in Instance) outranks(newer Instance) bool {
 	return in.Ready && !newer.Ready
 }
 
-// Serving keeps one instance for each node, as OnNode picks it.
-func Serving(instances []Instance) (serving []Instance) {
-	for _, in := range instances {
-		switch last := len(serving) - 1; {
-		case last < 0 || serving[last].Node != in.Node:
-			serving = append(serving, in)
-		case in.outranks(serving[last]):
-			serving[last] = in
+func (in Instance) instance() Instance { return in }
+
+// Serving keeps the instance, or its answer, that serves each node: during an upgrade, the newest that is ready.
+func Serving[T interface{ instance() Instance }](all []T) (serving []T) {
+	for _, each := range all {
+		switch in, last := each.instance(), len(serving)-1; {
+		case last < 0 || serving[last].instance().Node != in.Node:
+			serving = append(serving, each)
+		case in.outranks(serving[last].instance()):
+			serving[last] = each
 		}
 	}
 	return serving
@@ -128,6 +157,9 @@ type Answer[T any] struct {
 	Value T
 	Err   error
 }
+
+// Silent reports whether an instance that should have answered did not.
+func (a Answer[T]) Silent() bool { return a.Running && a.Err != nil && !errors.Is(a.Err, ErrIstio) }
 
 // Ask puts one question to many instances at once, and keeps their order.
 func Ask[T any](ctx context.Context, instances []Instance, question func(context.Context, Instance) (T, error)) []Answer[T] {
@@ -160,11 +192,6 @@ func call[T any](ctx context.Context, in Instance, extra time.Duration, ask func
 	return value, err
 }
 
-// Get fetches a page from a port on an instance's loopback. Any status but 200 is an error.
-func (m *Mesh) Get(ctx context.Context, in Instance, port int, path string) ([]byte, error) {
-	return call(ctx, in, 0, func(ctx context.Context) ([]byte, error) { return m.Access.Get(ctx, in, port, path) })
-}
-
 // AgentStatus returns what an agent finds in its node's kernel. For istio-cni the error is ErrIstio.
 func (m *Mesh) AgentStatus(ctx context.Context, agent Instance) (*status.Node, error) {
 	if agent.Istio {
@@ -176,11 +203,11 @@ func (m *Mesh) AgentStatus(ctx context.Context, agent Instance) (*status.Node, e
 // Probe makes one connection from inside a pod, and watches it for as long as hold.
 // In a cluster the agent of the pod's node makes it.
 func (m *Mesh) Probe(ctx context.Context, parts Parts, pod *corev1.Pod, to netip.AddrPort, hold time.Duration) (probe.Result, error) {
-	agent, ok := OnNode(parts.Agents, pod.Spec.NodeName)
-	if !ok || agent.Istio {
+	agents := Serving(OnNodes(parts.Agents, map[string]bool{pod.Spec.NodeName: true}))
+	if len(agents) == 0 || agents[0].Istio {
 		return probe.Result{}, fmt.Errorf("--probe needs ambientd's agent, and node %q has none", pod.Spec.NodeName)
 	}
-	return call(ctx, agent, hold, func(ctx context.Context) (probe.Result, error) { return m.Access.Probe(ctx, agent, pod, to, hold) })
+	return call(ctx, agents[0], hold, func(ctx context.Context) (probe.Result, error) { return m.Access.Probe(ctx, agents[0], pod, to, hold) })
 }
 
 // Clashes returns, for the pods of a namespace on an agent's node that are not

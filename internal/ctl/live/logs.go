@@ -41,7 +41,7 @@ func (a clusterAccess) Log(ctx context.Context, in Instance, previous bool) ([]b
 		return nil, err
 	}
 	// limitBytes drops the newest lines, so it is only a guard against huge ones.
-	return request.Param("container", in.Pod.Spec.Containers[0].Name).Param("previous", strconv.FormatBool(previous)).
+	return request.Param("container", in.container().Name).Param("previous", strconv.FormatBool(previous)).
 		Param("tailLines", strconv.Itoa(maxLogLines)).Param("limitBytes", strconv.Itoa(16*maxLogBytes)).Do(ctx).Raw()
 }
 

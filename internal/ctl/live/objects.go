@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"path"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -29,6 +30,17 @@ func (m *Mesh) Objects(ctx context.Context) ([]metav1.Object, error) {
 	return all, nil
 }
 
+// Names returns a function that lists a kind's objects as NAME or NAMESPACE/NAME. On a failure it lists none.
+func Names[T resource.Object](kind resource.Kind[T]) func(context.Context, *kube.Client) []string {
+	return func(ctx context.Context, c *kube.Client) (names []string) {
+		objects, _ := kube.List(ctx, c, kind, resource.Filter{})
+		for _, o := range objects {
+			names = append(names, path.Join(o.GetNamespace(), o.GetName()))
+		}
+		return names
+	}
+}
+
 // Settings returns the settings with which control translates. With an error
 // come the defaults.
 func (m *Mesh) Settings(ctx context.Context, parts Parts) (translate.Options, error) {
@@ -47,18 +59,13 @@ func (m *Mesh) Settings(ctx context.Context, parts Parts) (translate.Options, er
 
 func (m *Mesh) settingsOf(ctx context.Context, control Instance) (translate.Options, error) {
 	if !control.Istio {
-		options, err := getJSON[translate.Options](ctx, m, control, controlPort, "/debug/settings")
+		options, err := getJSON[translate.Options](ctx, m, control, "/debug/settings")
 		if err == nil && options.MeshConfig != "" {
 			err = options.ReadMeshConfig([]byte(options.MeshConfig))
 		}
 		return options, err
 	}
-	options := translate.Options{SystemNamespace: control.Namespace, Revision: control.Pod.Labels["istio.io/rev"]}
-	for _, variable := range control.Pod.Spec.Containers[0].Env {
-		if variable.Name == "CLUSTER_ID" {
-			options.ClusterID = variable.Value
-		}
-	}
+	options := translate.Options{SystemNamespace: control.Namespace, Revision: control.Pod.Labels["istio.io/rev"], ClusterID: control.variable("CLUSTER_ID")}
 	name := "istio"
 	if options.Revision != "" && options.Revision != translate.DefaultRevision {
 		name += "-" + options.Revision

@@ -1,43 +1,67 @@
 package live
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
-	"time"
 
+	"sigs.k8s.io/yaml"
+
+	"github.com/ambientd/ambientd/internal/control/ca"
 	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/sys/promtext"
 )
 
-// The ports on which the parts answer HTTP.
+// The ports on which the parts answer HTTP, unless their pods say otherwise.
 const (
 	proxyAdminPort   = 15000
 	controlPort      = 15014
-	istioAgentPort   = 15014
 	proxyMetricsPort = 15020
 	proxyHealthPort  = 15021
 	agentPort        = 15024
 )
 
-func getJSON[T any](ctx context.Context, m *Mesh, in Instance, port int, path string) (value T, err error) {
-	page, err := m.Get(ctx, in, port, path)
+// ports returns where an instance serves its metrics and its other pages.
+func (in Instance) ports() (metrics, pages int) {
+	if in.Part == Proxy {
+		var config struct{ StatsPort, ProxyAdminPort int }
+		_ = yaml.Unmarshal([]byte(in.variable("PROXY_CONFIG")), &config) // A proxy does not start with a bad one.
+		return cmp.Or(config.StatsPort, proxyMetricsPort), cmp.Or(config.ProxyAdminPort, proxyAdminPort)
+	}
+	for _, port := range in.container().Ports {
+		// The first name is our chart's, and the second istio-cni's.
+		if port.Name == "http" || port.Name == "metrics" {
+			return int(port.ContainerPort), int(port.ContainerPort)
+		}
+	}
+	if in.Part == Agent && !in.Istio {
+		return agentPort, agentPort
+	}
+	return controlPort, controlPort
+}
+
+func (m *Mesh) get(ctx context.Context, in Instance, port int, path string) ([]byte, error) {
+	return call(ctx, in, 0, func(ctx context.Context) ([]byte, error) { return m.Access.Get(ctx, in, port, path) })
+}
+
+func getJSON[T any](ctx context.Context, m *Mesh, in Instance, path string) (T, error) {
+	var value, none T
+	_, port := in.ports()
+	page, err := m.get(ctx, in, port, path)
 	if err != nil {
-		return value, err
+		return none, err
 	}
 	if err := json.Unmarshal(page, &value); err != nil {
-		return value, fmt.Errorf("reading %s of %s: %w", path, in, err)
+		return none, fmt.Errorf("reading %s of %s: %w", path, in, err)
 	}
 	return value, nil
 }
 
 // MetricsPage returns an instance's metrics as it wrote them.
 func (m *Mesh) MetricsPage(ctx context.Context, in Instance) ([]byte, error) {
-	port := map[Part]int{Agent: agentPort, Proxy: proxyMetricsPort, Control: controlPort}[in.Part]
-	if in.Part == Agent && in.Istio {
-		port = istioAgentPort
-	}
-	return m.Get(ctx, in, port, "/metrics")
+	port, _ := in.ports()
+	return m.get(ctx, in, port, "/metrics")
 }
 
 // Metrics returns an instance's metrics.
@@ -47,28 +71,19 @@ func (m *Mesh) Metrics(ctx context.Context, in Instance) (promtext.Metrics, erro
 }
 
 // ConfigDump returns what a proxy, ours or ztunnel, holds.
-func (m *Mesh) ConfigDump(ctx context.Context, proxy Instance) (*dump.Dump, error) {
-	held, err := getJSON[dump.Dump](ctx, m, proxy, proxyAdminPort, "/config_dump")
-	if err != nil {
-		return nil, err
-	}
-	return &held, nil
+func (m *Mesh) ConfigDump(ctx context.Context, proxy Instance) (dump.Dump, error) {
+	return getJSON[dump.Dump](ctx, m, proxy, "/config_dump")
 }
 
-// Subscriber is a proxy as a replica of control sees it.
+// CAStatus returns what a replica of our control says of its CA.
+func (m *Mesh) CAStatus(ctx context.Context, control Instance) (ca.Status, error) {
+	return getJSON[ca.Status](ctx, m, control, "/debug/ca")
+}
+
+// Subscriber is a proxy as a replica of control sees it. A Refusal is the reason of its last NACK.
 type Subscriber struct {
-	ID        string    `json:"id"`
-	Node      string    `json:"node,omitempty"`
-	Connected time.Time `json:"connected"`
-	Addresses Progress  `json:"addresses"`
-	Policies  Progress  `json:"policies"`
-}
-
-// Progress says how far a subscriber has got with one type of resource.
-type Progress struct {
-	Synced bool `json:"synced"`
-	// Refusal is the reason of its last NACK.
-	Refusal string `json:"refusal,omitempty"`
+	ID, Node            string
+	Addresses, Policies struct{ Refusal string }
 }
 
 // Subscribers lists the proxies that are connected to one replica of control.
@@ -77,5 +92,5 @@ func (m *Mesh) Subscribers(ctx context.Context, control Instance) ([]Subscriber,
 	if control.Istio {
 		return nil, ErrIstio
 	}
-	return getJSON[[]Subscriber](ctx, m, control, controlPort, "/debug/proxies")
+	return getJSON[[]Subscriber](ctx, m, control, "/debug/proxies")
 }

@@ -39,7 +39,7 @@ func (a clusterAccess) podURL(in Instance, subresource string, query url.Values)
 // exec runs a command in the first container of an instance, and returns its output.
 func (a clusterAccess) exec(ctx context.Context, in Instance, command []string) ([]byte, error) {
 	address, err := a.podURL(in, "exec", url.Values{
-		"container": {in.Pod.Spec.Containers[0].Name}, "command": command, "stdout": {"true"}, "stderr": {"true"},
+		"container": {in.container().Name}, "command": command, "stdout": {"true"}, "stderr": {"true"},
 	})
 	if err != nil {
 		return nil, err
@@ -57,7 +57,8 @@ func (a clusterAccess) exec(ctx context.Context, in Instance, command []string) 
 		return nil, err
 	}
 	var stdout, stderr bytes.Buffer
-	switch err := executor.StreamWithContext(ctx, remotecommand.StreamOptions{Stdout: &stdout, Stderr: &stderr}); {
+	err = executor.StreamWithContext(ctx, remotecommand.StreamOptions{Stdout: &stdout, Stderr: &stderr})
+	switch {
 	case err == nil:
 		return stdout.Bytes(), nil
 	case ctx.Err() == nil && stderr.Len() > 0: // After a cancellation the buffers may still be written to.
@@ -96,13 +97,15 @@ func (a clusterAccess) Get(ctx context.Context, in Instance, port int, path stri
 	failure := make(chan []byte, 1)
 	go func() {
 		text, _ := io.ReadAll(io.LimitReader(failures, 4<<10))
-		if failure <- text; len(text) > 0 {
+		failure <- text
+		if len(text) > 0 {
 			conn.Close()
 		}
 	}()
 	page, err := fetch(ctx, data, fmt.Sprintf("http://localhost:%d%s", port, path))
 	conn.Close()
-	switch text := <-failure; {
+	text := <-failure
+	switch {
 	case err != nil && ctx.Err() != nil:
 		return nil, context.Cause(ctx)
 	case err != nil && len(text) > 0:

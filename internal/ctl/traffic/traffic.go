@@ -3,11 +3,14 @@ package traffic
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"maps"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/sys/promtext"
 )
 
@@ -45,6 +48,26 @@ type Flow struct {
 
 // Reading is the metrics of each proxy, by its name.
 type Reading map[string]promtext.Metrics
+
+// Read reads every proxy. It fails only if none answers.
+func Read(ctx context.Context, mesh *live.Mesh) (reading Reading, missing []error, err error) {
+	parts, err := mesh.Parts(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	reading = Reading{}
+	for _, answer := range live.Ask(ctx, parts.Proxies, mesh.Metrics) {
+		if answer.Err != nil {
+			missing = append(missing, answer.Err)
+		} else {
+			reading[answer.Name] = answer.Value
+		}
+	}
+	if len(reading) == 0 {
+		return nil, nil, errors.Join(errors.New(`no proxy answers: see "ambientctl doctor"`), errors.Join(missing...))
+	}
+	return reading, missing, nil
+}
 
 type report struct {
 	Pair

@@ -16,7 +16,7 @@ type Record struct {
 func (r Record) String() string { return r.Kind + " " + r.Namespace + "/" + r.Name }
 
 // Records describes what decides a connection, so that equal content has equal text in either product's dump.
-func (d *Dump) Records() map[Record]string {
+func (d Dump) Records() map[Record]string {
 	parts := map[Record][]string{}
 	add := func(r Record, content ...any) {
 		text, _ := json.Marshal(content) // It came from JSON, or is made for it.

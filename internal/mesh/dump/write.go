@@ -48,8 +48,8 @@ func writeList[T any](out *bufio.Writer, name string, records iter.Seq[T]) {
 }
 
 // Of returns the workloads, services and policies of a proxy that holds a snapshot.
-func Of(s *mesh.Snapshot) *Dump {
-	return &Dump{Workloads: slices.Collect(workloads(s)), Services: slices.Collect(services(s)), Policies: slices.Collect(policies(s))}
+func Of(s *mesh.Snapshot) Dump {
+	return Dump{Workloads: slices.Collect(workloads(s)), Services: slices.Collect(services(s)), Policies: slices.Collect(policies(s))}
 }
 
 func workloads(s *mesh.Snapshot) iter.Seq[Workload] {

@@ -1,4 +1,4 @@
-package doctor
+package health
 
 import (
 	"errors"
@@ -26,6 +26,13 @@ func parse[T any](t *testing.T, text string) (objects []T) {
 	return objects
 }
 
+func mark(advice Advice) string {
+	if advice.Fault {
+		return "FAULT"
+	}
+	return "warn"
+}
+
 // wantLines matches all of a check's lines: its findings with their remedies, and then what it saw.
 func wantLines(t *testing.T, check func(*Check, *Facts), f Facts, want ...string) {
 	t.Helper()
@@ -33,7 +40,7 @@ func wantLines(t *testing.T, check func(*Check, *Facts), f Facts, want ...string
 	check(&c, &f)
 	var lines []string
 	for _, finding := range c.Findings {
-		lines = append(lines, fmt.Sprintf("%s %s | %s", map[bool]string{true: "FAULT", false: "warn"}[finding.Fault], finding.Problem, finding.Remedy))
+		lines = append(lines, fmt.Sprintf("%s %s | %s", mark(finding), finding.Problem, finding.Remedy))
 	}
 	if got := strings.Join(append(lines, c.Seen...), "\n"); !regexp.MustCompile("^" + strings.Join(want, ".*\n") + ".*$").MatchString(got) {
 		t.Errorf("got:\n%s\nwant:\n%s", got, strings.Join(want, "\n"))
@@ -41,7 +48,9 @@ func wantLines(t *testing.T, check func(*Check, *Facts), f Facts, want ...string
 }
 
 func TestCiliumTraps(t *testing.T) {
-	cilium := func(data string) Facts { return Facts{Cilium: parse[*corev1.ConfigMap](t, "{data: {"+data+"}}")} }
+	cilium := func(data string) Facts {
+		return Facts{doctorFacts: doctorFacts{Cilium: parse[*corev1.ConfigMap](t, "{data: {"+data+"}}")}}
+	}
 	wantLines(t, checkCNI, Facts{}, "not Cilium")
 	wantLines(t, checkCNI, cilium(`cni-exclusive: "false", kube-proxy-replacement: "true", bpf-lb-sock-hostns-only: "true"`), "Cilium")
 	wantLines(t, checkCNI, cilium(`cni-exclusive: "true", enable-bpf-masquerade: "true"`), "FAULT.*cni.exclusive=false", "FAULT.*bpf.masquerade=false", "Cilium")
@@ -84,7 +93,7 @@ func TestCalicoBalancesInsidePodsUnlessToldNotTo(t *testing.T) {
 		if c.fault {
 			want = []string{"FAULT.*bpfConnectTimeLoadBalancing=Disabled", "Calico"}
 		}
-		wantLines(t, checkCNI, Facts{Felix: parse[felixConfiguration](t, c.felix), Pods: daemon(t, "calico-node", c.variable)}, want...)
+		wantLines(t, checkCNI, Facts{doctorFacts: doctorFacts{Felix: parse[felixConfiguration](t, c.felix)}, Pods: daemon(t, "calico-node", c.variable)}, want...)
 	}
 }
 
@@ -101,15 +110,16 @@ func agent(node string, value status.Node) live.Answer[*status.Node] {
 }
 
 func TestAKernelIsJudgedByItsVersionOnlyUntilItIsTried(t *testing.T) {
-	f := Facts{Nodes: parse[*corev1.Node](t, `
+	var f Facts
+	f.Nodes = parse[*corev1.Node](t, `
 		{metadata: {name: a}, status: {nodeInfo: {kubeletVersion: v1.29.9-eks-1, kernelVersion: 6.8.0-1-aws}}},
 		{metadata: {name: b}, status: {nodeInfo: {kubeletVersion: v1.34.0+k3s1, kernelVersion: 4.18.0-553.el8_10.x86_64}}},
-		{metadata: {name: c}, status: {nodeInfo: {operatingSystem: windows}}}`)}
+		{metadata: {name: c}, status: {nodeInfo: {operatingSystem: windows}}}`)
 	wantLines(t, checkNodes, f, "FAULT a runs Kubernetes v1.29", "warn b runs Linux 4.18.*--image", "warn c runs windows", "only the kernel's version is known on 2 of 3")
 
 	f.Nodes = f.Nodes[1:2]
 	tried := func(kernel live.Kernel, err error) Facts {
-		return Facts{Nodes: f.Nodes, Kernels: []live.Answer[live.Kernel]{{Instance: live.Instance{Name: kernelOf(f.Nodes[0]), Node: "b"}, Value: kernel, Err: err}}}
+		return Facts{doctorFacts: doctorFacts{Nodes: f.Nodes, Kernels: []live.Answer[live.Kernel]{{Instance: live.Instance{Name: kernelOf(f.Nodes[0]), Node: "b"}, Value: kernel, Err: err}}}}
 	}
 	wantLines(t, checkNodes, tried(live.Kernel{"nftables": "", "ebpf": "no"}, nil), "nftables works on the kernel of b")
 	wantLines(t, checkNodes, tried(live.Kernel{"nftables": "no NAT", "ebpf": ""}, nil), "warn.*agent.backend=ebpf")
@@ -125,7 +135,7 @@ func TestCertificatesNearTheirEnd(t *testing.T) {
 	now := time.Now()
 	control := func(left time.Duration) Facts {
 		answer := live.Answer[promtext.Metrics]{Value: promtext.Metrics{{Name: "ambientd_ca_seconds_left", Value: left.Seconds()}}}
-		return Facts{Controls: []live.Answer[promtext.Metrics]{answer, answer}}
+		return Facts{doctorFacts: doctorFacts{Controls: []live.Answer[promtext.Metrics]{answer, answer}}}
 	}
 	wantLines(t, checkCertificates, Facts{}, "no CA to check")
 	wantLines(t, checkCertificates, control(31*day), "the CA expires in 31d")
@@ -139,7 +149,7 @@ func TestCertificatesNearTheirEnd(t *testing.T) {
 		return out
 	}
 	proxy := func(cert dump.Identity) Facts {
-		return Facts{Now: now, Proxies: []live.Answer[*dump.Dump]{{Value: &dump.Dump{Local: dump.Local{Certificates: []dump.Identity{cert}}}}}}
+		return Facts{Now: now, Proxies: []live.Answer[dump.Local]{{Value: dump.Local{Certificates: []dump.Identity{cert}}}}}
 	}
 	wantLines(t, checkCertificates, proxy(dump.Identity{CertChain: ends(7 * time.Hour), RootCerts: ends(day, 99*day)}), "the CA expires in 99d")
 	wantLines(t, checkCertificates, proxy(dump.Identity{CertChain: ends(7*time.Hour, 9*day), RootCerts: ends(99 * day)}), "warn the CA expires in 9d")
@@ -150,11 +160,11 @@ func TestCertificatesNearTheirEnd(t *testing.T) {
 
 func TestVersionSkew(t *testing.T) {
 	mesh := func(agentVersion, proxyVersion string) Facts {
-		held := new(dump.Dump)
+		var held dump.Local
 		held.Version.Product, held.Version.Version = "ambientd", "ambientd-"+proxyVersion
 		return Facts{
-			Version: "v2", Agents: []live.Answer[*status.Node]{agent("a", status.Node{Version: agentVersion})},
-			Proxies: []live.Answer[*dump.Dump]{{Instance: live.Instance{Part: live.Proxy, Node: "a"}, Value: held}},
+			doctorFacts: doctorFacts{Version: "v2"}, Agents: []live.Answer[*status.Node]{agent("a", status.Node{Version: agentVersion})},
+			Proxies: []live.Answer[dump.Local]{{Instance: live.Instance{Part: live.Proxy, Node: "a"}, Value: held}},
 		}
 	}
 	wantLines(t, checkVersions, mesh("v2", "v2"), "v2")

@@ -1,4 +1,4 @@
-package doctor
+package health
 
 import (
 	"context"
@@ -32,7 +32,8 @@ func (f *Facts) TryKernels(ctx context.Context, mesh *live.Mesh, trial live.Kern
 				return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
 			})
 			if kernel := kernelOf(node); isLinux(node) && ready == wantReady && !seen[kernel] {
-				seen[kernel], chosen = true, append(chosen, live.Instance{Name: kernel, Node: node.Name})
+				seen[kernel] = true
+				chosen = append(chosen, live.Instance{Name: kernel, Node: node.Name})
 			}
 		}
 	}
@@ -57,7 +58,8 @@ func checkNodes(c *Check, f *Facts) {
 			continue
 		}
 		// Distributions backport features and leave modules out, so a version proves nothing either way.
-		if untried++; older(info.KernelVersion, "5.2") {
+		untried++
+		if older(info.KernelVersion, "5.2") {
 			c.warn("Use Linux 5.2 or later, or try this kernel with --image.", "%s runs Linux %s, which may lack NAT in nftables' inet family", node.Name, info.KernelVersion)
 		}
 	}

@@ -1,4 +1,4 @@
-package doctor
+package health
 
 import (
 	"archive/tar"
@@ -32,22 +32,38 @@ const (
 // The parts log no secret, but an error can quote what a peer or a user wrote.
 var secret = regexp.MustCompile(`(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|$)|eyJ[\w-]+\.[\w.-]+|(?i:bearer) [\w.~+/=-]{16,}`)
 
-// bundle writes an archive's files, and keeps its first error.
-type bundle struct {
+// Bundle is a support archive, as tar.gz. It reads no Secret, and holds no
+// ConfigMap, pod spec or annotation. What cannot be read becomes a file that says why.
+type Bundle struct {
+	zipped  *gzip.Writer
 	archive *tar.Writer
-	now     time.Time
-	err     error
+	// err is the first failure to write.
+	err error
 }
 
-// WriteBundle writes a support archive, as tar.gz. It reads no Secret, and holds
-// no ConfigMap, pod spec or annotation. What cannot be read becomes a file that says why.
-func WriteBundle(ctx context.Context, w io.Writer, mesh *live.Mesh, f *Facts) error {
+// NewBundle starts an archive. Pass it to Gather, and then call Finish.
+func NewBundle(w io.Writer) *Bundle {
 	zipped := gzip.NewWriter(w)
-	b := &bundle{archive: tar.NewWriter(zipped), now: f.Now}
+	return &Bundle{zipped: zipped, archive: tar.NewWriter(zipped)}
+}
+
+func (b *Bundle) addDump(proxy live.Answer[dump.Dump]) {
+	if b == nil {
+		return
+	}
+	if proxy.Value.Version.Product != dump.Product {
+		// ztunnel's settings can hold the headers that it sends to the CA.
+		proxy.Value.Config = nil
+	}
+	b.addJSON(fileOf(proxy.Instance, "config_dump.json"), proxy.Value, proxy.Err)
+}
+
+// Finish adds all the rest, and ends the archive.
+func (b *Bundle) Finish(ctx context.Context, mesh *live.Mesh, f *Facts) error {
 	b.add("version.txt", []byte(f.Version+"\n"), nil)
 	b.addJSON("findings.json", Examine(f), nil)
 	b.addJSON("parts.json", f.Parts, nil)
-	b.addJSON("status.json", f.Survey, nil)
+	b.addJSON("status.json", f.Judge(), nil)
 	nodes := map[string]corev1.NodeSystemInfo{}
 	for _, node := range f.Nodes {
 		nodes[node.Name] = node.Status.NodeInfo
@@ -63,17 +79,10 @@ func WriteBundle(ctx context.Context, w io.Writer, mesh *live.Mesh, f *Facts) er
 	for _, agent := range f.Agents {
 		b.addJSON(fileOf(agent.Instance, "status.json"), agent.Value, agent.Err)
 	}
-	// ztunnel's settings can hold the headers that it sends to the CA, and it logs them too.
+	// ztunnel logs its settings too.
 	foreign := map[string]bool{}
 	for _, proxy := range f.Proxies {
-		var held dump.Dump
-		if proxy.Err == nil {
-			held = *proxy.Value
-		}
-		if foreign[proxy.Name] = proxy.Err == nil && held.Version.Product != "ambientd"; foreign[proxy.Name] {
-			held.Config = nil
-		}
-		b.addJSON(fileOf(proxy.Instance, "config_dump.json"), held, proxy.Err)
+		foreign[proxy.Name] = proxy.Err == nil && proxy.Value.Version.Product != dump.Product
 	}
 	for _, instances := range [][]live.Instance{f.Parts.Agents, f.Parts.Proxies, f.Parts.Controls} {
 		for _, page := range live.Ask(ctx, instances, mesh.MetricsPage) {
@@ -81,7 +90,7 @@ func WriteBundle(ctx context.Context, w io.Writer, mesh *live.Mesh, f *Facts) er
 		}
 		b.addLogs(ctx, mesh, slices.DeleteFunc(slices.Clone(instances), func(in live.Instance) bool { return in.Istio || foreign[in.Name] }))
 	}
-	return errors.Join(b.err, b.archive.Close(), zipped.Close(), ctx.Err())
+	return errors.Join(b.err, b.archive.Close(), b.zipped.Close(), ctx.Err())
 }
 
 // A condition on a request's header is where people compare an API key.
@@ -101,26 +110,26 @@ func fileOf(in live.Instance, name string) string {
 	return path.Join(string(in.Part), strings.ReplaceAll(in.Name, "/", "-"), name)
 }
 
-func (b *bundle) add(name string, data []byte, err error) {
+func (b *Bundle) add(name string, data []byte, err error) {
 	if err != nil {
 		name, data = name+".error", []byte(err.Error())
 	}
 	data = secret.ReplaceAll(data, []byte(redacted))
 	if b.err == nil {
-		b.err = b.archive.WriteHeader(&tar.Header{Name: path.Join("ambientd", name), Mode: 0o600, Size: int64(len(data)), ModTime: b.now})
+		b.err = b.archive.WriteHeader(&tar.Header{Name: path.Join("ambientd", name), Mode: 0o600, Size: int64(len(data)), ModTime: time.Now()})
 	}
 	if b.err == nil {
 		_, b.err = b.archive.Write(data)
 	}
 }
 
-func (b *bundle) addJSON(name string, value any, err error) {
+func (b *Bundle) addJSON(name string, value any, err error) {
 	data, encodeErr := json.MarshalIndent(value, "", "  ")
 	b.add(name, data, errors.Join(err, encodeErr))
 }
 
 // addLogs takes first the instances that are not ready or have restarted.
-func (b *bundle) addLogs(ctx context.Context, mesh *live.Mesh, instances []live.Instance) {
+func (b *Bundle) addLogs(ctx context.Context, mesh *live.Mesh, instances []live.Instance) {
 	restarted := func(in live.Instance) bool {
 		return in.Pod != nil && slices.ContainsFunc(in.Pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.RestartCount > 0 })
 	}

@@ -1,8 +1,6 @@
-package doctor
+package health
 
 import (
-	"bytes"
-	"context"
 	"maps"
 	"slices"
 	"strings"
@@ -24,78 +22,54 @@ func checkAccess(c *Check, f *Facts) {
 
 func failures[T any](answers []live.Answer[T]) (errs []error) {
 	for _, answer := range answers {
-		if answer.Err != nil {
+		if answer.Silent() {
 			errs = append(errs, answer.Err)
 		}
 	}
 	return errs
 }
 
+// checkParts looks at every instance, also one that has yet to take over from another.
 func checkParts(c *Check, f *Facts) {
-	for _, err := range f.Manifests {
-		c.fault("Correct the file. Its last good content applies meanwhile.", "%v", err)
-	}
-	all := f.Parts.All()
-	if len(all) == 0 {
-		c.warn(`Run "ambientctl install".`, "no mesh is installed")
-	}
-	for _, in := range all {
+	for _, in := range f.Parts.All() {
 		if in.Istio {
 			c.saw("Istio's %s", in.Part)
 		} else {
 			c.saw("ambientd's %s", in.Part)
 		}
-		switch {
-		case in.Ready || in.Pod != nil && in.Pod.DeletionTimestamp != nil:
-		case in.Pod == nil:
-			c.fault(`Read its log, and run "ambientctl sandbox restart `+string(in.Part)+`".`, "%s is not ready", in)
-		default:
-			c.fault(`Run "kubectl describe" and "kubectl logs" on -n `+in.Namespace+" pod/"+in.Name+".", "%s is not ready%s", in, live.WhyWaiting(in.Pod))
+		if terminating := in.Pod != nil && in.Pod.DeletionTimestamp != nil; !in.Ready && !terminating {
+			c.fault(logsOf(in), "%s is not ready%s", in, live.WhyWaiting(in.Pod))
 		}
 	}
-	for _, agent := range live.Serving(f.Parts.Agents) {
-		if _, ok := live.OnNode(f.Parts.Proxies, agent.Node); !ok && !agent.Istio {
-			c.fault("Give the agent and the proxy the same nodeSelector and tolerations.", "%s has an agent and no proxy", agent.Node)
+	for _, node := range f.report.Nodes {
+		// istio-cni may be there for sidecars alone.
+		if node.Proxy == nil && !node.Agent.Istio {
+			c.fault(sameNodes, "%s has an agent and no proxy", node.Name)
 		}
 	}
+	f.passOn(c.fault, ManifestBroken)
+	f.passOn(c.warn, NotInstalled)
 }
 
-// checkMesh passes on the problems that status finds and no other check does.
-// Those that a rollout or a starting pod also causes are only warnings.
+// checkMesh passes on the findings of status that no other check makes.
 func checkMesh(c *Check, f *Facts) {
-	if f.Survey == nil {
-		return
+	f.passOn(c.fault, RulesMissing, RulesDiffer, PortTaken, ConfigRefused)
+	if len(f.Parts.Agents) > 0 { // Labels may precede an install.
+		f.passOn(c.fault, NoAgent)
 	}
-	for _, found := range f.Survey.Findings {
-		report := c.fault
-		switch found.Code {
-		case "RulesMissing", "RulesDiffer", "PortTaken", "ConfigRefused":
-		case "NoAgent":
-			if len(f.Parts.Agents) == 0 {
-				continue // Labels may precede an install.
-			}
-		case "NotEnrolled", "StillCaptured", "NotServed", "ProxyDisconnected", "ControlElsewhere":
-			report = c.warn
-		case "ControlDown":
-			if len(f.Parts.Controls) > 0 {
-				continue
-			}
-		default:
-			continue
-		}
-		report(found.Remedy, "%s: %s", found.Subject, found.Cause)
+	if len(f.Parts.Controls) == 0 {
+		f.passOn(c.fault, ControlDown)
 	}
+	// A rollout or a starting pod also causes these.
+	f.passOn(c.warn, NotEnrolled, StillCaptured, NotServed, ProxyDisconnected, ControlElsewhere)
 }
 
-// A replica with no root serves nothing, so only its log can say why.
-func rootIsLost(ctx context.Context, mesh *live.Mesh, controls []live.Instance) bool {
-	if slices.ContainsFunc(controls, func(in live.Instance) bool { return in.Ready || in.Istio }) {
-		return false
+func (f *Facts) passOn(advise func(remedy, layout string, args ...any), codes ...Code) {
+	for _, found := range f.report.Findings {
+		if slices.Contains(codes, found.Code) {
+			advise(found.Remedy, "%s: %s", found.Subject, found.Cause)
+		}
 	}
-	logs := live.Ask(ctx, controls, func(ctx context.Context, in live.Instance) ([]byte, error) { return mesh.Log(ctx, in, false) })
-	return slices.ContainsFunc(logs, func(log live.Answer[[]byte]) bool {
-		return bytes.LastIndex(log.Value, []byte("a new one would split it")) > bytes.LastIndex(log.Value, []byte("CA loaded"))
-	})
 }
 
 func checkCertificates(c *Check, f *Facts) {
@@ -109,9 +83,6 @@ func checkCertificates(c *Check, f *Facts) {
 		}
 	}
 	for _, proxy := range f.Proxies {
-		if proxy.Err != nil {
-			continue
-		}
 		for _, cert := range proxy.Value.Certificates {
 			checkLeaf(c, f.Now, proxy.Instance, cert)
 			// istiod is not asked, but its CA shows in what it signs. Of several roots, the older are on their way out.
@@ -141,7 +112,7 @@ func checkLeaf(c *Check, now time.Time, proxy live.Instance, cert dump.Identity)
 	const remedy = "Check that control is ready and that the proxy can reach it. The proxy's log says why it cannot renew."
 	if len(cert.CertChain) == 0 {
 		report := c.fault
-		if cert.State == "Initializing" {
+		if cert.State == dump.Initializing {
 			report = c.warn
 		}
 		report(remedy, "%s has no certificate for %s (%s)", proxy, cert.Identity, cert.State)
@@ -164,7 +135,7 @@ func checkVersions(c *Check, f *Facts) {
 		}
 	}
 	for _, proxy := range f.Proxies {
-		if proxy.Err == nil && proxy.Value.Version.Product == "ambientd" {
+		if proxy.Value.Version.Product == dump.Product {
 			versions[strings.TrimPrefix(proxy.Value.Version.Version, "ambientd-")] = proxy.Instance
 		}
 	}

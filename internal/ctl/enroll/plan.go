@@ -1,0 +1,196 @@
+package enroll
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/ambientd/ambientd/ambient/membership"
+	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
+	"github.com/ambientd/ambientd/internal/ctl/explain"
+	"github.com/ambientd/ambientd/internal/ctl/health"
+	"github.com/ambientd/ambientd/internal/ctl/live"
+	"github.com/ambientd/ambientd/internal/kube"
+	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh/netpol"
+)
+
+// Plan finds the pods that joining or leaving would move, and what it would break. It changes nothing.
+func Plan(ctx context.Context, v *explain.View, scope health.Scope, join bool) (_ *Change, err error) {
+	c := &Change{Moving: []string{}, view: v, scope: scope, join: join}
+	if c.namespace, err = kube.Get(ctx, v.Mesh.Cluster, resource.Namespaces, "", scope.Namespace); err != nil {
+		return nil, err
+	}
+	if c.pods, err = kube.List(ctx, v.Mesh.Cluster, resource.Pods, resource.Filter{Namespace: scope.Namespace, Name: scope.Pod}); err != nil {
+		return nil, err
+	}
+	if scope.Pod != "" && len(c.pods) == 0 {
+		return nil, fmt.Errorf("there is no pod %s/%s", scope.Namespace, scope.Pod)
+	}
+	c.askMemberships(ctx)
+	if err := c.planMoves(); err != nil {
+		return nil, err
+	}
+	c.planPolicies()
+	if join {
+		err = c.planJoin(ctx)
+	}
+	return c, err
+}
+
+func nodesOf(pods []*corev1.Pod) map[string]bool {
+	nodes := map[string]bool{}
+	for _, pod := range pods {
+		nodes[pod.Spec.NodeName] = true
+	}
+	return nodes
+}
+
+// askMemberships asks the agents of the pods' nodes, and one more that is ready, since there may be no pod yet.
+func (c *Change) askMemberships(ctx context.Context) {
+	agents, nodes := live.Serving(c.view.Parts.Agents), nodesOf(c.pods)
+	if i := slices.IndexFunc(agents, func(in live.Instance) bool { return in.Ready && !in.Istio }); i >= 0 {
+		nodes[agents[i].Node] = true
+	}
+	answers := live.Ask(ctx, live.OnNodes(agents, nodes), c.view.Mesh.AgentStatus)
+	c.view.Memberships = live.MembershipsOf(answers)
+	if i := slices.IndexFunc(answers, live.Answer[*status.Node].Silent); i >= 0 {
+		c.Notes = append(c.Notes, fmt.Sprintf("an agent's selectors and excluded namespaces were not checked: %v", answers[i].Err))
+	}
+}
+
+// planMoves decides each pod's membership as its agent would with the new label.
+func (c *Change) planMoves() error {
+	for _, pod := range c.pods {
+		after, namespace := pod.DeepCopy(), c.namespace.DeepCopy()
+		labelled := &namespace.ObjectMeta
+		if c.scope.Pod != "" {
+			labelled = &after.ObjectMeta
+		}
+		delete(labelled.Labels, membership.ModeLabel)
+		if mode := c.mode(); mode != nil {
+			metav1.SetMetaDataLabel(labelled, membership.ModeLabel, *mode)
+		}
+		switch decision := c.view.Memberships.Decide(after, namespace); {
+		case decision.Reason == membership.Finished || pod.DeletionTimestamp != nil:
+		case decision.Member != c.join && c.scope.Pod != "" && c.join:
+			return fmt.Errorf("pod %s/%s cannot be enrolled: %s", pod.Namespace, pod.Name, decision.Detail)
+		case decision.Member != c.join && c.scope.Pod != "":
+			return fmt.Errorf("pod %s/%s would stay in the mesh: %s", pod.Namespace, pod.Name, decision.Detail)
+		case decision.Member != c.join:
+			c.Notes = append(c.Notes, fmt.Sprintf("pod %s stays as it is: %s", pod.Name, decision.Detail))
+		case (pod.Annotations[status.Annotation] != "") != c.join:
+			c.moving, c.Moving = append(c.moving, pod), append(c.Moving, pod.Namespace+"/"+pod.Name)
+		}
+	}
+	if c.join && c.moving == nil && slices.Contains(c.view.Memberships.On("").ExcludeNamespaces, c.scope.Namespace) {
+		return fmt.Errorf("namespace %s is excluded from the mesh", c.scope.Namespace)
+	}
+	if c.scope.Pod != "" && len(c.pods[0].OwnerReferences) > 0 {
+		c.Notes = append(c.Notes, "the pod that replaces this one will not have the label; put it in the pod template too")
+	}
+	return nil
+}
+
+func (c *Change) planPolicies() {
+	for _, pod := range c.moving {
+		w := c.view.Workload(pod)
+		if w == nil {
+			continue
+		}
+		if policies := strings.Join(c.view.PoliciesOf(w), ", "); policies != "" && c.join {
+			c.Notes = append(c.Notes, fmt.Sprintf("pod %s will be subject to %s", pod.Name, policies))
+		} else if policies != "" {
+			c.Breaks = append(c.Breaks, fmt.Sprintf("pod %s would no longer be protected by %s", pod.Name, policies))
+		}
+	}
+	if c.join || len(c.moving) == 0 {
+		return
+	}
+	var closed []string
+	for w := range c.view.Snapshot.Workloads() {
+		if w.HBONE && !slices.Contains(c.Moving, w.String()) && c.view.RefusesPlaintext(w) {
+			closed = append(closed, w.String())
+		}
+	}
+	slices.Sort(closed)
+	if closed != nil {
+		c.Notes = append(c.Notes, "with no identity, these pods may be refused by "+explain.FirstOf(closed))
+	}
+}
+
+func (c *Change) planJoin(ctx context.Context) error {
+	if len(c.view.Parts.Agents) == 0 {
+		return errors.New(`no agent runs in this cluster; see "ambientctl install"`)
+	}
+	policies, err := kube.List(ctx, c.view.Mesh.Cluster, resource.NetworkPolicies, resource.Filter{Namespace: c.scope.Namespace})
+	if err != nil {
+		return fmt.Errorf("listing NetworkPolicies: %w", err)
+	}
+	agents := live.OnNodes(live.Serving(c.view.Parts.Agents), nodesOf(c.moving))
+	listening := map[string][]uint16{}
+	for _, answer := range live.Ask(ctx, agents, func(ctx context.Context, in live.Instance) (map[string][]uint16, error) {
+		return c.view.Mesh.Clashes(ctx, in, c.scope.Namespace)
+	}) {
+		if answer.Err != nil {
+			c.Notes = append(c.Notes, fmt.Sprintf("on %s only declared ports were checked: %v", answer.Node, answer.Err))
+		}
+		maps.Copy(listening, answer.Value)
+	}
+	for _, pod := range c.moving {
+		breaks := netpol.Breaks(policies, pod)
+		for _, port := range podcapture.ProxyPorts() {
+			declares := func(container corev1.Container) bool {
+				return slices.ContainsFunc(container.Ports, func(p corev1.ContainerPort) bool { return p.ContainerPort == int32(port) })
+			}
+			if slices.Contains(listening[pod.Name], port) || slices.ContainsFunc(slices.Concat(pod.Spec.Containers, pod.Spec.InitContainers), declares) {
+				breaks = append(breaks, fmt.Sprintf("it uses port %d, which the proxy needs; move it to another", port))
+			}
+		}
+		hasProxy := slices.ContainsFunc(c.view.Parts.Proxies, func(in live.Instance) bool { return in.Ready && in.Node == pod.Spec.NodeName })
+		if !hasProxy && pod.Spec.NodeName != "" {
+			breaks = append(breaks, fmt.Sprintf("node %s has no ready proxy, so its connections would fail", pod.Spec.NodeName))
+		}
+		for _, text := range breaks {
+			c.Breaks = append(c.Breaks, "pod "+pod.Name+": "+text)
+		}
+	}
+	c.planPeers(ctx)
+	return nil
+}
+
+// planPeers checks the NetworkPolicies of enrolled pods, whose traffic with the new ones moves to port 15008 too.
+func (c *Change) planPeers(ctx context.Context) {
+	policies, err := kube.List(ctx, c.view.Mesh.Cluster, resource.NetworkPolicies, resource.Filter{})
+	if err != nil {
+		c.Notes = append(c.Notes, fmt.Sprintf("the NetworkPolicies of other namespaces were not checked: %v", err))
+	}
+	var joining []netpol.End
+	for _, pod := range c.moving {
+		address, _ := netip.ParseAddr(pod.Status.PodIP) // It may have none yet.
+		joining = append(joining, netpol.End{Pod: pod, NamespaceLabels: c.namespace.Labels, Address: address})
+	}
+	var breaks []string
+	checked := map[string]bool{}
+	for w := range c.view.Snapshot.Workloads() {
+		peer := c.view.Pod(w.String())
+		if peer == nil || !w.HBONE {
+			continue
+		}
+		// Policies treat replicas alike.
+		if kind := fmt.Sprint(peer.Namespace, peer.Labels); !checked[kind] {
+			checked[kind] = true
+			breaks = append(breaks, netpol.PeerBreaks(policies, peer, joining)...)
+		}
+	}
+	slices.Sort(breaks)
+	c.Breaks = append(c.Breaks, slices.Compact(breaks)...)
+}
