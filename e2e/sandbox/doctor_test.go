@@ -128,7 +128,8 @@ func TestBundleHoldsLogsAndEventsButNoSecret(t *testing.T) {
 	m.Eventually("control's event to be in the bundle", func() error {
 		path = filepath.Join(t.TempDir(), "bundle.tar.gz")
 		wantOutput(t, m.TryCtl("doctor", "--bundle", path), 2, "Wrote")
-		if files = readArchive(t, path); !strings.Contains(files["events.txt"], "AuthorizationPolicy shop/audit") {
+		files = readArchive(t, path)
+		if !strings.Contains(files["events.txt"], "AuthorizationPolicy shop/audit") {
 			return errors.New("the events are: " + files["events.txt"])
 		}
 		return nil

@@ -74,7 +74,8 @@ func TestExplainAgreesWithRealConnections(t *testing.T) {
 					}
 					reasons[e.Paths[0].Hops[0].Reason]++
 					calls.Go(func() {
-						if err := m.Ping(client, e.Destination.String()); e.Verdict != map[bool]explain.Verdict{true: explain.Allow, false: explain.Deny}[err == nil] {
+						err = m.Ping(client, e.Destination.String())
+						if e.Verdict != verdictOf(err) {
 							text, _ := json.Marshal(e)
 							t.Errorf("round %d: %s to %s gave error %v, but explain says %s\n%s", round, client, destination, err, text, meshWide+set)
 						}
@@ -85,7 +86,7 @@ func TestExplainAgreesWithRealConnections(t *testing.T) {
 		}
 		// The program is the same function, so one call a round is enough.
 		server := fmt.Sprintf("s%d/db", round)
-		verdict := map[bool]string{true: "allow", false: "deny"}[m.Ping("red/web", m.Addr(server, 7000)) == nil]
+		verdict := string(verdictOf(m.Ping("red/web", m.Addr(server, 7000))))
 		m.Ctl("explain", "red/web", "pod/"+server+":7000", "--expect", verdict)
 	}
 	t.Log(reasons)
@@ -94,6 +95,13 @@ func TestExplainAgreesWithRealConnections(t *testing.T) {
 			t.Errorf("the policies are too alike: %q decided %d connections, among %d reasons", reason, count, len(reasons))
 		}
 	}
+}
+
+func verdictOf(ping error) explain.Verdict {
+	if ping != nil {
+		return explain.Deny
+	}
+	return explain.Allow
 }
 
 // settledWorld returns the manifests' mesh once every proxy holds it.
@@ -152,7 +160,11 @@ func (r randomPolicies) field(name string, values ...string) string {
 
 func (r randomPolicies) source() string {
 	address := netip.MustParseAddr(r.pick(r.addresses...))
-	blocks := r.field("ipBlocks", address.String(), netip.PrefixFrom(address, map[bool]int{true: 24, false: 64}[address.Is4()]).Masked().String())
+	bits := 64
+	if address.Is4() {
+		bits = 24
+	}
+	blocks := r.field("ipBlocks", address.String(), netip.PrefixFrom(address, bits).Masked().String())
 	identity := r.pick(
 		r.field("namespaces", "red", "blue", "outside", "r*", "*ue", "*"),
 		r.field("principals", "cluster.local/ns/red/sa/web", "cluster.local/ns/blue/*", "*/sa/web", "*/sa/batch", "*"),

@@ -4,15 +4,14 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
-	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/ambientd/ambientd/internal/control/ca"
 	"github.com/ambientd/ambientd/internal/control/ca/kubeca"
+	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 )
@@ -98,13 +97,9 @@ func findCA(ctx context.Context, g *globals, namespace, pluggedIn string, rotati
 	}
 	rotation.Store = store
 	rotation.Replicas = func(ctx context.Context) (names []string, err error) {
-		pods, err := kube.List(ctx, client, resource.Pods, resource.Filter{
-			Namespace: namespace, Labels: "app.kubernetes.io/name=ambientd,app.kubernetes.io/component=control",
-		})
+		pods, err := kube.List(ctx, client, resource.Pods, resource.Filter{Namespace: namespace, Labels: live.ControlSelector})
 		for _, pod := range pods {
-			if slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
-				return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
-			}) {
+			if live.IsReady(pod) {
 				names = append(names, pod.Name)
 			}
 		}

@@ -7,7 +7,6 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
-	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/ambientd/ambientd/internal/ctl/explain"
@@ -55,8 +54,10 @@ func (g *globals) mesh(ctx context.Context) (*live.Mesh, error) {
 	if sb := g.sandbox(); sb != nil {
 		return live.InSandbox(ctx, sb)
 	}
-	if _, err := g.restConfig(); err != nil {
-		return nil, err
+	if _, err := g.kubeconfig().ClientConfig(); clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("no cluster is configured: give --kubeconfig, or --sandbox for the sandbox on this machine")
+	} else if err != nil {
+		return nil, fmt.Errorf("finding the cluster (see --kubeconfig, --context and --sandbox): %w", err)
 	}
 	return live.InCluster(g.loading.ExplicitPath, g.overrides.CurrentContext)
 }
@@ -80,17 +81,6 @@ func (g *globals) sandbox() *sandbox.Sandbox {
 
 func (g *globals) kubeconfig() clientcmd.ClientConfig {
 	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(g.loading, &g.overrides)
-}
-
-// restConfig returns the way to the cluster's API server.
-func (g *globals) restConfig() (*rest.Config, error) {
-	config, err := g.kubeconfig().ClientConfig()
-	if clientcmd.IsEmptyConfig(err) {
-		return nil, errors.New("no cluster is configured: give --kubeconfig, or --sandbox for the sandbox on this machine")
-	} else if err != nil {
-		return nil, fmt.Errorf("finding the cluster (see --kubeconfig, --context and --sandbox): %w", err)
-	}
-	return config, nil
 }
 
 // namespace returns -n, or else the kubeconfig context's namespace when a

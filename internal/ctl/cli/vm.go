@@ -52,18 +52,24 @@ The VM trades the token for a certificate and renews with that, so the token has
 to be valid only at the first start.`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			var qualified bool
-			if r.Namespace, r.Group, qualified = strings.Cut(args[0], "/"); !qualified {
-				r.Namespace, r.Group = g.namespace(), args[0]
+			r.Namespace, r.Group = g.namespace(), args[0]
+			if namespace, group, qualified := strings.Cut(args[0], "/"); qualified {
+				r.Namespace, r.Group = namespace, group
 			}
 			if err := r.readFlags(); err != nil {
 				return err
 			}
-			var err error
+			m, err := g.mesh(cmd.Context())
+			if err != nil {
+				return err
+			}
+			if err := r.readGroup(cmd.Context(), m.Cluster); err != nil {
+				return err
+			}
 			if sb := g.sandbox(); sb != nil {
 				err = r.fromSandbox(cmd.Context(), sb)
 			} else {
-				err = r.fromCluster(cmd.Context(), g)
+				err = r.fromCluster(cmd.Context(), m.Cluster)
 			}
 			if err != nil {
 				return err
@@ -126,21 +132,17 @@ func (r *bundleRequest) readFlags() error {
 	return nil
 }
 
-func (r *bundleRequest) readGroup(ctx context.Context, config kube.Config) (*kube.Client, error) {
-	client, err := kube.New(config)
-	if err != nil {
-		return nil, err
-	}
+func (r *bundleRequest) readGroup(ctx context.Context, client *kube.Client) error {
 	group, err := kube.Get(ctx, client, resource.WorkloadGroups, r.Namespace, r.Group)
 	if err == nil {
 		err = group.SpecError
 	}
 	if err != nil {
-		return nil, fmt.Errorf("read WorkloadGroup %s/%s: %w", r.Namespace, r.Group, err)
+		return fmt.Errorf("read WorkloadGroup %s/%s: %w", r.Namespace, r.Group, err)
 	}
 	r.ServiceAccount = cmp.Or(group.Spec.GetTemplate().GetServiceAccount(), "default")
 	r.Network = group.Spec.GetTemplate().GetNetwork()
-	return client, nil
+	return nil
 }
 
 func (r *bundleRequest) fromSandbox(ctx context.Context, sb *sandbox.Sandbox) error {
@@ -148,26 +150,21 @@ func (r *bundleRequest) fromSandbox(ctx context.Context, sb *sandbox.Sandbox) er
 	if err != nil {
 		return err
 	}
-	if _, err := r.readGroup(ctx, kube.Config{Manifests: info.Manifests, StateDir: info.ClusterState, Writer: "ambientctl"}); err != nil {
-		return err
-	}
-	if r.Roots, err = os.ReadFile(filepath.Join(info.ClusterState, ca.RootsFile)); err != nil || r.tokenTTL == 0 {
+	r.Roots, err = os.ReadFile(filepath.Join(info.ClusterState, ca.RootsFile))
+	if err != nil || r.tokenTTL == 0 {
 		return err
 	}
 	r.Token, err = authn.MintToken(info.ClusterState, authn.Caller{Namespace: r.Namespace, ServiceAccount: r.ServiceAccount}, r.tokenTTL)
 	return err
 }
 
-func (r *bundleRequest) fromCluster(ctx context.Context, g *globals) error {
-	client, err := r.readGroup(ctx, kube.Config{Kubeconfig: g.loading.ExplicitPath, Context: g.overrides.CurrentContext})
-	if err != nil {
-		return err
-	}
+func (r *bundleRequest) fromCluster(ctx context.Context, client *kube.Client) error {
 	roots, err := kube.Get(ctx, client, resource.ConfigMaps, r.controlNamespace, kubeca.RootsConfigMap)
 	if err != nil {
 		return fmt.Errorf("read the mesh's root (is control running in namespace %s?): %w", r.controlNamespace, err)
 	}
-	if r.Roots = []byte(roots.Data[ca.RootsFile]); r.tokenTTL == 0 {
+	r.Roots = []byte(roots.Data[ca.RootsFile])
+	if r.tokenTTL == 0 {
 		return nil
 	}
 	core, err := corev1client.NewForConfig(client.REST())

@@ -45,7 +45,8 @@ func parseName(text, namespace string) (name, error) {
 	if len(parts) > 2 && n.kind == "" || slices.Contains(parts, "") {
 		return n, fmt.Errorf("%q is not [NAMESPACE/]NAME, pod/NAMESPACE/NAME, svc/NAMESPACE/NAME, a hostname or an address", text)
 	}
-	if n.name = parts[len(parts)-1]; len(parts) > 1 {
+	n.name = parts[len(parts)-1]
+	if len(parts) > 1 {
 		n.namespace = parts[len(parts)-2]
 	}
 	return n, nil
@@ -114,7 +115,8 @@ func (w *World) notFound(n name) error {
 	}
 	slices.Sort(others)
 	hint := "the namespace has no workloads"
-	if others = slices.Compact(others); len(others) > 0 {
+	others = slices.Compact(others)
+	if len(others) > 0 {
 		hint = "its workloads include " + strings.Join(others[:min(len(others), 10)], ", ")
 	}
 	return fmt.Errorf("there is no %s %s/%s; %s", cmp.Or(n.kind, "pod or service"), n.namespace, n.name, hint)
@@ -138,7 +140,8 @@ func (w *World) source(n name) (*mesh.Workload, error) {
 	}
 	found := w.findWorkload(n)
 	if svc := w.findService(n); found == nil && svc != nil {
-		if found = first(w.Snapshot.Endpoints(svc)); found == nil {
+		found = first(w.Snapshot.Endpoints(svc))
+		if found == nil {
 			return nil, fmt.Errorf("service %s has no endpoint to be the source", svc.Hostname)
 		}
 	}
@@ -158,9 +161,12 @@ func (e *explainer) destination(n name, like netip.Addr) (netip.AddrPort, error)
 	var target *mesh.Workload
 	if n.address.IsValid() {
 		svc, target = e.Snapshot.Lookup(e.network(), n.address, n.namespace)
-	} else if svc, target = e.findService(n), e.findWorkload(n); svc == nil && target == nil {
+	} else {
+		svc, target = e.findService(n), e.findWorkload(n)
+	}
+	if byName := !n.address.IsValid(); byName && svc == nil && target == nil {
 		return netip.AddrPort{}, e.notFound(n)
-	} else if svc != nil && target != nil && n.port != 0 {
+	} else if byName && svc != nil && target != nil && n.port != 0 {
 		if _, ok := svc.Ports.Target(n.port); !ok {
 			e.note("service %s has no port %d, so this is about the pod %s", svc.Hostname, n.port, target)
 			svc = nil
@@ -191,7 +197,8 @@ func (e *explainer) destination(n name, like netip.Addr) (netip.AddrPort, error)
 		for _, vip := range slices.Concat(svc.VIPs, svc.CIDRs) {
 			addresses = append(addresses, vip.Prefix.Addr())
 		}
-		if target = nil; len(addresses) > 0 {
+		target = nil
+		if len(addresses) > 0 {
 			n.address = addressOf(addresses, like)
 		} else {
 			target = e.headless(svc, like)

@@ -88,7 +88,8 @@ func (w *World) describe(d mesh.Decision, server *mesh.Workload) Decision {
 	if d.Policy == "" {
 		return out
 	}
-	if out.Policy = w.origin(d.Policy, server); strings.HasPrefix(out.Policy, peerAuthentication) {
+	out.Policy = w.origin(d.Policy, server)
+	if strings.HasPrefix(out.Policy, peerAuthentication) {
 		out.Reason = "STRICT mode refuses plaintext"
 	}
 	if policy := w.policies[d.Policy]; policy != nil {

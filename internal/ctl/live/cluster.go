@@ -10,6 +10,8 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
 
 	"github.com/ambientd/ambientd/ambient/status"
@@ -33,12 +35,19 @@ func InCluster(kubeconfig, kubeContext string) (*Mesh, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Mesh{Cluster: client, Access: clusterAccess{client, client.REST()}}, nil
+	config := rest.CopyConfig(client.REST())
+	config.NegotiatedSerializer = serializer.NewCodecFactory(runtime.NewScheme()).WithoutConversion()
+	// Its requests would put the limit in their URLs, and each call has a deadline of its own.
+	config.Timeout = 0
+	api, err := rest.UnversionedRESTClientFor(config)
+	return &Mesh{Cluster: client, Access: clusterAccess{client, client.REST(), api}}, err
 }
 
 type clusterAccess struct {
 	client *kube.Client
 	config *rest.Config
+	// api makes the requests for which client has no type.
+	api *rest.RESTClient
 }
 
 func (a clusterAccess) Parts(ctx context.Context) (Parts, error) {
@@ -69,9 +78,7 @@ func (a clusterAccess) Parts(ctx context.Context) (Parts, error) {
 			*search.into = append(*search.into, Instance{
 				Part: search.part, Namespace: pod.Namespace, Name: pod.Name, Node: pod.Spec.NodeName, Istio: search.istio, Pod: pod,
 				Running: slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.State.Running != nil }),
-				Ready: pod.DeletionTimestamp == nil && slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
-					return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
-				}),
+				Ready:   pod.DeletionTimestamp == nil && IsReady(pod),
 			})
 		}
 		slices.SortStableFunc(*search.into, func(a, b Instance) int {
@@ -79,6 +86,11 @@ func (a clusterAccess) Parts(ctx context.Context) (Parts, error) {
 		})
 	}
 	return parts, nil
+}
+
+// IsReady reports whether a pod passes its readiness checks.
+func IsReady(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue })
 }
 
 func (a clusterAccess) AgentStatus(ctx context.Context, agent Instance) (*status.Node, error) {

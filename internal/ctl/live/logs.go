@@ -7,10 +7,6 @@ import (
 	"io"
 	"os"
 	"strconv"
-
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/serializer"
-	"k8s.io/client-go/rest"
 )
 
 const (
@@ -36,23 +32,9 @@ func lastLines(text []byte) []byte {
 }
 
 func (a clusterAccess) Log(ctx context.Context, in Instance, previous bool) ([]byte, error) {
-	request, err := apiRequest(a.config, "api/v1/namespaces", in.Namespace, "pods", in.Name, "log")
-	if err != nil {
-		return nil, err
-	}
 	// limitBytes drops the newest lines, so it is only a guard against huge ones.
-	return request.Param("container", in.container().Name).Param("previous", strconv.FormatBool(previous)).
+	return a.podRequest(in, "log").Param("container", in.container().Name).Param("previous", strconv.FormatBool(previous)).
 		Param("tailLines", strconv.Itoa(maxLogLines)).Param("limitBytes", strconv.Itoa(16*maxLogBytes)).Do(ctx).Raw()
-}
-
-func apiRequest(config *rest.Config, path ...string) (*rest.Request, error) {
-	config = rest.CopyConfig(config)
-	config.NegotiatedSerializer = serializer.NewCodecFactory(runtime.NewScheme()).WithoutConversion()
-	client, err := rest.UnversionedRESTClientFor(config)
-	if err != nil {
-		return nil, err
-	}
-	return client.Get().AbsPath(path...), nil
 }
 
 // One file holds every run of a part, so there is no previous one.

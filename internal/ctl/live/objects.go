@@ -83,15 +83,12 @@ func (m *Mesh) settingsOf(ctx context.Context, control Instance) (translate.Opti
 // Foreign lists another product's objects, given their path under /apis. There
 // are none if the cluster lacks the kind, or in the sandbox.
 func Foreign[T any](ctx context.Context, m *Mesh, path string) ([]T, error) {
-	if m.Cluster.Manifests() {
+	cluster, ok := m.Access.(clusterAccess)
+	if !ok {
 		return nil, nil
 	}
-	request, err := apiRequest(m.Cluster.REST(), "apis", path)
-	if err != nil {
-		return nil, err
-	}
 	var list struct{ Items []T }
-	page, err := request.Do(ctx).Raw()
+	page, err := cluster.api.Get().AbsPath("apis", path).Timeout(apiTimeout).Do(ctx).Raw()
 	if err == nil {
 		err = json.Unmarshal(page, &list)
 	}

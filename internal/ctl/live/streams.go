@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"net/url"
 	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
@@ -24,26 +23,17 @@ func needsSPDY(err error) bool {
 	return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
 }
 
-func (a clusterAccess) podURL(in Instance, subresource string, query url.Values) (*url.URL, error) {
-	server, _, err := rest.DefaultServerUrlFor(a.config)
-	if err != nil {
-		return nil, err
-	}
-	address, err := url.Parse(server.JoinPath("api/v1/namespaces", in.Namespace, "pods", in.Name, subresource).String())
-	if err == nil {
-		address.RawQuery = query.Encode()
-	}
-	return address, err
+func (a clusterAccess) podRequest(in Instance, subresource string) *rest.Request {
+	return a.api.Get().AbsPath("api/v1/namespaces", in.Namespace, "pods", in.Name, subresource)
 }
 
 // exec runs a command in the first container of an instance, and returns its output.
 func (a clusterAccess) exec(ctx context.Context, in Instance, command []string) ([]byte, error) {
-	address, err := a.podURL(in, "exec", url.Values{
-		"container": {in.container().Name}, "command": command, "stdout": {"true"}, "stderr": {"true"},
-	})
-	if err != nil {
-		return nil, err
+	request := a.podRequest(in, "exec").Param("container", in.container().Name).Param("stdout", "true").Param("stderr", "true")
+	for _, word := range command {
+		request.Param("command", word)
 	}
+	address := request.URL()
 	newer, err := remotecommand.NewWebSocketExecutor(a.config, http.MethodGet, address.String())
 	if err != nil {
 		return nil, err
@@ -115,10 +105,7 @@ func (a clusterAccess) Get(ctx context.Context, in Instance, port int, path stri
 }
 
 func (a clusterAccess) forward(ctx context.Context, in Instance) (httpstream.Connection, error) {
-	address, err := a.podURL(in, "portforward", nil)
-	if err != nil {
-		return nil, err
-	}
+	address := a.podRequest(in, "portforward").URL()
 	newer, err := portforward.NewSPDYOverWebsocketDialerForStreaming(address, a.config)
 	if err != nil {
 		return nil, err

@@ -130,10 +130,13 @@ func (c *canvas) edge(e edge) {
 		path += fmt.Sprintf("a3 3 0 0 1 0 6H%.0f", c.lefts[label.column])
 		x, y, arrowY = c.lefts[label.column], y+6, startY+6
 		curve(startX, arrowY)
-	} else if curve(c.lefts[last.column]-head, port(last, last.left, slots[len(slots)-1])); e.backward {
-		path += fmt.Sprint("h", head)
 	} else {
-		arrowX, arrowY, arrowLength = x+head, y, -head
+		curve(c.lefts[last.column]-head, port(last, last.left, slots[len(slots)-1]))
+		if e.backward {
+			path += fmt.Sprint("h", head)
+		} else {
+			arrowX, arrowY, arrowLength = x+head, y, -head
+		}
 	}
 	color, dashes := e.Security.style()
 	fmt.Fprintf(c, `<g fill="%s"><title>%s to %s: %.0f connections</title>`, color, html.EscapeString(e.Source), html.EscapeString(e.Destination), e.Connections)

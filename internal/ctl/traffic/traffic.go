@@ -135,7 +135,8 @@ func tally(metrics promtext.Metrics) map[report]Flow {
 			if flags := s.Labels["response_flags"]; flags != "-" {
 				f.Connections -= s.Value
 				refused := key
-				if refused.Security = Failed; flags == "DENY" {
+				refused.Security = Failed
+				if flags == "DENY" {
 					refused.Security = Denied
 				}
 				flows[refused] = Flow{Connections: flows[refused].Connections + s.Value}

@@ -27,52 +27,38 @@ func Write(w io.Writer, snapshot *mesh.Snapshot, local Local) error {
 	// Flush returns the first error of any write.
 	out := bufio.NewWriterSize(w, 32<<10)
 	fmt.Fprint(out, "{")
-	writeList(out, "workloads", workloads(snapshot))
-	writeList(out, "services", services(snapshot))
-	writeList(out, "policies", policies(snapshot))
+	writeList(out, "workloads", snapshot.Workloads(), (*mesh.Workload).UID, workloadOf)
+	writeList(out, "services", snapshot.Services(), func(s *mesh.Service) string { return s.Key }, servicesOf(snapshot))
+	writeList(out, "policies", snapshot.Policies(), func(p *mesh.Policy) string { return p.Key }, policyOf)
 	fmt.Fprintf(out, "%s\n", object[len("{"):])
 	return out.Flush()
 }
 
-func writeList[T any](out *bufio.Writer, name string, records iter.Seq[T]) {
+func writeList[From, To any](out *bufio.Writer, name string, records iter.Seq[From], key func(From) string, convert func(From) To) {
 	fmt.Fprintf(out, "%q:[\n", name)
-	encoder, separator := json.NewEncoder(out), ""
-	for record := range records {
-		fmt.Fprint(out, separator)
-		if encoder.Encode(record) != nil {
+	encoder := json.NewEncoder(out)
+	for i, record := range slices.SortedFunc(records, func(a, b From) int { return strings.Compare(key(a), key(b)) }) {
+		if i > 0 {
+			fmt.Fprint(out, ",")
+		}
+		if err := encoder.Encode(convert(record)); err != nil {
 			return
 		}
-		separator = ","
 	}
 	fmt.Fprint(out, "],")
 }
 
-// Of returns the workloads, services and policies of a proxy that holds a snapshot.
+// Of returns, in any order, the workloads, services and policies of a proxy that holds a snapshot.
 func Of(s *mesh.Snapshot) Dump {
-	return Dump{Workloads: slices.Collect(workloads(s)), Services: slices.Collect(services(s)), Policies: slices.Collect(policies(s))}
-}
-
-func workloads(s *mesh.Snapshot) iter.Seq[Workload] {
-	return inOrder(s.Workloads(), (*mesh.Workload).UID, workloadOf)
-}
-
-func services(s *mesh.Snapshot) iter.Seq[Service] {
-	return inOrder(s.Services(), func(svc *mesh.Service) string { return svc.Key }, func(svc *mesh.Service) Service { return serviceOf(svc, s.Endpoints(svc)) })
-}
-
-func policies(s *mesh.Snapshot) iter.Seq[Policy] {
-	return inOrder(s.Policies(), func(p *mesh.Policy) string { return p.Key }, policyOf)
-}
-
-// inOrder sorts records by key, and converts each as it is needed.
-func inOrder[From, To any](records iter.Seq[From], key func(From) string, convert func(From) To) iter.Seq[To] {
-	return func(yield func(To) bool) {
-		for _, record := range slices.SortedFunc(records, func(a, b From) int { return strings.Compare(key(a), key(b)) }) {
-			if !yield(convert(record)) {
-				return
-			}
-		}
+	return Dump{
+		Workloads: mapList(slices.Collect(s.Workloads()), workloadOf),
+		Services:  mapList(slices.Collect(s.Services()), servicesOf(s)),
+		Policies:  mapList(slices.Collect(s.Policies()), policyOf),
 	}
+}
+
+func servicesOf(snapshot *mesh.Snapshot) func(*mesh.Service) Service {
+	return func(s *mesh.Service) Service { return serviceOf(s, snapshot.Endpoints(s)) }
 }
 
 // list makes an empty list [] in JSON, not null.

@@ -100,8 +100,18 @@ func expect(t *testing.T, l net.Listener, request string, status int, text strin
 func TestEndpoints(t *testing.T) {
 	var well atomic.Bool
 	opts := options(t)
-	opts.Pending = func() []string { return map[bool][]string{false: {"xds", "agent"}}[well.Load()] }
-	opts.Live = func(context.Context) error { return map[bool]error{false: errors.New("a loop is stuck")}[well.Load()] }
+	opts.Pending = func() []string {
+		if well.Load() {
+			return nil
+		}
+		return []string{"xds", "agent"}
+	}
+	opts.Live = func(context.Context) error {
+		if well.Load() {
+			return nil
+		}
+		return errors.New("a loop is stuck")
+	}
 	quit := make(chan struct{})
 	opts.Quit = func() { close(quit) }
 	adminPort, metrics, health := serve(t, opts)
