@@ -42,9 +42,10 @@ func (a sandboxAccess) Parts(ctx context.Context) (Parts, error) {
 		return Parts{}, err
 	}
 	instance := func(part Part, name, node string, p sandbox.Process, port int, path string) Instance {
-		in := Instance{Part: part, Name: name, Node: node, Running: p.PID != 0}
-		_, err := call(ctx, in, 0, func(ctx context.Context) ([]byte, error) { return a.Get(ctx, in, port, path) })
-		in.Ready = err == nil
+		in := Instance{Part: part, Name: name, Node: node, Running: true}
+		page, err := call(ctx, in, 0, func(ctx context.Context) ([]byte, error) { return a.Get(ctx, in, port, path) })
+		// The sandbox gives no PID for a part that has yet to become ready, but such a part answers.
+		in.Running, in.Ready = p.PID != 0 || len(page) > 0, err == nil
 		return in
 	}
 	parts := Parts{Controls: []Instance{instance(Control, "control", "", info.Control, controlPort, "/readyz")}}
