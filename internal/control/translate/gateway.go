@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"google.golang.org/protobuf/proto"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/ambientd/ambientd/internal/kube/crd"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
@@ -50,7 +51,7 @@ func (t *Translator) resolveGateways() {
 	network := t.namespace(t.options.SystemNamespace).Labels[labelNetwork]
 	waypoints := map[ref]*waypoint{}
 	var networkGateways []networkGateway
-	for gateway := range t.gateways.sorted() {
+	for _, gateway := range t.gateways.sorted() {
 		if len(gateway.Status.Addresses) > 0 && t.discovered(gateway.Namespace) {
 			waypoints[refOf(gateway)] = t.newWaypoint(gateway, network)
 			networkGateways = append(networkGateways, remoteGateways(gateway)...)
@@ -63,11 +64,12 @@ func (t *Translator) resolveGateways() {
 
 func (t *Translator) newWaypoint(gateway *crd.Gateway, network string) *waypoint {
 	const labelFor, annotationBinding = "istio.io/waypoint-for", "ambient.istio.io/waypoint-inbound-binding"
-	class := cmp.Or(t.classes[gateway.Spec.GatewayClassName], &crd.GatewayClass{})
+	class := cmp.Or(t.classes.get(ref{name: gateway.Spec.GatewayClassName}), &crd.GatewayClass{})
 	w := &waypoint{
-		ref:     refOf(gateway),
-		traffic: firstLabel(gateway.Labels, firstLabel(class.Labels, "service", labelFor), labelFor),
-		binding: parseBinding(firstLabel(gateway.Annotations, class.Annotations[annotationBinding], annotationBinding)),
+		ref:      refOf(gateway),
+		traffic:  firstLabel(gateway.Labels, firstLabel(class.Labels, "service", labelFor), labelFor),
+		binding:  parseBinding(firstLabel(gateway.Annotations, class.Annotations[annotationBinding], annotationBinding)),
+		accounts: sets.List(sets.New(t.accountsOf[refOf(gateway)]...)),
 	}
 	addresses := gateway.Status.Addresses
 	i := slices.IndexFunc(addresses, isHostnameAddress)
@@ -91,12 +93,6 @@ func (t *Translator) newWaypoint(gateway *crd.Gateway, network string) *waypoint
 	if i >= 0 {
 		w.allowed = listeners[i].AllowedRoutes.Namespaces
 	}
-
-	for _, pod := range t.podsOfGateway[w.ref] {
-		w.accounts = append(w.accounts, t.pods.get(pod).Spec.ServiceAccountName)
-	}
-	slices.Sort(w.accounts)
-	w.accounts = slices.Compact(w.accounts)
 	return w
 }
 

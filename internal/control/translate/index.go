@@ -1,7 +1,6 @@
 package translate
 
 import (
-	"iter"
 	"maps"
 	"slices"
 )
@@ -32,17 +31,14 @@ func (t *table[T]) swap(r ref, o T, present bool) (before, after T) {
 	return before, o
 }
 
-// sorted yields the objects by namespace and name.
-func (t table[T]) sorted() iter.Seq[T] {
-	return func(yield func(T) bool) {
-		for _, namespace := range slices.Sorted(maps.Keys(t)) {
-			for _, name := range slices.Sorted(maps.Keys(t[namespace])) {
-				if !yield(t[namespace][name]) {
-					return
-				}
-			}
+// sorted returns the objects by namespace and name.
+func (t table[T]) sorted() (objects []T) {
+	for _, namespace := range slices.Sorted(maps.Keys(t)) {
+		for _, name := range slices.Sorted(maps.Keys(t[namespace])) {
+			objects = append(objects, t[namespace][name])
 		}
 	}
+	return objects
 }
 
 // index holds a short list of values for each key.

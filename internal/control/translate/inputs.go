@@ -2,6 +2,7 @@ package translate
 
 import (
 	"maps"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
@@ -32,7 +33,9 @@ func (t *Translator) change(o metav1.Object, present bool) {
 	switch o := o.(type) {
 	case *corev1.Pod:
 		before, after := t.pods.swap(r, o, present)
-		t.podChanged(r, before, after)
+		t.indexPod(before, false)
+		t.indexPod(after, true)
+		t.stale.Insert(source{fromPod, r})
 	case *corev1.Node:
 		t.nodeChanged(o, present)
 	case *corev1.Namespace:
@@ -59,24 +62,15 @@ func (t *Translator) change(o metav1.Object, present bool) {
 		before, after := t.policies.swap(r, o, owned)
 		t.policyChanged(r, before, after)
 	case *crd.PeerAuthentication:
-		t.peerAuths.swap(r, o, owned)
-		t.peerAuthChanged(r)
+		before, after := t.peerAuths.swap(r, o, owned)
+		t.peerAuthChanged(r, before, after)
 	case *crd.Gateway:
 		t.gateways.swap(r, o, present)
 		t.staleGateways = true
 	case *crd.GatewayClass:
-		delete(t.classes, o.Name)
-		if present {
-			t.classes[o.Name] = o
-		}
+		t.classes.swap(ref{name: o.Name}, o, present)
 		t.staleGateways = true
 	}
-}
-
-func (t *Translator) podChanged(r ref, before, after *corev1.Pod) {
-	t.stale.Insert(source{fromPod, r})
-	t.indexPod(before, false)
-	t.indexPod(after, true)
 }
 
 func (t *Translator) indexPod(pod *corev1.Pod, add bool) {
@@ -84,10 +78,10 @@ func (t *Translator) indexPod(pod *corev1.Pod, add bool) {
 		return
 	}
 	if pod.Spec.NodeName != "" {
-		t.podsOnNode.update(pod.Spec.NodeName, refOf(pod), add)
+		t.podsOnNode.update(pod.Spec.NodeName, pod, add)
 	}
 	if gateway := pod.Labels[labelGatewayName]; gateway != "" && t.options.AutoAllowWaypoints && pod.Status.Phase != corev1.PodFailed {
-		t.podsOfGateway.update(ref{pod.Namespace, gateway}, refOf(pod), add)
+		t.accountsOf.update(ref{pod.Namespace, gateway}, pod.Spec.ServiceAccountName, add)
 		t.staleGateways = true
 	}
 }
@@ -95,15 +89,9 @@ func (t *Translator) indexPod(pod *corev1.Pod, add bool) {
 // RunsOn reports whether a node has a pod of an account that has not failed. A
 // node's proxy may have the certificates of those accounts and no others.
 func (t *Translator) RunsOn(node, namespace, account string) bool {
-	for _, r := range t.podsOnNode[node] {
-		if r.namespace != namespace {
-			continue
-		}
-		if pod := t.pods.get(r); pod.Spec.ServiceAccountName == account && pod.Status.Phase != corev1.PodFailed {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(t.podsOnNode[node], func(pod *corev1.Pod) bool {
+		return pod.Namespace == namespace && pod.Spec.ServiceAccountName == account && pod.Status.Phase != corev1.PodFailed
+	})
 }
 
 func (t *Translator) nodeChanged(node *corev1.Node, present bool) {
@@ -114,7 +102,7 @@ func (t *Translator) nodeChanged(node *corev1.Node, present bool) {
 	}
 	if !proto.Equal(before, t.localities[node.Name]) {
 		for _, pod := range t.podsOnNode[node.Name] {
-			t.stale.Insert(source{fromPod, pod})
+			t.stale.Insert(source{fromPod, refOf(pod)})
 		}
 	}
 }
@@ -122,10 +110,7 @@ func (t *Translator) nodeChanged(node *corev1.Node, present bool) {
 func (t *Translator) namespaceChanged(o *corev1.Namespace, present bool) {
 	name := o.Name
 	before := t.namespace(name)
-	delete(t.namespaces, name)
-	if present {
-		t.namespaces[name] = o
-	}
+	t.namespaces.swap(ref{name: name}, o, present)
 	after := t.namespace(name)
 	if t.allStale || maps.Equal(before.Labels, after.Labels) && maps.Equal(before.Annotations, after.Annotations) {
 		return
@@ -158,10 +143,10 @@ func (t *Translator) claimHosts(entry *crd.ServiceEntry, add bool) {
 func (t *Translator) sliceChanged(r ref, before, after *discoveryv1.EndpointSlice) {
 	t.stale.Insert(source{fromSlice, r})
 	if service, ok := sliceService(before); ok {
-		t.slicesOf.update(service, r.name, false)
+		t.slicesOf.update(service, before, false)
 	}
 	if service, ok := sliceService(after); ok {
-		t.slicesOf.update(service, r.name, true)
+		t.slicesOf.update(service, after, true)
 	}
 	old, now := podClaims(before), podClaims(after)
 	for claim := range old.SymmetricDifference(now) {
@@ -172,7 +157,7 @@ func (t *Translator) sliceChanged(r ref, before, after *discoveryv1.EndpointSlic
 
 func (t *Translator) policyChanged(r ref, before, after *crd.AuthorizationPolicy) {
 	t.stale.Insert(source{fromPolicy, r})
-	old, now := attachedBy(before, t.options), attachedBy(after, t.options)
+	old, now := t.attachedBy(before), t.attachedBy(after)
 	if maps.Equal(old, now) {
 		return
 	}
@@ -185,14 +170,14 @@ func (t *Translator) policyChanged(r ref, before, after *crd.AuthorizationPolicy
 	t.markSelected(r.namespace, old, now)
 }
 
-func (t *Translator) peerAuthChanged(r ref) {
+func (t *Translator) peerAuthChanged(r ref, before, after *crd.PeerAuthentication) {
 	t.stale.Insert(source{fromPeerAuth, r}, source{kind: fromStrictDefault})
-	t.peerMatcher.remove(r)
-	t.widePeerAuths.update(r.namespace, r.name, false)
-	if auth := t.peerAuths.get(r); auth != nil && hasSelector(auth) {
-		t.peerMatcher.add(r, r.namespace, auth.Spec.GetSelector().GetMatchLabels())
-	} else if auth != nil {
-		t.widePeerAuths.update(r.namespace, r.name, true)
+	t.peerMatcher.remove(before)
+	t.widePeerAuths.update(r.namespace, before, false)
+	if after != nil && hasSelector(after) {
+		t.peerMatcher.add(after, r.namespace, after.Spec.GetSelector().GetMatchLabels())
+	} else if after != nil {
+		t.widePeerAuths.update(r.namespace, after, true)
 	}
 	if r.namespace == t.options.RootNamespace {
 		t.allStale = true
@@ -240,10 +225,9 @@ func (t *Translator) markMembers(s *service) {
 		t.stale.Insert(s.source)
 		return
 	}
-	for _, name := range t.slicesOf[s.source.ref] {
-		slice := ref{s.source.namespace, name}
-		t.stale.Insert(source{fromSlice, slice})
-		for claim := range podClaims(t.slices.get(slice)) {
+	for _, slice := range t.slicesOf[s.source.ref] {
+		t.stale.Insert(source{fromSlice, refOf(slice)})
+		for claim := range podClaims(slice) {
 			t.stale.Insert(source{fromPod, claim.pod})
 		}
 	}

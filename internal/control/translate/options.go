@@ -140,7 +140,7 @@ func (o Options) Owns(object metav1.Object) bool {
 
 // namespace returns an object with no labels for a namespace that is not known.
 func (t *Translator) namespace(name string) *corev1.Namespace {
-	if namespace := t.namespaces[name]; namespace != nil {
+	if namespace := t.namespaces.get(ref{name: name}); namespace != nil {
 		return namespace
 	}
 	return &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}

@@ -72,19 +72,16 @@ func hasSelector(auth *crd.PeerAuthentication) bool {
 	return len(auth.Spec.GetSelector().GetMatchLabels()) > 0
 }
 
-func older(a, b *crd.PeerAuthentication) *crd.PeerAuthentication {
-	if a == nil || resource.ByAge(b, a) < 0 {
-		return b
+func oldest(auths []*crd.PeerAuthentication) *crd.PeerAuthentication {
+	if len(auths) == 0 {
+		return nil
 	}
-	return a
+	return slices.MinFunc(auths, resource.ByAge)
 }
 
 // namespaceWide returns the object that sets the mode of a whole namespace.
-func (t *Translator) namespaceWide(namespace string) (oldest *crd.PeerAuthentication) {
-	for _, name := range t.widePeerAuths[namespace] {
-		oldest = older(oldest, t.peerAuths.get(ref{namespace, name}))
-	}
-	return oldest
+func (t *Translator) namespaceWide(namespace string) *crd.PeerAuthentication {
+	return oldest(t.widePeerAuths[namespace])
 }
 
 func (t *Translator) namespaceIsStrict(namespace string) bool {
@@ -139,13 +136,11 @@ func (t *Translator) StrictBecause(namespace string, labels map[string]string) *
 }
 
 // selecting returns the workload-level object that is in force for a workload, or nil.
-func (t *Translator) selecting(namespace string, labels map[string]string) (own *crd.PeerAuthentication) {
-	if namespace != t.options.RootNamespace {
-		for _, r := range t.peerMatcher.match(namespace, labels) {
-			own = older(own, t.peerAuths.get(r))
-		}
+func (t *Translator) selecting(namespace string, labels map[string]string) *crd.PeerAuthentication {
+	if namespace == t.options.RootNamespace {
+		return nil
 	}
-	return own
+	return oldest(t.peerMatcher.match(namespace, labels))
 }
 
 // peerPolicies names the policy, if any, that keeps plaintext from a workload.

@@ -85,12 +85,14 @@ func WrittenRule(policy *crd.AuthorizationPolicy, group int) int {
 	return -1
 }
 
+func (t *Translator) sentPolicy(policy *crd.AuthorizationPolicy) *security.Authorization {
+	sent, _ := authorization(policy, t.options)
+	return sent
+}
+
 // attachedBy returns the selector of a policy that is sent and has one.
-func attachedBy(policy *crd.AuthorizationPolicy, options Options) map[string]string {
-	if policy == nil {
-		return nil
-	}
-	if sent, _ := authorization(policy, options); sent == nil {
+func (t *Translator) attachedBy(policy *crd.AuthorizationPolicy) map[string]string {
+	if policy == nil || t.sentPolicy(policy) == nil {
 		return nil
 	}
 	return policy.Spec.GetSelector().GetMatchLabels()

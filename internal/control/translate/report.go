@@ -29,27 +29,27 @@ func (t *Translator) Reports() (out []Report) {
 			out = append(out, Report{kind, o, accepted, strings.Join(notes, "; ")})
 		}
 	}
-	for policy := range t.policies.sorted() {
+	for _, policy := range t.policies.sorted() {
 		if !forWaypoint(policy) {
 			sent, notes := authorization(policy, t.options)
 			add("AuthorizationPolicy", policy, sent != nil && policy.SpecError == nil, notes...)
 		}
 	}
-	for auth := range t.peerAuths.sorted() {
+	for _, auth := range t.peerAuths.sorted() {
 		accepted, notes := t.peerAuthNotes(auth)
 		add("PeerAuthentication", auth, accepted, notes...)
 	}
-	for entry := range t.serviceEntries.sorted() {
+	for _, entry := range t.serviceEntries.sorted() {
 		add("ServiceEntry", entry, len(t.servicesOf(entry)) > 0, t.serviceEntryNotes(entry)...)
 	}
-	for entry := range t.workloadEntries.sorted() {
+	for _, entry := range t.workloadEntries.sorted() {
 		if err := checkWorkloadEntry(entry); err != nil {
 			add("WorkloadEntry", entry, false, err.Error())
 		} else {
 			add("WorkloadEntry", entry, true)
 		}
 	}
-	for service := range t.services.sorted() {
+	for _, service := range t.services.sorted() {
 		if _, err := t.bindService(&workload.Service{}, service); err != nil {
 			add("Service", service, true, err.Error())
 		}

@@ -35,7 +35,7 @@ type Resources struct {
 type Translator struct {
 	options Options
 
-	namespaces      map[string]*corev1.Namespace
+	namespaces      table[*corev1.Namespace]
 	localities      map[string]*workload.Locality // by node
 	pods            table[*corev1.Pod]
 	services        table[*corev1.Service]
@@ -45,17 +45,17 @@ type Translator struct {
 	policies        table[*crd.AuthorizationPolicy]
 	peerAuths       table[*crd.PeerAuthentication]
 	gateways        table[*crd.Gateway]
-	classes         map[string]*crd.GatewayClass
+	classes         table[*crd.GatewayClass]
 
-	podsOnNode     index[string, ref]
-	podsOfGateway  index[ref, ref]
-	slicesOf       index[ref, string] // by Service
+	podsOnNode     index[string, *corev1.Pod]
+	accountsOf     index[ref, string]                     // by Gateway: the account of each of its pods
+	slicesOf       index[ref, *discoveryv1.EndpointSlice] // by Service
 	sliceClaims    index[ref, sliceClaim]
 	claimants      index[string, source] // the Services and ServiceEntries of each hostname
 	policyMatcher  matcher[ref]
 	serviceMatcher matcher[*service]
-	peerMatcher    matcher[ref]
-	widePeerAuths  index[string, string] // by namespace: those with no selector
+	peerMatcher    matcher[*crd.PeerAuthentication]
+	widePeerAuths  index[string, *crd.PeerAuthentication] // by namespace: those with no selector
 
 	network         string
 	waypoints       map[ref]*waypoint
@@ -72,7 +72,7 @@ type Translator struct {
 	produced map[source][]string
 }
 
-// ref names an object of a known kind.
+// ref names an object of a known kind. The namespace is empty for a cluster-wide kind.
 type ref struct{ namespace, name string }
 
 func refOf(o metav1.Object) ref { return ref{o.GetNamespace(), o.GetName()} }
@@ -103,9 +103,7 @@ const (
 func New(options Options) *Translator {
 	return &Translator{
 		options:    options.WithDefaults(),
-		namespaces: map[string]*corev1.Namespace{},
 		localities: map[string]*workload.Locality{},
-		classes:    map[string]*crd.GatewayClass{},
 		resolved:   map[string][]*service{},
 		produced:   map[source][]string{},
 		staleHosts: sets.New[string](),
@@ -159,51 +157,34 @@ func markIn[T any](t *Translator, kind sourceKind, objects table[T], namespace s
 }
 
 func (t *Translator) build(s source, out Resources) {
-	visible := t.discovered(s.namespace)
 	switch s.kind {
 	case fromPod:
-		var w *workload.Workload
-		if pod := t.pods.get(s.ref); pod != nil && visible {
-			w = t.podWorkload(pod)
-		}
-		out.Addresses[t.podUID(s.ref)] = workloadAddress(w)
+		out.Addresses[t.podUID(s.ref)] = workloadAddress(buildFrom(t, t.pods, s.ref, t.podWorkload))
 	case fromWorkloadEntry:
-		var w *workload.Workload
-		if entry := t.workloadEntries.get(s.ref); entry != nil && visible {
-			w = t.entryWorkload(entry)
-		}
-		out.Addresses[t.entryUID(s.ref)] = workloadAddress(w)
+		out.Addresses[t.entryUID(s.ref)] = workloadAddress(buildFrom(t, t.workloadEntries, s.ref, t.entryWorkload))
 	case fromServiceEntry:
-		var built []*workload.Workload
-		if entry := t.serviceEntries.get(s.ref); entry != nil && visible {
-			built = t.inlineWorkloads(entry)
-		}
-		t.putWorkloads(s, built, out)
+		t.putWorkloads(s, buildFrom(t, t.serviceEntries, s.ref, t.inlineWorkloads), out)
 	case fromSlice:
-		var built []*workload.Workload
-		if slice := t.slices.get(s.ref); slice != nil && visible {
-			built = t.sliceWorkloads(slice)
-		}
-		t.putWorkloads(s, built, out)
+		t.putWorkloads(s, buildFrom(t, t.slices, s.ref, t.sliceWorkloads), out)
 	case fromNetworkGateways:
 		t.putWorkloads(s, t.networkGatewayWorkloads(), out)
 	case fromPolicy:
-		var p *security.Authorization
-		if policy := t.policies.get(s.ref); policy != nil && visible {
-			p, _ = authorization(policy, t.options)
-		}
-		out.Policies[s.String()] = p
+		out.Policies[s.String()] = buildFrom(t, t.policies, s.ref, t.sentPolicy)
 	case fromPeerAuth:
-		var p *security.Authorization
-		if auth := t.peerAuths.get(s.ref); auth != nil && visible {
-			p = t.portPolicy(auth)
-		}
-		out.Policies[portPolicyName(s.ref).String()] = p
+		out.Policies[portPolicyName(s.ref).String()] = buildFrom(t, t.peerAuths, s.ref, t.portPolicy)
 	case fromStrictDefault:
 		out.Policies[t.strictPolicyName().String()] = t.strictPolicy()
 	case fromWaypoints:
 		replace(t, s, t.waypointPolicies(), out.Policies)
 	}
+}
+
+// buildFrom builds nothing for an object that is gone, or is in a namespace that the mesh does not read.
+func buildFrom[T, R any](t *Translator, objects table[*T], r ref, build func(*T) R) (built R) {
+	if o := objects.get(r); o != nil && t.discovered(r.namespace) {
+		built = build(o)
+	}
+	return built
 }
 
 func (t *Translator) putWorkloads(s source, built []*workload.Workload, out Resources) {
