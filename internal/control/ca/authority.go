@@ -31,7 +31,6 @@ type Authority struct {
 	log     *slog.Logger
 
 	mu      sync.Mutex
-	files   Files
 	lost    bool // load no longer returns any files
 	bundle  *Bundle
 	changed chan struct{}
@@ -63,7 +62,7 @@ func (a *Authority) Reload() error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.lost = len(files) == 0
-	if a.lost || maps.EqualFunc(files, a.files, bytes.Equal) {
+	if a.lost || a.bundle != nil && maps.EqualFunc(files, a.bundle.files, bytes.Equal) {
 		return nil
 	}
 	parse := ParseBundle
@@ -74,7 +73,6 @@ func (a *Authority) Reload() error {
 	if err != nil {
 		return err
 	}
-	a.files = files
 	a.log.Info("CA loaded", "roots", len(bundle.Roots), "generation", bundle.Generation, "rotation", bundle.Step)
 	close(a.changed)
 	a.bundle, a.changed = bundle, make(chan struct{})
@@ -92,10 +90,10 @@ func (a *Authority) Current() (*Bundle, <-chan struct{}) {
 func (a *Authority) Lost() Files {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !a.lost {
+	if !a.lost || a.bundle == nil {
 		return nil
 	}
-	return a.files
+	return a.bundle.files
 }
 
 // Sign returns a leaf with its intermediates, and the bundle that they belong to.

@@ -45,6 +45,7 @@ type Bundle struct {
 	// Step is the step of the rotation under way, if any.
 	Step Step
 
+	files   Files
 	cert    *x509.Certificate
 	key     crypto.Signer
 	chain   []*x509.Certificate // from cert up to, but without, the root
@@ -120,7 +121,7 @@ func ParseBundle(f Files) (*Bundle, error) {
 	if len(own) == 0 {
 		return nil, fmt.Errorf("%s is missing", certName)
 	}
-	b := &Bundle{Roots: roots, CRL: f[CRLFile], Step: Step(strings.TrimSpace(string(f[stepFile]))), cert: own[0], bridge: bridge}
+	b := &Bundle{Roots: roots, CRL: f[CRLFile], Step: Step(strings.TrimSpace(string(f[stepFile]))), files: f, cert: own[0], bridge: bridge}
 	var err error
 	if b.key, err = pki.ParseKey(f[keyName]); err != nil {
 		return nil, fmt.Errorf("%s: %w", keyName, err)
@@ -155,7 +156,7 @@ func ParseRoots(f Files) (*Bundle, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Bundle{Roots: roots}, nil
+	return &Bundle{Roots: roots, files: f}, nil
 }
 
 // verify returns the path from chain[0] to a root.

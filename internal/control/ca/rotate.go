@@ -45,11 +45,11 @@ func (r *Rotation) Run(ctx context.Context) error {
 			return fmt.Errorf("stopped in step %q, which is safe to stay in; run the command again to resume: %w", bundle.Step, err)
 		}
 		done := bundle
-		bundle, err = r.update(ctx, func(f Files, b *Bundle) (Files, error) {
+		bundle, err = r.update(ctx, func(b *Bundle) (Files, error) {
 			if b.Step != done.Step || b.Generation != done.Generation {
 				return nil, nil // another run moved on, or the CA was edited: wait for what is there now
 			}
-			return nextStep(f)
+			return nextStep(b)
 		})
 		if err != nil {
 			return fmt.Errorf("leave step %q; run the command again to resume: %w", done.Step, err)
@@ -66,7 +66,7 @@ func (r *Rotation) Run(ctx context.Context) error {
 }
 
 // update applies change, and returns the CA as it then is. It never stores files that control would refuse.
-func (r *Rotation) update(ctx context.Context, change func(Files, *Bundle) (Files, error)) (result *Bundle, err error) {
+func (r *Rotation) update(ctx context.Context, change func(*Bundle) (Files, error)) (result *Bundle, err error) {
 	err = r.Store.Update(ctx, func(f Files) (Files, error) {
 		if f == nil {
 			return nil, errors.New("there is no CA here: control has not started yet, or has its CA from --signer-name or --cacerts")
@@ -74,7 +74,7 @@ func (r *Rotation) update(ctx context.Context, change func(Files, *Bundle) (File
 		if result, err = ParseBundle(f); err != nil {
 			return nil, fmt.Errorf("the current CA: %w", err)
 		}
-		if f, err = change(f, result); err != nil || f == nil {
+		if f, err = change(result); err != nil || f == nil {
 			return nil, err
 		}
 		result, err = ParseBundle(f)
@@ -83,35 +83,38 @@ func (r *Rotation) update(ctx context.Context, change func(Files, *Bundle) (File
 	return result, err
 }
 
-func (r *Rotation) begin(f Files, b *Bundle) (Files, error) {
-	if b.Step != "" {
-		return nil, r.checkSameTarget(f, b)
+// begin returns the files of the first step, or nil if the rotation is under way.
+func (r *Rotation) begin(b *Bundle) (Files, error) {
+	if b.Step != "" && r.To == nil {
+		return nil, nil
 	}
-	if r.To != nil {
-		return beginRotation(f, r.To)
-	}
-	if len(b.chain) > 0 || len(b.Roots) > 1 {
-		return nil, errors.New("the CA is not a lone self-signed root, so its successor must come from your PKI: pass it with --to")
-	}
-	next, err := NewRoot(strings.Join(b.cert.Subject.Organization, " "))
-	if err != nil {
+	to, err := r.target(b)
+	switch {
+	case err != nil:
 		return nil, err
+	case b.Step == "":
+		return beginRotation(b, to)
+	case !to.cert.Equal(b.cert) && !slices.Equal(b.files[nextPrefix+CertFile], pki.EncodeCertificates(to.cert)):
+		return nil, errors.New("a rotation to another CA is under way; finish it first, by running the command without --to")
 	}
-	return beginRotation(f, next)
+	return nil, nil
 }
 
-func (r *Rotation) checkSameTarget(f Files, b *Bundle) error {
-	if r.To == nil {
-		return nil
+// target returns To, or else a new root to succeed b.
+func (r *Rotation) target(b *Bundle) (to *Bundle, err error) {
+	files := r.To
+	if files == nil {
+		if len(b.chain) > 0 || len(b.Roots) > 1 {
+			return nil, errors.New("the CA is not a lone self-signed root, so its successor must come from your PKI: pass it with --to")
+		}
+		if files, err = NewRoot(strings.Join(b.cert.Subject.Organization, " ")); err != nil {
+			return nil, err
+		}
 	}
-	to, err := ParseBundle(r.To)
-	if err != nil {
-		return fmt.Errorf("the new CA: %w", err)
+	if to, err = ParseBundle(files); err != nil {
+		return nil, fmt.Errorf("the new CA: %w", err)
 	}
-	if !to.cert.Equal(b.cert) && !slices.Equal(f[nextPrefix+CertFile], pki.EncodeCertificates(to.cert)) {
-		return errors.New("a rotation to another CA is under way; finish it first, by running the command without --to")
-	}
-	return nil
+	return to, nil
 }
 
 func (r *Rotation) await(ctx context.Context, b *Bundle, watch *reportWatch) error {

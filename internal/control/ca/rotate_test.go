@@ -27,10 +27,10 @@ func TestNeighbouringStepsTrustEachOther(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			states := []*Bundle{expect.Must(ParseBundle(ends[0]))}
-			files := expect.Must(beginRotation(ends[0], ends[1]))
+			files := expect.Must(beginRotation(expect.Must(ParseBundle(ends[0])), expect.Must(ParseBundle(ends[1]))))
 			for range 3 {
 				states = append(states, expect.Must(ParseBundle(files)))
-				files = expect.Must(nextStep(files))
+				files = expect.Must(nextStep(expect.Must(ParseBundle(files))))
 			}
 			first, last := states[0], expect.Must(ParseBundle(files))
 			for i, b := range states[1:] {

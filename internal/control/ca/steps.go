@@ -24,25 +24,17 @@ const (
 )
 
 // beginRotation returns the files of StepTrust.
-func beginRotation(current, next Files) (Files, error) {
-	if name, _, _ := current.names(); name != CertFile {
+func beginRotation(from, to *Bundle) (Files, error) {
+	if name, _, _ := from.files.names(); name != CertFile {
 		return nil, errors.New("the CA is a kubernetes.io/tls Secret, which its issuer would overwrite; rotate it there")
-	}
-	from, err := ParseBundle(current)
-	if err != nil {
-		return nil, fmt.Errorf("the current CA: %w", err)
-	}
-	to, err := ParseBundle(next)
-	if err != nil {
-		return nil, fmt.Errorf("the new CA: %w", err)
 	}
 	if to.Generation == from.Generation {
 		return nil, errors.New("the new CA is the one in use")
 	}
-	_, keyName, _ := next.names()
-	f := maps.Clone(current)
+	_, keyName, _ := to.files.names()
+	f := maps.Clone(from.files)
 	f[nextPrefix+CertFile] = pki.EncodeCertificates(to.cert)
-	f[nextPrefix+KeyFile] = next[keyName]
+	f[nextPrefix+KeyFile] = to.files[keyName]
 	f[nextPrefix+RootsFile] = pki.EncodeCertificates(to.Roots...)
 	f[nextPrefix+ChainFile] = pki.EncodeCertificates(slices.Concat(to.chain, to.Roots)...)
 	added := slices.DeleteFunc(slices.Clone(to.Roots), func(c *x509.Certificate) bool { return slices.ContainsFunc(from.Roots, c.Equal) })
@@ -55,12 +47,8 @@ func beginRotation(current, next Files) (Files, error) {
 }
 
 // nextStep returns the files of the step after the current one.
-func nextStep(current Files) (Files, error) {
-	b, err := ParseBundle(current)
-	if err != nil {
-		return nil, err
-	}
-	f := maps.Clone(current)
+func nextStep(b *Bundle) (Files, error) {
+	f := maps.Clone(b.files)
 	promote := func(names ...string) {
 		for _, name := range names {
 			f[name] = f[nextPrefix+name]
