@@ -6,7 +6,6 @@
 package control
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -97,18 +96,6 @@ func (s *Server) lead(ctx context.Context) error {
 	return group.Wait()
 }
 
-// notReady tells why the replica cannot serve yet. A lost API server is no
-// reason: it would take every replica out of the Service at once.
-func (s *Server) notReady() string {
-	switch {
-	case !s.feed.serving.Load():
-		return "the cluster's objects have not all been read yet"
-	case !s.port.Ready():
-		return "there is no certificate to serve with yet"
-	}
-	return ""
-}
-
 func (s *Server) serveHTTP(ctx context.Context, listener net.Listener) error {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(s.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
@@ -120,11 +107,15 @@ func (s *Server) serveHTTP(ctx context.Context, listener net.Listener) error {
 		fmt.Fprintln(w, "ok")
 	})
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		why := s.notReady()
-		if why != "" {
-			w.WriteHeader(http.StatusServiceUnavailable)
+		// A lost API server is no reason to fail: it would take every replica out of the Service at once.
+		switch {
+		case !s.feed.serving.Load():
+			http.Error(w, "the cluster's objects have not all been read yet", http.StatusServiceUnavailable)
+		case !s.port.Ready():
+			http.Error(w, "there is no certificate to serve with yet", http.StatusServiceUnavailable)
+		default:
+			fmt.Fprintln(w, "ok")
 		}
-		fmt.Fprintln(w, cmp.Or(why, "ok"))
 	})
 	mux.Handle("GET /debug/proxies", debugPage(s.port.XDS().Proxies))
 	mux.Handle("GET /debug/ca", debugPage(s.port.Status))

@@ -45,7 +45,8 @@ type elector struct {
 // run calls lead for each term of this replica, with a context that ends with the term.
 func (e *elector) run(ctx context.Context, lead func(context.Context) error) error {
 	for {
-		if start := time.Now(); e.claim(ctx) == claimHeld {
+		start := time.Now()
+		if err := e.claim(ctx); err == nil {
 			if err := e.serveTerm(ctx, start, lead); err != nil {
 				return err
 			}
@@ -70,10 +71,9 @@ func (e *elector) serveTerm(ctx context.Context, start time.Time, lead func(cont
 	}()
 	for pace.Sleep(term, renewInterval) {
 		start = time.Now()
-		switch e.claim(term) {
-		case claimHeld:
+		if err := e.claim(term); err == nil {
 			expiry.Reset(time.Until(start.Add(renewDeadline)))
-		case claimTaken:
+		} else if errors.Is(err, errLeaseTaken) {
 			end()
 		}
 	}
@@ -89,38 +89,29 @@ func (e *elector) serveTerm(ctx context.Context, start time.Time, lead func(cont
 	return err
 }
 
-type claimResult int
-
-const (
-	claimUnknown claimResult = iota
-	claimHeld
-	claimTaken
-)
+var errLeaseTaken = errors.New("another replica holds the Lease")
 
 // claim takes the lease if it is free, or renews it.
-func (e *elector) claim(parent context.Context) claimResult {
+func (e *elector) claim(parent context.Context) error {
 	ctx, cancel := context.WithTimeout(parent, renewDeadline/2)
 	defer cancel()
-	result, err := e.tryClaim(ctx)
-	failing := err != nil && !overtaken(err) && parent.Err() == nil
+	err := e.tryClaim(ctx)
+	failing := err != nil && !errors.Is(err, errLeaseTaken) && !overtaken(err) && parent.Err() == nil
 	if failing && !e.failing {
 		e.log.Warn("cannot use the Lease; retrying", "lease", e.namespace+"/"+leaseName, "error", err)
 	}
 	e.failing = failing
-	if err != nil {
-		return claimUnknown
-	}
-	return result
+	return err
 }
 
-func (e *elector) tryClaim(ctx context.Context) (claimResult, error) {
+func (e *elector) tryClaim(ctx context.Context) error {
 	lease, err := kube.Get(ctx, e.cluster, resource.Leases, e.namespace, leaseName)
 	write := kube.Update[*coordinationv1.Lease]
 	if apierrors.IsNotFound(err) {
 		lease = &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Namespace: e.namespace, Name: leaseName}}
 		write = kube.Create[*coordinationv1.Lease]
 	} else if err != nil {
-		return claimUnknown, err
+		return err
 	}
 	if lease.ResourceVersion != e.seenVersion {
 		e.seenVersion, e.seenAt = lease.ResourceVersion, time.Now()
@@ -129,14 +120,14 @@ func (e *elector) tryClaim(ctx context.Context) (claimResult, error) {
 	if holder := ptr.Deref(spec.HolderIdentity, ""); holder != e.name {
 		duration := time.Duration(ptr.Deref(spec.LeaseDurationSeconds, 0)) * time.Second
 		if holder != "" && time.Since(e.seenAt) < duration {
-			return claimTaken, nil
+			return errLeaseTaken
 		}
 		spec.HolderIdentity, spec.AcquireTime = new(e.name), &now
 		spec.LeaseTransitions = new(ptr.Deref(spec.LeaseTransitions, -1) + 1)
 	}
 	spec.RenewTime, spec.LeaseDurationSeconds = &now, new(int32(leaseDuration/time.Second))
 	_, err = write(ctx, e.cluster, resource.Leases, lease)
-	return claimHeld, err
+	return err
 }
 
 // release lets another replica lead without waiting for the lease to run out.

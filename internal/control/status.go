@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strconv"
 
-	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -101,33 +100,27 @@ func (w *statusWriter) write(ctx context.Context) {
 	})
 }
 
+// writeCondition writes on Istio's objects only.
 func (w *statusWriter) writeCondition(ctx context.Context, r translate.Report) error {
-	switch o := r.Object.(type) {
-	case *crd.AuthorizationPolicy:
-		return setCondition(ctx, w.cluster, resource.AuthorizationPolicies, o, r)
-	case *crd.PeerAuthentication:
-		return setCondition(ctx, w.cluster, resource.PeerAuthentications, o, r)
-	case *crd.ServiceEntry:
-		return setCondition(ctx, w.cluster, resource.ServiceEntries, o, r)
-	case *crd.WorkloadEntry:
-		return setCondition(ctx, w.cluster, resource.WorkloadEntries, o, r)
+	o, ok := r.Object.(interface {
+		resource.Instance
+		Conditions() []crd.Condition
+	})
+	if !ok {
+		return nil
 	}
-	return nil
-}
-
-func setCondition[S proto.Message](ctx context.Context, c *kube.Client, kind resource.Kind[*crd.Istio[S]], o *crd.Istio[S], r translate.Report) error {
 	want := crd.Condition{
 		Type:               conditionAccepted,
 		Status:             string(metav1.ConditionFalse),
 		Reason:             reason(r),
 		Message:            message(r),
-		ObservedGeneration: json.Number(strconv.FormatInt(o.Generation, 10)),
+		ObservedGeneration: json.Number(strconv.FormatInt(o.GetGeneration(), 10)),
 		LastTransitionTime: metav1.Now(),
 	}
 	if r.Accepted {
 		want.Status = string(metav1.ConditionTrue)
 	}
-	conditions := slices.Clone(o.Status.Conditions)
+	conditions := slices.Clone(o.Conditions())
 	if i := slices.IndexFunc(conditions, func(c crd.Condition) bool { return c.Type == conditionAccepted }); i >= 0 {
 		if conditions[i].Status == want.Status {
 			want.LastTransitionTime = conditions[i].LastTransitionTime
@@ -141,7 +134,7 @@ func setCondition[S proto.Message](ctx context.Context, c *kube.Client, kind res
 	} else {
 		conditions = append(conditions, want)
 	}
-	return kube.PatchStatusIfUnchanged(ctx, c, kind, o, map[string][]crd.Condition{"conditions": conditions})
+	return kube.PatchStatusIfUnchanged[resource.Instance](ctx, w.cluster, resource.TypeOf(o).Untyped(), o, map[string][]crd.Condition{"conditions": conditions})
 }
 
 func reason(r translate.Report) string {

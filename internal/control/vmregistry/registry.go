@@ -49,18 +49,9 @@ type Registry struct {
 
 type connection struct {
 	xdsserver.Proxy
-	name  string
-	ended <-chan struct{}
-	fault pace.Fault // only Run uses it
-}
-
-func (c *connection) hasEnded() bool {
-	select {
-	case <-c.ended:
-		return true
-	default:
-		return false
-	}
+	name     string
+	hasEnded func() bool
+	fault    pace.Fault // only Run uses it
 }
 
 // New returns a registry. It adds informers to c.
@@ -111,7 +102,7 @@ func (r *Registry) Admit(ctx context.Context, p xdsserver.Proxy) error {
 	if members >= maxPerGroup {
 		return status.Errorf(codes.ResourceExhausted, "WorkloadGroup %s/%s already has %d VMs here", group.Namespace, group.Name, maxPerGroup)
 	}
-	r.vms[&connection{Proxy: p, name: name, ended: ctx.Done()}] = struct{}{}
+	r.vms[&connection{Proxy: p, name: name, hasEnded: func() bool { return ctx.Err() != nil }}] = struct{}{}
 	r.wake.Raise()
 	return nil
 }

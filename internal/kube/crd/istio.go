@@ -130,6 +130,9 @@ func (o *Istio[S]) MarshalJSON() ([]byte, error) {
 	return json.Marshal(istioJSON{TypeMeta: o.TypeMeta, Metadata: o.ObjectMeta, Spec: spec, Status: status})
 }
 
+// Conditions returns those of Status, to code that treats all of Istio's kinds alike.
+func (o *Istio[S]) Conditions() []Condition { return o.Status.Conditions }
+
 // Invalid returns SpecError.
 func (o *Istio[S]) Invalid() error { return o.SpecError }
 
