@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/internal/sandbox"
 )
 
@@ -61,7 +62,7 @@ func runBulk(ctx context.Context, t *testbed, p path, streams int) (readings, er
 	var text []byte
 	address := t.address(p, iperfPort)
 	spent, err := t.underLoad(ctx, p, func() (err error) {
-		text, err = t.sandbox.Output(ctx, clientPod, "iperf3", "--json", "--interval", "0", "--client", address.Addr().String(),
+		text, err = harness.Output(ctx, t.sandbox, clientPod, "iperf3", "--json", "--interval", "0", "--client", address.Addr().String(),
 			"--port", fmt.Sprint(address.Port()), "--parallel", strconv.Itoa(streams), "--time", strconv.Itoa(t.options.seconds()))
 		return err
 	})

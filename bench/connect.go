@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 )
 
 var (
@@ -29,7 +31,7 @@ func runConnect(ctx context.Context, t *testbed, p path, dialers int) (readings,
 	command := roleCommand("connect", t.address(p, oncePort).String(), strconv.Itoa(dialers), t.options.duration.String())
 	var text []byte
 	spent, err := t.underLoad(ctx, p, func() (err error) {
-		text, err = t.sandbox.Output(ctx, clientPod, slices.Concat([]string{"env"}, command.Env, command.Args)...)
+		text, err = harness.Output(ctx, t.sandbox, clientPod, slices.Concat([]string{"env"}, command.Env, command.Args)...)
 		return err
 	})
 	if err != nil {

@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 )
 
 var (
@@ -21,7 +23,7 @@ func httpSection() section {
 func runHTTP(ctx context.Context, t *testbed, p path, connections int) (readings, error) {
 	var text []byte
 	spent, err := t.underLoad(ctx, p, func() (err error) {
-		text, err = t.sandbox.Output(ctx, clientPod, "wrk", "--latency", "--threads", "1", "--connections", strconv.Itoa(connections),
+		text, err = harness.Output(ctx, t.sandbox, clientPod, "wrk", "--latency", "--threads", "1", "--connections", strconv.Itoa(connections),
 			"--timeout", "60", "--duration", strconv.Itoa(t.options.seconds()), fmt.Sprintf("http://%s/", t.address(p, httpPort)))
 		return err
 	})

@@ -57,8 +57,8 @@ func runScenarios(t *testing.T, peers scenario.Peers) {
 		options.Agent.Args = []string{"--selectors", "[{podSelector: {matchLabels: {matches: nothing}}}]"}
 	}
 	b.mesh = harness.Up(t, options)
-	expect.NoError(t, b.mesh.Sandbox.Stop(ctx, sandbox.Proxy, ""))
-	expect.NoError(t, b.mesh.Sandbox.Stop(ctx, sandbox.Control, ""))
+	expect.NoError(t, b.mesh.Stop(ctx, sandbox.Proxy, ""))
+	expect.NoError(t, b.mesh.Stop(ctx, sandbox.Control, ""))
 	b.mesh.Ctl("sandbox", "exec", "control", "--", "ip", "address", "add", lab.FabricIP, "dev", "lo")
 	b.forward(t, 6443)
 	b.forward(t, 15012)

@@ -103,7 +103,7 @@ func TestPanelsHaveDataAndEachAlertFiresOnlyForItsFault(t *testing.T) {
 	fires("AmbientdProxiesLagging")
 	expect.NoError(t, proxy.Signal(syscall.SIGCONT))
 
-	expect.NoError(t, m.Sandbox.Stop(t.Context(), sandbox.Control, ""))
+	expect.NoError(t, m.Stop(t.Context(), sandbox.Control, ""))
 	fires("AmbientdCertificateMissing", "AmbientdPartDown")
 
 	for name := range unfired {

@@ -73,12 +73,12 @@ func TestStatusShowsEachPodAndCleanupFreesTheNode(t *testing.T) {
 	}
 
 	for _, part := range []sandbox.Part{sandbox.Agent, sandbox.Proxy} {
-		if err := m.Sandbox.Stop(t.Context(), part, "node-1"); err != nil {
+		if err := m.Stop(t.Context(), part, "node-1"); err != nil {
 			t.Fatal(err)
 		}
 	}
 	// An empty /proc keeps the cleanup to the sandbox's own namespaces.
-	output, err := m.Sandbox.Output(t.Context(), "node/node-1", append([]string{
+	output, err := harness.Output(t.Context(), m.Sandbox, "node/node-1", append([]string{
 		ambientd, "cleanup", "--node-name", "node-1", "--manifests", m.Dir, "--state-dir", m.Info().ClusterState,
 		"--host-root", nodeDir, "--netns-dir", filepath.Join(nodeDir, "netns"), "--proc-dir", t.TempDir(),
 		"--status-socket", filepath.Join(t.TempDir(), "none.sock"),

@@ -123,7 +123,7 @@ func TestWaitFollowsAPolicyThatExplainThenProbes(t *testing.T) {
 	wantOutput(t, m.TryCtl("wait", "ap", "shop/audit", "--timeout=2m"), 2, "is not accepted")
 
 	// A change that control never saw must not count as distributed.
-	if err := m.Sandbox.Stop(t.Context(), sandbox.Control, ""); err != nil {
+	if err := m.Stop(t.Context(), sandbox.Control, ""); err != nil {
 		t.Fatal(err)
 	}
 	m.Write("policy.yaml", policyDocument("AuthorizationPolicy", "shop/db", "{rules: [{}]}"))
@@ -134,7 +134,7 @@ func TestWaitFollowsAPolicyThatExplainThenProbes(t *testing.T) {
 	m.Remove("policy.yaml")
 	wantOutput(t, m.TryCtl("wait", "--for=delete", "ap", "shop/db", "--timeout=2m"), 0, "is gone from 2 of 2 proxies")
 	wantOutput(t, probe("shop/batch", "shop/db"), 0, "Probe connected")
-	if err := m.Sandbox.Stop(t.Context(), sandbox.Proxy, "node-1"); err != nil {
+	if err := m.Stop(t.Context(), sandbox.Proxy, "node-1"); err != nil {
 		t.Fatal(err)
 	}
 	wantOutput(t, m.TryCtl("wait", "svc", "shop/db", "--threshold=0.5", "--timeout=2m", "-o", "json"), 0, `"current": 1, "proxies": 2`)
@@ -232,7 +232,7 @@ func TestStatusNamesEachFault(t *testing.T) {
 	}
 	stop := func(part sandbox.Part, node string) {
 		t.Helper()
-		if err := m.Sandbox.Stop(t.Context(), part, node); err != nil {
+		if err := m.Stop(t.Context(), part, node); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -280,7 +280,7 @@ func flushRules(t *testing.T, m *harness.Mesh, pod string) {
 	t.Helper()
 	self, err := os.Executable()
 	if err == nil {
-		_, err = m.Sandbox.Output(t.Context(), pod, self, flushRulesArg)
+		_, err = harness.Output(t.Context(), m.Sandbox, pod, self, flushRulesArg)
 	}
 	if err != nil {
 		t.Fatal(err)

@@ -123,7 +123,7 @@ func TestRootRotatesUnderTrafficAndResumes(t *testing.T) {
 	t.Parallel()
 	m := harness.Up(t, harness.Options{Manifests: certificateMesh, Proxy: sandbox.Program{Env: []string{handshakeEachTime}}})
 	checkRotation(t, m, func() {
-		expect.NoError(t, m.Sandbox.Stop(t.Context(), sandbox.Control, ""))
+		expect.NoError(t, m.Stop(t.Context(), sandbox.Control, ""))
 		if r := m.TryCtl("ca", "rotate", "--timeout=2s"); r.Status == 0 || !strings.Contains(r.Stderr, "resume") || strings.Contains(r.Stdout, "Step 2") {
 			t.Fatalf("with control down, the rotation gave %+v", r)
 		}

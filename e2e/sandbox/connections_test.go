@@ -214,7 +214,7 @@ spec: {selector: {matchLabels: {app: db}}, rules: [{from: [{source: {serviceAcco
 		NodeProxy: map[string]sandbox.Program{"node-2": {Env: []string{"WORKLOAD_WAIT_TIMEOUT=6s"}}, "node-1": {Env: []string{"WORKLOAD_WAIT_TIMEOUT=10m"}}},
 	})
 	db, legacy := m.Echo("shop/db", echoPort), m.Echo("outside/legacy", echoPort)
-	if err := m.Sandbox.Stop(t.Context(), sandbox.Control, ""); err != nil {
+	if err := m.Stop(t.Context(), sandbox.Control, ""); err != nil {
 		t.Fatal(err)
 	}
 	m.Apply("new.yaml", harness.Pod("shop/new", "node-1")+harness.Pod("shop/impatient", "node-2")+`---

@@ -47,7 +47,7 @@ spec:
   containers: [{name: app, image: none}]
 `)
 	m.Write("broken.yaml", "kind: [")
-	if err := m.Sandbox.Stop(t.Context(), sandbox.Control, ""); err != nil {
+	if err := m.Stop(t.Context(), sandbox.Control, ""); err != nil {
 		t.Fatal(err)
 	}
 	got := m.TryCtl("doctor")
@@ -70,7 +70,7 @@ func TestDoctorNamesALostRoot(t *testing.T) {
 	m := harness.Up(t, harness.Options{Manifests: harness.Pod("shop/web", "node-1")})
 	info, err := m.Sandbox.Info(t.Context())
 	if err == nil {
-		err = m.Sandbox.Stop(t.Context(), sandbox.Control, "")
+		err = m.Stop(t.Context(), sandbox.Control, "")
 	}
 	if err == nil {
 		err = os.Remove(filepath.Join(info.ClusterState, ca.StateFile))
@@ -114,7 +114,7 @@ func TestBundleHoldsLogsAndEventsButNoSecret(t *testing.T) {
 `,
 	})
 	// The log of a part that is down counts most. This one has grown long, and quotes secrets.
-	if err := m.Sandbox.Stop(t.Context(), sandbox.Agent, "node-1"); err != nil {
+	if err := m.Stop(t.Context(), sandbox.Agent, "node-1"); err != nil {
 		t.Fatal(err)
 	}
 	log := strings.Repeat("an old line\n", 100_000) + "authorization: Bearer swordfish-swordfish\ntoken=eyJhbGciOiJFUzI1NiJ9.swordfish.c2ln\n" +

@@ -172,7 +172,7 @@ func TestAKilledProxyFailsClosedUntilItIsBack(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if err := m.Sandbox.Stop(t.Context(), sandbox.Proxy, "node-1"); err != nil {
+	if err := m.Stop(t.Context(), sandbox.Proxy, "node-1"); err != nil {
 		t.Fatal(err)
 	}
 	for i, path := range paths {

@@ -132,6 +132,6 @@ func TestVMJoinsRestartsWithoutItsTokenAndLeaves(t *testing.T) {
 	inMesh()
 
 	stop(syscall.SIGTERM)
-	expect.Must(m.Sandbox.Output(t.Context(), machine, filepath.Join(harness.Binaries(t), "ambient-proxy"), "vm-leave"))
+	expect.Must(harness.Output(t.Context(), m.Sandbox, machine, filepath.Join(harness.Binaries(t), "ambient-proxy"), "vm-leave"))
 	expect.NoError(t, m.Ping("outside/visitor", m.Addr(machine, 8080)))
 }

@@ -25,7 +25,6 @@ import (
 	"github.com/ambientd/ambientd/internal/control/ca"
 	"github.com/ambientd/ambientd/internal/control/translate"
 	"github.com/ambientd/ambientd/internal/kube"
-	"github.com/ambientd/ambientd/internal/kube/manifests"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
@@ -124,15 +123,22 @@ func (f *fixture) awaitServed(what string, met func(translate.Resources) bool) (
 	return resources
 }
 
-func (f *fixture) awaitState(what string, met func(*manifests.Snapshot) bool) {
+func (f *fixture) awaitState(what string, met func(*kube.Client) bool) {
 	f.Helper()
 	expect.Soon(f, what, func() error {
-		snapshot, err := manifests.LoadWithState(f.dir, f.state)
-		if err == nil && !met(snapshot) {
+		reader, err := kube.New(kube.Config{Manifests: f.dir, StateDir: f.state, Writer: "test"})
+		if err == nil && !met(reader) {
 			err = errors.New("not yet")
 		}
 		return err
 	})
+}
+
+func stored[T resource.Object](t *testing.T, c *kube.Client, kind resource.Kind[T]) []T {
+	t.Helper()
+	objects, err := kube.List(t.Context(), c, kind, resource.Filter{})
+	expect.NoError(t, err)
+	return objects
 }
 
 func anything(translate.Resources) bool { return true }
@@ -184,14 +190,14 @@ func TestEntryKeepsItsAllocatedAddressesThroughARestart(t *testing.T) {
 
 func TestProblemIsReportedOnItsObjectUntilItIsMended(t *testing.T) {
 	f := newFixture(t, map[string]string{"policy.yaml": strings.Replace(denyPolicy, `"80"`, "http", 1)})
-	condition := func(reason, message string) func(*manifests.Snapshot) bool {
-		return func(s *manifests.Snapshot) bool {
-			conditions := manifests.Objects(s, resource.AuthorizationPolicies)[0].Status.Conditions
+	condition := func(reason, message string) func(*kube.Client) bool {
+		return func(c *kube.Client) bool {
+			conditions := stored(t, c, resource.AuthorizationPolicies)[0].Status.Conditions
 			return len(conditions) == 1 && conditions[0].Reason == reason && strings.HasPrefix(conditions[0].Message, message)
 		}
 	}
 	f.awaitState("the status names the value", condition("UnsupportedValue", `invalid port "http"`))
-	f.awaitState("there is an event", func(s *manifests.Snapshot) bool { return len(manifests.Objects(s, resource.Events)) == 1 })
+	f.awaitState("there is an event", func(c *kube.Client) bool { return len(stored(t, c, resource.Events)) == 1 })
 	f.awaitPage("/metrics", "\nambientd_control_objects_with_problems 1\n")
 
 	f.write("policy.yaml", denyPolicy)
@@ -204,8 +210,8 @@ func TestNewNamespaceGetsTheRoot(t *testing.T) {
 	root, err := os.ReadFile(filepath.Join(f.state, "root-cert.pem"))
 	expect.NoError(f, err)
 	f.write("pod.yaml", podManifest)
-	f.awaitState("both namespaces have it", func(s *manifests.Snapshot) bool {
-		maps := manifests.Objects(s, resource.ConfigMaps)
+	f.awaitState("both namespaces have it", func(c *kube.Client) bool {
+		maps := stored(t, c, resource.ConfigMaps)
 		return len(maps) == 2 && maps[0].Data[ca.RootsFile] == string(root) && maps[1].Data[ca.RootsFile] == string(root)
 	})
 }

@@ -13,7 +13,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/ambientd/ambientd/internal/kube/manifests"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
@@ -85,10 +84,10 @@ func TestWritersSeeEachOtherAndManifestsStayUntouched(t *testing.T) {
 	m.awaitPod(pods, "the edit and the removal show, and the status stays", func(p *corev1.Pod) bool {
 		return len(p.Annotations) == 0 && p.Spec.Hostname == "h" && p.Status.PodIP == "10.0.0.1"
 	})
-	s, err := manifests.LoadWithState(m.dir, m.state)
+	listed, err := List(t.Context(), m.start("newcomer"), resource.Pods, resource.Filter{})
 	expect.NoError(m, err)
-	if ip := manifests.Objects(s, resource.Pods)[0].Status.PodIP; ip != "10.0.0.1" {
-		t.Errorf("a snapshot has pod IP %q", ip)
+	if ip := listed[0].Status.PodIP; ip != "10.0.0.1" {
+		t.Errorf("a new reader sees pod IP %q", ip)
 	}
 }
 

@@ -1,11 +1,9 @@
 package sandbox
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"net"
 	"os"
 	"os/exec"
@@ -52,10 +50,7 @@ func (s *Sandbox) Start(ctx context.Context, target string, command Command) (*R
 	defer null.Close()
 	var stdio []int
 	for _, file := range []*os.File{command.Stdin, command.Stdout, command.Stderr} {
-		if file == nil {
-			file = null
-		}
-		stdio = append(stdio, int(file.Fd()))
+		stdio = append(stdio, int(cmp.Or(file, null).Fd()))
 	}
 
 	conn, err := s.connect()
@@ -94,25 +89,4 @@ func (r *Running) Wait() (int, error) {
 		return 0, errors.New("the sandbox went down while the command ran")
 	}
 	return answer.Status, nil
-}
-
-// Output runs a command inside target and returns what it wrote to stdout and
-// stderr. An exit status other than 0 is an error.
-func (s *Sandbox) Output(ctx context.Context, target string, args ...string) ([]byte, error) {
-	r, w, err := os.Pipe()
-	if err != nil {
-		return nil, err
-	}
-	defer r.Close()
-	running, err := s.Start(ctx, target, Command{Args: args, Stdout: w, Stderr: w})
-	w.Close()
-	if err != nil {
-		return nil, err
-	}
-	output, readErr := io.ReadAll(r)
-	status, err := running.Wait()
-	if err == nil && status != 0 {
-		err = fmt.Errorf("%s in %s exited with status %d: %s", args[0], target, status, bytes.TrimSpace(output))
-	}
-	return output, errors.Join(err, readErr)
 }

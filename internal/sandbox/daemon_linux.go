@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -74,37 +75,28 @@ func (d *daemon) restart(ctx context.Context, options RestartOptions) error {
 	program := d.program
 	if options.Program != nil {
 		program = *options.Program
-		if program.Path == "" {
-			program.Path = d.ownPath
-		}
+		program.Path = cmp.Or(program.Path, d.ownPath)
 	}
 	old := d.current.Load()
-	if options.Kill || !d.surge {
+	if options.Kill || options.StayDown || !d.surge {
 		old.end(options.Kill)
+	}
+	if options.StayDown {
+		return nil
 	}
 	next, err := d.start(program)
 	if err != nil {
 		return err
 	}
-	if err := d.awaitReady(ctx, next); err != nil {
-		// With no old instance to fall back on, a slow one is better than none.
-		if d.live() != nil || !next.running() {
-			next.end(true)
-		} else {
-			d.adopt(next, program, pace.Backoff{First: firstCrashDelay, Max: maxCrashDelay})
-		}
+	err = d.awaitReady(ctx, next)
+	// With no old instance to fall back on, a slow one is better than none.
+	if err != nil && (d.live() != nil || !next.running()) {
+		next.end(true)
 		return err
 	}
 	d.adopt(next, program, pace.Backoff{First: firstCrashDelay, Max: maxCrashDelay})
 	old.end(false)
-	return nil
-}
-
-// stop kills the running instance and starts no other.
-func (d *daemon) stop() {
-	d.changing.Lock()
-	defer d.changing.Unlock()
-	d.current.Load().end(true)
+	return err
 }
 
 func (d *daemon) start(program Program) (*instance, error) {
@@ -113,20 +105,16 @@ func (d *daemon) start(program Program) (*instance, error) {
 		return nil, err
 	}
 	defer log.Close()
-	null, err := os.Open(os.DevNull)
-	if err != nil {
-		return nil, err
-	}
-	defer null.Close()
 	h, args, env, err := d.prepare()
 	if err != nil {
 		return nil, fmt.Errorf("preparing %s: %w", d.name, err)
 	}
 	p, err := d.s.reaper.start(launch{
 		ns: h.ns, path: program.Path, dir: d.dir,
-		args:  slices.Concat([]string{program.Path}, args, program.Args),
-		env:   slices.Concat([]string{"PATH=" + os.Getenv("PATH")}, env, program.Env),
-		stdio: [3]uintptr{null.Fd(), log.Fd(), log.Fd()},
+		args: slices.Concat([]string{program.Path}, args, program.Args),
+		env:  slices.Concat([]string{"PATH=" + os.Getenv("PATH")}, env, program.Env),
+		// The supervisor's own standard input is /dev/null.
+		stdio: [3]uintptr{os.Stdin.Fd(), log.Fd(), log.Fd()},
 	})
 	if d.surge {
 		d.s.tasks.Go(func() {
@@ -217,11 +205,16 @@ func (i *instance) end(kill bool) {
 	i.wait(grace)
 }
 
-// get fetches url from inside the namespace.
+// get fetches url from inside the namespace. The URL's host must be an address:
+// package net would resolve and dial a name on other threads.
 func (h *host) get(ctx context.Context, url string) ([]byte, error) {
-	body, err := get(ctx, httpClient(&net.Dialer{Control: func(network, _ string, conn syscall.RawConn) error {
-		return transplant(network, conn, h.socket)
-	}}), url)
+	body, err := get(ctx, func(ctx context.Context, network, address string) (conn net.Conn, err error) {
+		err = h.ns.Do(func() error {
+			conn, err = new(net.Dialer).DialContext(ctx, network, address)
+			return err
+		})
+		return conn, err
+	}, url)
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		err = fmt.Errorf("nothing answers at %s", url)
 	}

@@ -93,11 +93,7 @@ func (s *supervisor) lookUp(name string) (ips []netip.Addr, found bool) {
 		return nil, false
 	}
 	if service.Spec.ClusterIP != corev1.ClusterIPNone {
-		texts := service.Spec.ClusterIPs
-		if len(texts) == 0 {
-			texts = []string{service.Spec.ClusterIP}
-		}
-		for _, text := range texts {
+		for _, text := range service.Spec.ClusterIPs {
 			if ip, err := netip.ParseAddr(text); err == nil {
 				ips = append(ips, ip)
 			}

@@ -68,40 +68,28 @@ func (h *host) connect(router bool) error {
 	if err := h.ns.Do(func() error { _, err := prepareNamespace(router); return err }); err != nil {
 		return err
 	}
-	err := h.parent.ns.Do(func() error {
-		veth := netlink.NewVeth(netlink.NewLinkAttrs())
-		veth.Name = fmt.Sprintf("veth%d", h.parent.children.Add(1))
-		veth.PeerName, veth.PeerNamespace = uplinkName, netlink.NsFd(h.ns.FD())
-		if err := netlink.LinkAdd(veth); err != nil {
-			return fmt.Errorf("making a veth pair: %w", err)
-		}
-		h.link = veth
-		if err := addAddrs(veth, h.parent.ips); err != nil {
-			return err
-		}
-		return netlink.LinkSetUp(veth)
-	})
-	if err != nil {
+	veth := netlink.NewVeth(netlink.NewLinkAttrs())
+	veth.Name = fmt.Sprintf("veth%d", h.parent.children.Add(1))
+	veth.PeerName, veth.PeerNamespace = uplinkName, netlink.NsFd(h.ns.FD())
+	if err := h.parent.ns.Do(func() error { return netlink.LinkAdd(veth) }); err != nil {
+		return fmt.Errorf("making a veth pair: %w", err)
+	}
+	h.link = veth
+	uplink, uplinkErr := h.linkByName(uplinkName)
+	downlink, downlinkErr := h.parent.linkByName(veth.Name)
+	if err := errors.Join(uplinkErr, downlinkErr); err != nil {
 		return err
 	}
-	if err := h.ns.Do(h.configureUplink); err != nil {
+	if err := errors.Join(h.parent.bringUp(downlink, uplink, h.ips), h.bringUp(uplink, downlink, h.parent.ips)); err != nil {
 		return err
 	}
-	if err := h.introduce(); err != nil {
+	if err := h.ns.Do(func() error { return h.addDefaultRoutes(uplink.Attrs().Index) }); err != nil {
 		return err
 	}
 	return h.eachRoute(netlink.RouteReplace)
 }
 
-func (h *host) configureUplink() error {
-	uplink, err := netlink.LinkByName(uplinkName)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(addAddrs(uplink, h.ips), netlink.LinkSetUp(uplink)); err != nil {
-		return err
-	}
-	index := uplink.Attrs().Index
+func (h *host) addDefaultRoutes(index int) error {
 	for _, ip := range h.ips {
 		gateway, ok := sameFamily(h.parent.ips, ip)
 		if !ok {
@@ -117,18 +105,6 @@ func (h *host) configureUplink() error {
 	return nil
 }
 
-// introduce gives each end of the pair the other's hardware address. IPv6 comes
-// up on a link some time after the link does, and a neighbour solicitation that
-// is lost meanwhile would delay the first connection by a second.
-func (h *host) introduce() error {
-	uplink, uplinkErr := h.linkByName(uplinkName)
-	downlink, downlinkErr := h.parent.linkByName(h.link.Attrs().Name)
-	if err := errors.Join(uplinkErr, downlinkErr); err != nil {
-		return err
-	}
-	return errors.Join(h.addNeighbor(uplink, h.parent.ips, downlink), h.parent.addNeighbor(downlink, h.ips, uplink))
-}
-
 func (h *host) linkByName(name string) (link netlink.Link, err error) {
 	err = h.ns.Do(func() error {
 		link, err = netlink.LinkByName(name)
@@ -137,10 +113,15 @@ func (h *host) linkByName(name string) (link netlink.Link, err error) {
 	return link, err
 }
 
-// addNeighbor records that, from h's link near, ips are reached at far.
-func (h *host) addNeighbor(near netlink.Link, ips []netip.Addr, far netlink.Link) error {
+// bringUp configures near, h's end of a veth pair, and records that farIPs are at
+// the other end. IPv6 comes up on a link some time after the link does, and a neighbour
+// solicitation that is lost meanwhile would delay the first connection by a second.
+func (h *host) bringUp(near, far netlink.Link, farIPs []netip.Addr) error {
 	return h.ns.Do(func() error {
-		for _, ip := range ips {
+		if err := errors.Join(addAddrs(near, h.ips), netlink.LinkSetUp(near)); err != nil {
+			return err
+		}
+		for _, ip := range farIPs {
 			neighbor := &netlink.Neigh{LinkIndex: near.Attrs().Index, State: netlink.NUD_PERMANENT, IP: ip.AsSlice(), HardwareAddr: far.Attrs().HardwareAddr}
 			if err := netlink.NeighSet(neighbor); err != nil {
 				return fmt.Errorf("adding the neighbour %s: %w", ip, err)
@@ -220,7 +201,7 @@ func hasIPv6() bool {
 }
 
 func (h *host) socket(req socketRequest) (int, error) {
-	return h.ns.Socket(req.Domain, req.Type|unix.SOCK_NONBLOCK, req.Protocol)
+	return h.ns.Socket(req.Domain, req.Type|unix.SOCK_NONBLOCK, 0)
 }
 
 // tap returns a packet socket that receives every IP packet on the uplink.

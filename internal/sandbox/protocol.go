@@ -33,15 +33,15 @@ type request struct {
 
 	Info    bool            `json:",omitempty"`
 	Sync    bool            `json:",omitempty"`
-	Down    bool            `json:",omitempty"`
 	Tap     bool            `json:",omitempty"`
+	Down    bool            `json:",omitempty"`
 	Socket  *socketRequest  `json:",omitempty"`
 	Exec    *execRequest    `json:",omitempty"`
 	Signal  syscall.Signal  `json:",omitempty"`
 	Restart *restartRequest `json:",omitempty"`
 }
 
-type socketRequest struct{ Domain, Type, Protocol int }
+type socketRequest struct{ Domain, Type int }
 
 // execRequest holds bytes because JSON would alter text that is not UTF-8.
 type execRequest struct {
@@ -52,7 +52,6 @@ type execRequest struct {
 type restartRequest struct {
 	Part Part
 	RestartOptions
-	StayDown bool
 }
 
 type reply struct {
@@ -79,28 +78,19 @@ func send[M request | reply](conn *net.UnixConn, message M, fds ...int) error {
 func receive[M request | reply](conn *net.UnixConn) (message M, fds []int, err error) {
 	var header [4]byte
 	n, fds, err := rawfd.Receive(conn, header[:], maxFiles)
+	if err == nil {
+		_, err = io.ReadFull(conn, header[n:])
+	}
+	if size := binary.BigEndian.Uint32(header[:]); size > maxMessage {
+		err = fmt.Errorf("a message of %d bytes is over the limit of %d", size, maxMessage)
+	} else if err == nil {
+		err = json.NewDecoder(io.LimitReader(conn, int64(size))).Decode(&message)
+	}
 	if err != nil {
+		rawfd.CloseAll(fds)
 		return message, nil, err
 	}
-	defer func() {
-		if err != nil {
-			rawfd.CloseAll(fds)
-			fds = nil
-		}
-	}()
-	if _, err := io.ReadFull(conn, header[n:]); err != nil {
-		return message, fds, err
-	}
-	size := binary.BigEndian.Uint32(header[:])
-	if size > maxMessage {
-		return message, fds, fmt.Errorf("a message of %d bytes is over the limit of %d", size, maxMessage)
-	}
-	body := make([]byte, size)
-	if _, err := io.ReadFull(conn, body); err != nil {
-		return message, fds, err
-	}
-	err = json.Unmarshal(body, &message)
-	return message, fds, err
+	return message, fds, nil
 }
 
 // socketAddr names the supervisor's socket through the open state directory,

@@ -14,13 +14,13 @@ import (
 	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
-// follow reconciles after each change, until ctx ends.
-func (s *supervisor) follow(ctx context.Context) {
+// follow reconciles after each change, until the sandbox ends.
+func (s *supervisor) follow() {
 	for {
 		select {
 		case <-s.changed:
 			s.reconcile()
-		case <-ctx.Done():
+		case <-s.ctx.Done():
 			return
 		}
 	}

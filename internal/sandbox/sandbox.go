@@ -47,6 +47,8 @@ type RestartOptions struct {
 	Node string
 	// Kill ends the old process with SIGKILL before the new one starts.
 	Kill bool
+	// StayDown starts no new process, until the next restart.
+	StayDown bool
 	// Program, if set, is what the part runs from now on.
 	Program *Program
 }
@@ -64,15 +66,6 @@ func (s *Sandbox) Restart(ctx context.Context, part Part, options RestartOptions
 		options.Program = &program
 	}
 	_, _, err := s.call(ctx, request{Restart: &restartRequest{Part: part, RestartOptions: options}})
-	return err
-}
-
-// Stop kills a part on one node, or on all if node is empty, and keeps it down
-// until [Sandbox.Restart].
-func (s *Sandbox) Stop(ctx context.Context, part Part, node string) error {
-	_, _, err := s.call(ctx, request{Restart: &restartRequest{
-		Part: part, RestartOptions: RestartOptions{Node: node, Kill: true}, StayDown: true,
-	}})
 	return err
 }
 

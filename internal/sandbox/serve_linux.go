@@ -185,9 +185,7 @@ func (s *supervisor) restart(ctx context.Context, req *restartRequest) error {
 		return fmt.Errorf("the sandbox has no node %s", req.Node)
 	}
 	for _, d := range daemons {
-		if req.StayDown {
-			d.stop()
-		} else if err := d.restart(ctx, req.RestartOptions); err != nil {
+		if err := d.restart(ctx, req.RestartOptions); err != nil {
 			return err
 		}
 	}

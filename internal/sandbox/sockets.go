@@ -28,15 +28,11 @@ func (s *Sandbox) socket(ctx context.Context, req request) (int, error) {
 	return fds[0], nil
 }
 
-func (s *Sandbox) socketsIn(ctx context.Context, target string) func(socketRequest) (int, error) {
-	return func(req socketRequest) (int, error) { return s.socket(ctx, request{Target: target, Socket: &req}) }
-}
-
 // Dialer returns a dialer whose connections start inside target. It resolves
 // names with the sandbox's DNS, which needs them in full.
 func (s *Sandbox) Dialer(target string) *net.Dialer {
 	control := func(ctx context.Context, network, _ string, conn syscall.RawConn) error {
-		return transplant(network, conn, s.socketsIn(ctx, target))
+		return s.transplant(ctx, target, network, conn)
 	}
 	return &net.Dialer{
 		ControlContext: control,
@@ -53,23 +49,19 @@ func (s *Sandbox) Dial(ctx context.Context, target, network, address string) (ne
 
 // Listen listens for TCP inside target.
 func (s *Sandbox) Listen(ctx context.Context, target, network, address string) (net.Listener, error) {
-	return s.listenConfig(ctx, target).Listen(ctx, network, address)
+	return s.ListenConfig(ctx, target).Listen(ctx, network, address)
 }
 
-// ListenPacket listens for UDP inside target.
-func (s *Sandbox) ListenPacket(ctx context.Context, target, network, address string) (net.PacketConn, error) {
-	return s.listenConfig(ctx, target).ListenPacket(ctx, network, address)
-}
-
-func (s *Sandbox) listenConfig(ctx context.Context, target string) *net.ListenConfig {
+// ListenConfig makes TCP and UDP sockets that listen inside target.
+func (s *Sandbox) ListenConfig(ctx context.Context, target string) *net.ListenConfig {
 	return &net.ListenConfig{Control: func(network, _ string, conn syscall.RawConn) error {
-		return transplant(network, conn, s.socketsIn(ctx, target))
+		return s.transplant(ctx, target, network, conn)
 	}}
 }
 
-// transplant puts a socket of another namespace in the place of the one that
+// transplant puts a socket of target in the place of the one that
 // package net has just made, and has not yet bound or given to its poller.
-func transplant(network string, conn syscall.RawConn, socket func(socketRequest) (int, error)) error {
+func (s *Sandbox) transplant(ctx context.Context, target, network string, conn syscall.RawConn) error {
 	req := socketRequest{Domain: unix.AF_INET}
 	options := [][2]int{{unix.SOL_SOCKET, unix.SO_REUSEADDR}}
 	switch {
@@ -84,47 +76,39 @@ func transplant(network string, conn syscall.RawConn, socket func(socketRequest)
 		req.Domain = unix.AF_INET6
 		options = append(options, [2]int{unix.IPPROTO_IPV6, unix.IPV6_V6ONLY})
 	}
-	inside, err := socket(req)
+	inside, err := s.socket(ctx, request{Target: target, Socket: &req})
 	if err != nil {
 		return err
 	}
 	defer unix.Close(inside)
-	controlErr := conn.Control(func(fd uintptr) {
+	return rawfd.Control(conn, func(fd int) error {
 		for _, option := range options {
-			var value int
-			if value, err = unix.GetsockoptInt(int(fd), option[0], option[1]); err != nil {
-				return
+			value, err := unix.GetsockoptInt(fd, option[0], option[1])
+			if err != nil {
+				return err
 			}
-			if err = unix.SetsockoptInt(inside, option[0], option[1], value); err != nil {
-				return
+			if err := unix.SetsockoptInt(inside, option[0], option[1], value); err != nil {
+				return err
 			}
 		}
 		syscall.ForkLock.RLock()
 		defer syscall.ForkLock.RUnlock()
-		err = unix.Dup2(inside, int(fd))
-		unix.CloseOnExec(int(fd))
+		defer unix.CloseOnExec(fd)
+		return unix.Dup2(inside, fd)
 	})
-	return errors.Join(controlErr, err)
 }
-
-// HTTPClient returns a client that makes a new connection from inside target
-// for each request.
-func (s *Sandbox) HTTPClient(target string) *http.Client { return httpClient(s.Dialer(target)) }
 
 // Get fetches url from inside target. Any status but 200 is an error.
 func (s *Sandbox) Get(ctx context.Context, target, url string) ([]byte, error) {
-	return get(ctx, s.HTTPClient(target), url)
+	return get(ctx, s.Dialer(target).DialContext, url)
 }
 
-func httpClient(dialer *net.Dialer) *http.Client {
-	return &http.Client{Transport: &http.Transport{DialContext: dialer.DialContext, DisableKeepAlives: true}}
-}
-
-func get(ctx context.Context, client *http.Client, url string) ([]byte, error) {
+func get(ctx context.Context, dial func(ctx context.Context, network, address string) (net.Conn, error), url string) ([]byte, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
 		return nil, err
 	}
+	client := http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
 	resp, err := client.Do(req)
 	if err != nil {
 		return nil, err

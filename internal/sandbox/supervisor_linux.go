@@ -150,7 +150,7 @@ func (s *supervisor) start(progress func(string)) error {
 	if err := s.refusals(); err != nil {
 		return err
 	}
-	s.tasks.Go(func() { s.follow(s.ctx) })
+	s.tasks.Go(s.follow)
 	info := s.info()
 	progress(fmt.Sprintf("Starting control and %s...", count(len(info.Nodes), "node")))
 	if err := s.control.restart(s.ctx, RestartOptions{}); err != nil {

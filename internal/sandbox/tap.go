@@ -9,6 +9,8 @@ import (
 	"net/netip"
 	"os"
 	"syscall"
+
+	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // Segment is a TCP segment as it was on the wire.
@@ -33,26 +35,21 @@ func (s *Sandbox) Tap(ctx context.Context, target string) (*Tap, error) {
 // Segments returns the TCP segments that have passed since the last call. One
 // whose data an application has received is sure to be among them.
 func (t *Tap) Segments() (segments []Segment, err error) {
-	raw, err := t.socket.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
 	packet := make([]byte, 1<<17)
-	controlErr := raw.Control(func(fd uintptr) {
-		for err == nil {
-			var n int
-			if n, err = syscall.Read(int(fd), packet); err != nil {
-				break
+	err = rawfd.Use(t.socket, func(fd int) error {
+		for {
+			n, err := syscall.Read(fd, packet)
+			if errors.Is(err, syscall.EAGAIN) {
+				return nil
+			} else if err != nil {
+				return err
 			}
 			if segment, ok := parseSegment(packet[:n]); ok {
 				segments = append(segments, segment)
 			}
 		}
 	})
-	if errors.Is(err, syscall.EAGAIN) {
-		err = nil
-	}
-	return segments, errors.Join(controlErr, err)
+	return segments, err
 }
 
 // Close ends the recording.

@@ -174,6 +174,11 @@ func (m *Mesh) Restart(part sandbox.Part, options sandbox.RestartOptions) {
 	m.must(m.Sandbox.Restart(m.t.Context(), part, options))
 }
 
+// Stop kills a part on one node, or on all if node is empty, and keeps it down until [Mesh.Restart].
+func (m *Mesh) Stop(ctx context.Context, part sandbox.Part, node string) error {
+	return m.Sandbox.Restart(ctx, part, sandbox.RestartOptions{Node: node, Kill: true, StayDown: true})
+}
+
 // Eventually calls check until it returns nil.
 func (m *Mesh) Eventually(what string, check func() error) {
 	m.t.Helper()

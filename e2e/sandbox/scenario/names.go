@@ -94,7 +94,7 @@ func names() []scenario {
 
 // servePrivateDNS answers SRV queries for full names, and A queries with the asker's address.
 func (r *run) servePrivateDNS(pod string) {
-	udp, err := r.mesh.Sandbox.ListenPacket(r.Context(), r.pod(pod), "udp", ":53")
+	udp, err := r.mesh.Sandbox.ListenConfig(r.Context(), r.pod(pod)).ListenPacket(r.Context(), "udp", ":53")
 	r.must(err)
 	for _, server := range []*dns.Server{{PacketConn: udp}, {Listener: r.mesh.Listen(r.pod(pod), 53)}} {
 		server.Handler = dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {

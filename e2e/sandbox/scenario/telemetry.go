@@ -79,7 +79,8 @@ func telemetry() []scenario {
 			r.awaitDump(ServerNode, identity("api"), true)
 
 			const proxy = "proxy/" + ClientNode
-			response, err := r.mesh.Sandbox.HTTPClient(proxy).Post(sandbox.ProxyAdminURL+"/logging?level=dns=warn", "", nil)
+			client := http.Client{Transport: &http.Transport{DialContext: r.mesh.Sandbox.Dialer(proxy).DialContext, DisableKeepAlives: true}}
+			response, err := client.Post(sandbox.ProxyAdminURL+"/logging?level=dns=warn", "", nil)
 			r.must(err)
 			defer response.Body.Close()
 			if body, _ := io.ReadAll(response.Body); response.StatusCode != http.StatusOK || !strings.Contains(string(body), "dns=warn") {

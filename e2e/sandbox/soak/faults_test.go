@@ -97,7 +97,7 @@ func (s *soak) editPolicy() {
 func (s *soak) drop(nft, match string) {
 	node := fmt.Sprint("node/node-", 1+s.random.IntN(3))
 	run := func(command string) {
-		if output, err := s.m.Sandbox.Output(s.t.Context(), node, nft, command); err != nil {
+		if output, err := harness.Output(s.t.Context(), s.m.Sandbox, node, nft, command); err != nil {
 			s.t.Fatalf("nft %s: %v: %s", command, err, output)
 		}
 	}

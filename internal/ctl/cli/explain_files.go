@@ -15,7 +15,7 @@ import (
 )
 
 // loadManifests reads a directory, a file, a pipe, or for "-" standard input.
-func loadManifests(ctx context.Context, path string, stdin io.Reader, namespace string) (*manifests.Snapshot, error) {
+func loadManifests(ctx context.Context, path string, stdin io.Reader, namespace string) (manifests.Snapshot, error) {
 	switch info, err := os.Stat(path); {
 	case path == "":
 		return nil, errors.New("-f needs a directory, a file or -")
@@ -27,7 +27,7 @@ func loadManifests(ctx context.Context, path string, stdin io.Reader, namespace 
 	return loadStream(ctx, func() (io.ReadCloser, error) { return os.Open(path) }, path, namespace)
 }
 
-func loadStream(ctx context.Context, open func() (io.ReadCloser, error), name, namespace string) (*manifests.Snapshot, error) {
+func loadStream(ctx context.Context, open func() (io.ReadCloser, error), name, namespace string) (manifests.Snapshot, error) {
 	data, err := pace.Abandonable(ctx, func() ([]byte, error) {
 		stream, err := open()
 		if err != nil {
@@ -71,7 +71,7 @@ func explainManifests(ctx context.Context, path string, stdin io.Reader, meshCon
 	if err != nil {
 		return nil, err
 	}
-	world, err := explain.NewWorld(options, explain.Assume(options, snapshot.All()))
+	world, err := explain.NewWorld(options, explain.Assume(options, snapshot))
 	if err != nil {
 		return nil, err
 	}

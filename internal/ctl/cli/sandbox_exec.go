@@ -55,6 +55,7 @@ proxy, and control is the network between the nodes.`,
 
 func execIn(ctx context.Context, sb *sandbox.Sandbox, target string, args []string) error {
 	signals := make(chan os.Signal, 16)
+	defer close(signals)
 	signal.Notify(signals, syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM,
 		syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM, syscall.SIGWINCH)
 	defer signal.Stop(signals)
@@ -71,21 +72,15 @@ func execIn(ctx context.Context, sb *sandbox.Sandbox, target string, args []stri
 		return err
 	}
 
-	ended := make(chan error, 1)
 	go func() {
-		status, err := running.Wait()
-		if err == nil {
-			err = exitStatus(status)
-		}
-		ended <- err
-	}()
-	for {
-		select {
-		case sig := <-signals:
+		for sig := range signals {
 			// If the supervisor is gone, Wait says so.
 			_ = running.Signal(sig.(syscall.Signal))
-		case err := <-ended:
-			return err
 		}
+	}()
+	status, err := running.Wait()
+	if err != nil {
+		return err
 	}
+	return exitStatus(status)
 }

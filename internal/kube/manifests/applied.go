@@ -1,7 +1,6 @@
 package manifests
 
 import (
-	"log/slog"
 	"maps"
 	"strings"
 
@@ -19,10 +18,8 @@ type applying struct {
 // LoadApplied reads a manifest directory, or one file, as a cluster would hold it
 // after "kubectl apply -n namespace". Each Deployment, StatefulSet, DaemonSet,
 // ReplicaSet, Job and CronJob stands for one pod, such as "web-deployment".
-func LoadApplied(path, namespace string) (*Snapshot, error) {
-	d := newDirectory(path, "", slog.New(slog.DiscardHandler))
-	d.manifests.applying = &applying{namespace}
-	return d.snapshot()
+func LoadApplied(path, namespace string) (Snapshot, error) {
+	return load(manifestFiles{dir: path, applying: &applying{namespace}})
 }
 
 // templatePath says where a controller keeps its pod template, or is nil for another kind.

@@ -12,7 +12,7 @@ import (
 func TestControllersStandForOnePodEach(t *testing.T) {
 	const template = "template: {metadata: {labels: {app: a}}, spec: {serviceAccountName: sa, containers: [{name: c}]}}"
 	file := filepath.Join(t.TempDir(), "rendered")
-	load := func(text string) (*Snapshot, error) {
+	load := func(text string) (Snapshot, error) {
 		if err := os.WriteFile(file, []byte(text), 0o600); err != nil {
 			t.Fatal(err)
 		}

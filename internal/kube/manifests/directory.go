@@ -48,16 +48,14 @@ type Directory struct {
 	reported  []string
 }
 
-func newDirectory(dir, stateDir string, log *slog.Logger) *Directory {
+func newDirectory(files manifestFiles, log *slog.Logger) *Directory {
+	files.dir = filepath.Clean(files.dir)
 	d := &Directory{
 		log:       log,
-		manifests: manifestFiles{dir: filepath.Clean(dir), state: stateDir},
+		manifests: files,
 		overlays:  map[resource.Key]map[string]*overlay{},
 		overlaid:  map[string]resource.Key{},
 		objects:   map[*resource.Type]map[resource.Key][]byte{},
-	}
-	if stateDir != "" {
-		d.overlayDir = filepath.Join(stateDir, "overlay")
 	}
 	for _, r := range resource.All {
 		d.objects[r] = map[resource.Key][]byte{}
@@ -67,8 +65,8 @@ func newDirectory(dir, stateDir string, log *slog.Logger) *Directory {
 
 // Open reads dir. Writer names this program's overlays.
 func Open(dir, stateDir, writer string, log *slog.Logger) (*Directory, error) {
-	d := newDirectory(dir, stateDir, log)
-	d.writer, d.manifests.lastGood = writer, filepath.Join(stateDir, "last-good")
+	d := newDirectory(manifestFiles{dir: dir, state: stateDir, lastGood: filepath.Join(stateDir, "last-good")}, log)
+	d.writer, d.overlayDir = writer, filepath.Join(stateDir, "overlay")
 	if err := errors.Join(os.MkdirAll(d.overlayDir, 0o700), os.MkdirAll(d.manifests.lastGood, 0o700)); err != nil {
 		return nil, fmt.Errorf("preparing the state directory: %w", err)
 	}

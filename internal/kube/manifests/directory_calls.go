@@ -188,19 +188,14 @@ func (d *Directory) Update(_ context.Context, r *resource.Type, o resource.Insta
 
 func (d *Directory) Delete(_ context.Context, k resource.Key) error {
 	return d.write(k, func(current []byte) error {
-		if current == nil {
-			// An object that has left the manifests leaves its overlays behind.
-			if err := d.removeOverlays(k, ""); err != nil {
-				return err
-			}
-		}
-		if err := checkPreconditions(k, current, identity{}); err != nil {
-			return err
-		}
 		if err := d.checkNotInManifest(k); err != nil {
 			return err
 		}
-		return d.removeOverlays(k, "")
+		// An object that has left the manifests is not found, but still has overlays to remove.
+		if err := d.removeOverlays(k, ""); err != nil {
+			return err
+		}
+		return checkPreconditions(k, current, identity{})
 	})
 }
 

@@ -62,11 +62,7 @@ func (d *Directory) scanOverlays(prefix string) {
 		names, _ = dir.Readdirnames(0)
 		dir.Close()
 	}
-	for name := range d.overlaid {
-		if strings.HasPrefix(name, prefix) {
-			names = append(names, name)
-		}
-	}
+	names = slices.AppendSeq(names, maps.Keys(d.overlaid))
 	names = slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, prefix) })
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {

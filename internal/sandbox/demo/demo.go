@@ -17,9 +17,10 @@ import (
 	"syscall"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"github.com/ambientd/ambientd/examples"
 	"github.com/ambientd/ambientd/internal/sandbox"
-	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/internal/sys/promtext"
 	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
@@ -156,7 +157,7 @@ func (d *demo) enroll(ctx context.Context) error {
 		return err
 	}
 	d.fact("shop", "%s", label)
-	if err := await(ctx, "the pods to be enrolled", func() (bool, error) {
+	if err := await(ctx, "the pods to be enrolled", func(ctx context.Context) (bool, error) {
 		info, err := d.sandbox.Info(ctx)
 		if err != nil {
 			return false, err
@@ -219,7 +220,7 @@ func (d *demo) showTunnel(ctx context.Context) error {
 // showIdentities reads them from the server's proxy, which took the client's
 // from the certificate that it presented.
 func (d *demo) showIdentities(ctx context.Context) error {
-	return await(ctx, "the server's proxy to report the connection", func() (bool, error) {
+	return await(ctx, "the server's proxy to report the connection", func(ctx context.Context) (bool, error) {
 		page, err := d.sandbox.Get(ctx, "proxy/"+d.db.Node, sandbox.ProxyMetricsURL)
 		seen := promtext.Parse(string(page)).Select("istio_tcp_connections_opened_total",
 			"reporter=destination", "connection_security_policy=mutual_tls")
@@ -254,13 +255,9 @@ func (d *demo) showThroughput(ctx context.Context) error {
 	return nil
 }
 
-func await(ctx context.Context, what string, done func() (bool, error)) error {
-	for {
-		if ok, err := done(); ok || err != nil {
-			return err
-		}
-		if !pace.Sleep(ctx, 10*time.Millisecond) {
-			return fmt.Errorf("waiting for %s: %w", what, ctx.Err())
-		}
+func await(ctx context.Context, what string, done wait.ConditionWithContextFunc) error {
+	if err := wait.PollUntilContextCancel(ctx, 10*time.Millisecond, true, done); err != nil {
+		return fmt.Errorf("waiting for %s: %w", what, err)
 	}
+	return nil
 }
