@@ -18,7 +18,7 @@ func TestCommandsGoByTheAgentsOwnMembership(t *testing.T) {
 	wantOutput(t, m.TryCtl("explain", "vault/keys", "pod/shop/db:80"), 0, "no: namespace vault is excluded", "yes: pods are enrolled by default")
 
 	// The other node's agent speaks for one that is down.
-	if err := m.Sandbox.Stop(t.Context(), sandbox.Agent, "node-1"); err != nil {
+	if err := m.Stop(t.Context(), sandbox.Agent, "node-1"); err != nil {
 		t.Fatal(err)
 	}
 	wantOutput(t, m.TryCtl("status", "-A"), 2, "vault/keys node-1 ExcludedNamespace", "2 enrolled, 0 with problems")
