@@ -11,13 +11,8 @@ import (
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
-const (
-	// proxyWait is how long ADD waits for a proxy to connect.
-	proxyWait = 5 * time.Second
-	// startGrace is how long STATUS passes while the agent starts. A failure
-	// makes the whole node unready, which a restart of the agent should not.
-	startGrace = 2 * time.Minute
-)
+// proxyWait is how long ADD waits for a proxy to connect.
+const proxyWait = 5 * time.Second
 
 // Add answers CNI ADD. It returns nil only when the sandbox is captured and
 // served, or the pod is known not to belong in the mesh.
@@ -43,18 +38,11 @@ func (h *K8sHandlers) ignores(call cniserver.Sandbox) bool {
 	return call.PodName == "" || slices.Contains(h.args.Membership.ExcludeNamespaces, call.PodNamespace)
 }
 
-func (h *K8sHandlers) awaitStart(ctx context.Context) error {
+func (h *K8sHandlers) add(ctx context.Context, call cniserver.Sandbox) error {
 	select {
 	case <-h.started:
-		return nil
 	case <-ctx.Done():
 		return fmt.Errorf("%w: %w", cniserver.ErrTryAgain, errStarting)
-	}
-}
-
-func (h *K8sHandlers) add(ctx context.Context, call cniserver.Sandbox) error {
-	if err := h.awaitStart(ctx); err != nil {
-		return err
 	}
 	p, err := h.pods.lockNewPod(ctx, call)
 	if err != nil {
@@ -127,13 +115,11 @@ func (h *K8sHandlers) deleteNetns(ctx context.Context, pods []*podRecord, ended 
 }
 
 // Check answers CNI CHECK from the kernel and the proxy. It repairs nothing
-// itself, but a failure brings the pod's next reconciliation forward.
+// itself, but a failure brings the pod's next reconciliation forward. A runtime
+// may recreate a pod that fails, so all pass until the agent and a proxy are up.
 func (h *K8sHandlers) Check(ctx context.Context, call cniserver.Sandbox) error {
-	if h.ignores(call) {
+	if h.ignores(call) || !h.hasStarted() || !h.dataplane.hasProxy() {
 		return nil
-	}
-	if err := h.awaitStart(ctx); err != nil {
-		return err
 	}
 	p, err := h.pods.lockPod(ctx, call, nil)
 	if err != nil {
@@ -167,7 +153,7 @@ func (h *K8sHandlers) check(p *podRecord, call cniserver.Sandbox) error {
 // Status answers CNI STATUS. It does not depend on a proxy, whose own pod could
 // not start on a node that STATUS has made unready.
 func (h *K8sHandlers) Status(context.Context) error {
-	if !h.hasStarted() && time.Since(h.created) > startGrace {
+	if !h.hasStarted() {
 		return errStarting
 	}
 	return h.healthy(time.Now())

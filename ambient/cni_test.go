@@ -261,3 +261,12 @@ func TestCheckReadsTheKernel(t *testing.T) {
 		}
 	}
 }
+
+// CRI-O recreates a pod whose CHECK fails, which would not bring a proxy back.
+func TestCheckPassesWithoutAProxy(t *testing.T) {
+	n := newNode(t)
+	n.start()
+	p := n.createPod("mesh/web").newNetns()
+	wantTryAgain(t, p.addBriefly())
+	expect.NoError(t, n.server.Handlers.Check(t.Context(), p.call))
+}

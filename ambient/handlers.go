@@ -36,7 +36,6 @@ type K8sHandlers struct {
 	claims    claims
 	publisher *publisher
 
-	created time.Time
 	// started is closed once every pod that was there at the start has been reconciled.
 	started chan struct{}
 	// passMoved is when the running pass last made progress, in Unix nanoseconds, or 0.
@@ -49,7 +48,7 @@ func newK8sHandlers(args *AmbientArgs, client *kube.Client, dataplane *MeshDatap
 	return &K8sHandlers{
 		args: args, log: args.Logger, metrics: pods.metrics, dataplane: dataplane, pods: pods,
 		publisher: &publisher{args: args, log: args.Logger, metrics: pods.metrics, client: client, pods: pods, queue: newQueue()},
-		created:   time.Now(), started: make(chan struct{}),
+		started:   make(chan struct{}),
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"log/slog"
+	"os"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -67,7 +68,7 @@ func (a *agent) askOnce(req request, timeout time.Duration) error {
 }
 
 // insist asks until there is an answer, which carries a call across a restart
-// of the agent.
+// of the agent. It gives up without an error once no agent will come.
 func (a *agent) insist(req request, timeout time.Duration) error {
 	deadline := time.Now().Add(timeout)
 	redial := pace.Backoff{First: minRedial, Max: maxRedial}
@@ -75,6 +76,9 @@ func (a *agent) insist(req request, timeout time.Duration) error {
 		resp, err := a.ask(req, deadline)
 		if err == nil {
 			return resp.verdict()
+		}
+		if uninstalled() {
+			return nil
 		}
 		if redial.IsReset() {
 			a.log.Info("waiting for the node agent", "error", err)
@@ -87,6 +91,14 @@ func (a *agent) insist(req request, timeout time.Duration) error {
 		}
 		time.Sleep(pause)
 	}
+}
+
+func uninstalled() bool {
+	self, err := os.Executable()
+	if err == nil {
+		_, err = os.Stat(self + UninstalledSuffix)
+	}
+	return err == nil
 }
 
 // flush delivers the records that no request has carried.

@@ -12,6 +12,11 @@ import (
 // its binary.
 const PluginType = "ambient-cni"
 
+// UninstalledSuffix, added to the path of the plugin's binary, names a file whose
+// presence means that no agent will come. Calls that get no answer then succeed.
+// It lies beside the binary because it must survive a reboot.
+const UninstalledSuffix = ".uninstalled"
+
 // PluginConfig holds the plugin's own keys in a CNI configuration. The zero
 // value works.
 type PluginConfig struct {
@@ -20,11 +25,11 @@ type PluginConfig struct {
 	// ExcludeNamespaces start their pods without the agent. The namespaces of
 	// whatever the agent needs in order to answer belong here.
 	ExcludeNamespaces []string `json:"exclude_namespaces,omitempty"`
-	// AgentTimeout is how long ADD and CHECK wait for the agent. The default is
-	// 30 seconds.
+	// AgentTimeout is how long ADD waits for the agent. The default is 30 seconds.
 	AgentTimeout Duration `json:"agent_timeout,omitempty"`
 	// StatusGrace is how long the agent may be unavailable before STATUS fails,
-	// which makes the node NotReady. The default is 2 minutes.
+	// which makes the node NotReady and in time evicts its pods. By default STATUS
+	// never fails.
 	StatusGrace Duration `json:"status_grace,omitempty"`
 	// LogLevel is debug, info, warn or error. The default is info.
 	LogLevel string `json:"log_level,omitempty"`
@@ -56,7 +61,6 @@ func (c PluginConfig) level() (slog.Level, error) {
 func (c PluginConfig) withDefaults() PluginConfig {
 	c.AgentSocket = cmp.Or(c.AgentSocket, DefaultSocket)
 	c.AgentTimeout = cmp.Or(c.AgentTimeout, Duration(30*time.Second))
-	c.StatusGrace = cmp.Or(c.StatusGrace, Duration(2*time.Minute))
 	return c
 }
 

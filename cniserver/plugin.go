@@ -17,8 +17,8 @@ import (
 const (
 	// releaseTimeout bounds DEL and GC, which succeed whatever the agent does.
 	releaseTimeout = 5 * time.Second
-	// statusTimeout is short because the kubelet asks every few seconds.
-	statusTimeout = 2 * time.Second
+	// queryTimeout bounds CHECK and STATUS. It is short because the runtime waits for them.
+	queryTimeout = 2 * time.Second
 	// outageSuffix names the file, beside the socket, whose age is how long
 	// STATUS has been getting no good answer.
 	outageSuffix = ".down"
@@ -92,7 +92,8 @@ func (c *invocation) add(stdout io.Writer) error {
 		} else if isHost {
 			return types.NewError(types.ErrInvalidNetNS, "refusing to capture the host's network namespace", c.sandbox.Netns)
 		}
-		if err := c.askAboutSandbox(commandAdd); err != nil {
+		c.agent.log.Debug("asking the node agent", "netns", c.sandbox.Netns, "ips", c.sandbox.IPs)
+		if err := c.agent.insist(request{Command: commandAdd, Sandbox: c.sandbox}, time.Duration(c.config.AgentTimeout)); err != nil {
 			return err
 		}
 	}
@@ -100,16 +101,20 @@ func (c *invocation) add(stdout io.Writer) error {
 	return err
 }
 
+// check fails only for a fault that the agent has found. CRI-O checks each
+// sandbox in turn when it starts, and a pod that fails is recreated.
 func (c *invocation) check() error {
 	if c.exempt() {
 		return nil
 	}
-	return c.askAboutSandbox(commandCheck)
-}
-
-func (c *invocation) askAboutSandbox(command string) error {
-	c.agent.log.Debug("asking the node agent", "netns", c.sandbox.Netns, "ips", c.sandbox.IPs)
-	return c.agent.insist(request{Command: command, Sandbox: c.sandbox}, time.Duration(c.config.AgentTimeout))
+	err := c.agent.askOnce(request{Command: commandCheck, Sandbox: c.sandbox}, c.atMost(queryTimeout))
+	if verdict, ok := errors.AsType[*types.Error](err); ok && verdict.Code != types.ErrTryAgainLater {
+		return verdict
+	}
+	if err != nil {
+		c.agent.log.Info("passed a pod unchecked", "error", err)
+	}
+	return nil
 }
 
 func (c *invocation) del() error {
@@ -128,12 +133,15 @@ func (c *invocation) gc() error {
 	return c.agent.askOnce(request{Command: commandGC, Network: c.sandbox.Network, Valid: c.valid}, c.atMost(releaseTimeout))
 }
 
-// status fails only in a lasting outage. The runtime turns a failure into a
-// NotReady node, which takes every pod on it out of its Services, and an
-// upgrade of the agent must not do that.
+// status fails only in a lasting outage, and only if StatusGrace asks for that.
+// The runtime turns a failure into a NotReady node, whose pods leave their
+// Services and are later evicted, although they run well without an agent.
 func (c *invocation) status() error {
+	if c.config.StatusGrace == 0 || uninstalled() {
+		return nil
+	}
 	marker := c.config.AgentSocket + outageSuffix
-	err := c.agent.askOnce(request{Command: commandStatus}, c.atMost(statusTimeout))
+	err := c.agent.askOnce(request{Command: commandStatus}, c.atMost(queryTimeout))
 	if err == nil {
 		os.Remove(marker)
 		return nil

@@ -39,11 +39,13 @@ type Handler interface {
 	// a newer one of the same pod.
 	Del(ctx context.Context, sandbox Sandbox) error
 	// Check returns an error if the sandbox is not as Add should have left it.
+	// With [ErrTryAgain] or a context's error, the sandbox passes.
 	Check(ctx context.Context, sandbox Sandbox) error
 	// GC releases the network's sandboxes that are not in valid.
 	GC(ctx context.Context, network string, valid []Attachment) error
-	// Status returns an error if Add cannot be served. A lasting error makes the
-	// node NotReady, so it must not depend on anything that needs a pod network.
+	// Status returns an error if Add cannot be served. It is called only if
+	// [PluginConfig.StatusGrace] is set. A lasting error then makes the node
+	// NotReady, so it must not depend on anything that needs a pod network.
 	Status(ctx context.Context) error
 }
 
