@@ -7,11 +7,17 @@ import (
 	"testing"
 )
 
-// checkNodesClean fails if a node still has our plugin, its configuration or our host rules.
+// checkNodesClean fails if a node still has our plugin in force, its configuration or our host rules.
 func (c *cluster) checkNodesClean() {
 	c.t.Helper()
 	for _, node := range []string{c.node1, c.node2} {
-		for name, content := range c.cniFiles(node) {
+		files := c.cniFiles(node)
+		// The binary stays for cached chains, with the marker that lets every call through.
+		if _, retired := files["ambient-cni.uninstalled"]; retired {
+			delete(files, "ambient-cni")
+			delete(files, "ambient-cni.uninstalled")
+		}
+		for name, content := range files {
 			if strings.Contains(name, "ambient") || strings.Contains(content, "ambient-cni") {
 				c.fatalf("%s is left on %s:\n%s", name, node, content)
 			}

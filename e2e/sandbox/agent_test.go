@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"unsafe"
@@ -86,8 +87,9 @@ func TestStatusShowsEachPodAndCleanupFreesTheNode(t *testing.T) {
 	if want := "Pods freed: 2. Pods handed back to istio-cni: 0. Annotations removed: 2."; err != nil || !strings.Contains(string(output), want) {
 		t.Fatalf("cleanup gave %q, %v", output, err)
 	}
-	if installed() != 0 {
-		t.Errorf("cleanup left %d files", installed())
+	left, _ := filepath.Glob(filepath.Join(binDir, "*"))
+	if plugin := filepath.Join(binDir, "ambient-cni"); installed() != 2 || !slices.Equal(left, []string{plugin, plugin + ".uninstalled"}) {
+		t.Errorf("cleanup left %d files, among them %v; want only the plugin and its marker", installed(), left)
 	}
 	m.Echo("shop/db", echoPort)
 	if err := m.Ping("shop/web", m.Addr("shop/db", echoPort)); err != nil {

@@ -19,7 +19,6 @@
   "HTTP_LISTEN" (printf ":%d" (int $agent.port))
   "CHAINED_CNI_PLUGIN" (ne $cni.mode "standalone")
   "ISTIO_OWNED_CNI_CONFIG" (eq $cni.mode "owned")
-  "CNI_KEEP_BINARY" (eq .Values.platform "openshift")
   "CNI_CONF_NAME" ($cni.confName | default "")
 }}
 {{- if kindIs "slice" $agent.selectors }}

@@ -65,13 +65,13 @@ type Config struct {
 	NetworkConfig string
 	// GroupRead gives new files mode 0640 in place of 0600.
 	GroupRead bool
-	// KeepBinary leaves the plugin on the node at an uninstall, for runtimes that
-	// tear a pod down with the chain that it was created with.
-	KeepBinary bool
-	IstioEntry IstioEntry
-	Plugin     cniserver.PluginConfig
-	Logger     *slog.Logger
-	Metrics    prometheus.Registerer
+	// RemoveBinary deletes the plugin at an uninstall, unless a file names it. It is
+	// unsafe under CRI-O and Multus, which tear a pod down with a chain that they cached.
+	RemoveBinary bool
+	IstioEntry   IstioEntry
+	Plugin       cniserver.PluginConfig
+	Logger       *slog.Logger
+	Metrics      prometheus.Registerer
 }
 
 // ConfigFromEnv reads the installer's environment variables, which have
@@ -94,7 +94,7 @@ func ConfigFromEnv(getenv func(string) string) (Config, error) {
 		OwnedName:     cmp.Or(text("ISTIO_OWNED_CNI_CONFIG_FILENAME"), text("ISTIO_OWNED_CNI_CONF_FILENAME")),
 		NetworkConfig: text("CNI_NETWORK_CONFIG"),
 		GroupRead:     boolean("CNI_CONF_GROUP_READ", false),
-		KeepBinary:    boolean("CNI_KEEP_BINARY", false),
+		RemoveBinary:  !boolean("CNI_KEEP_BINARY", true),
 		IstioEntry:    IstioEntry(text("ISTIO_CNI_ENTRY")),
 	}
 	switch chained, owned := boolean("CHAINED_CNI_PLUGIN", true), boolean("ISTIO_OWNED_CNI_CONFIG", true); {

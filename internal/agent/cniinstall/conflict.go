@@ -59,7 +59,7 @@ func suspect(c Config, n node, p plan) string {
 		return "istio-cni seems to be running in ambient mode on this node: remove it or turn its ambient mode off"
 	}
 	for _, f := range n.files {
-		if _, ok := f.list.find(func(p plugin) bool { return p.kind == "cilium-cni" }); ok {
+		if _, ok := f.list.find(plugin.isCilium); ok {
 			return "Cilium does this unless cni.exclusive is false"
 		}
 	}

@@ -36,7 +36,9 @@ type plugin struct {
 
 	kind         string
 	istioAmbient bool
-	origin       origin
+	// clusterNetwork is where Multus finds the primary CNI.
+	clusterNetwork string
+	origin         origin
 }
 
 func isListName(name string) bool { return filepath.Ext(name) == ".conflist" }
@@ -158,15 +160,17 @@ func parsePlugin(text []byte) (plugin, error) {
 	}
 	// Other plugins may give these keys any meaning, so errors do not count.
 	var extra struct {
-		Ambient bool   `json:"ambient_enabled"`
-		Origin  origin `json:"installer"`
+		Ambient        bool   `json:"ambient_enabled"`
+		ClusterNetwork string `json:"clusterNetwork"`
+		Origin         origin `json:"installer"`
 	}
 	_ = json.Unmarshal(text, &extra)
-	return plugin{text: text, kind: typed.Type, istioAmbient: extra.Ambient, origin: extra.Origin}, nil
+	return plugin{text: text, kind: typed.Type, istioAmbient: extra.Ambient, clusterNetwork: extra.ClusterNetwork, origin: extra.Origin}, nil
 }
 
-func (p plugin) isOurs() bool  { return p.kind == cniserver.PluginType }
-func (p plugin) isIstio() bool { return p.kind == istioPlugin }
+func (p plugin) isOurs() bool   { return p.kind == cniserver.PluginType }
+func (p plugin) isIstio() bool  { return p.kind == istioPlugin }
+func (p plugin) isCilium() bool { return p.kind == "cilium-cni" }
 
 func (l conflist) bytes() []byte {
 	out := slices.Clone(l.head)

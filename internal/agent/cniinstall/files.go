@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/ambientd/ambientd/cniserver"
 	"github.com/ambientd/ambientd/internal/sys/atomicfile"
 )
 
@@ -41,7 +42,7 @@ func readBounded(path string) ([]byte, error) {
 	return data, err
 }
 
-// readConfigs returns the files in dir that a runtime would look at, in order.
+// readConfigs returns the files in dir that a runtime or a wrapper would look at, in order.
 func readConfigs(dir string) ([]file, error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -49,13 +50,14 @@ func readConfigs(dir string) ([]file, error) {
 	}
 	var files []file
 	for _, entry := range entries {
-		if entry.IsDir() || !isConfigName(entry.Name()) {
+		configName := strings.TrimSuffix(entry.Name(), backupSuffix)
+		if entry.IsDir() || !isConfigName(configName) {
 			continue
 		}
 		f, path := file{name: entry.Name()}, filepath.Join(dir, entry.Name())
 		f.data, f.broken = readBounded(path)
 		if f.broken == nil {
-			f.list, f.broken = parseConfig(f.name, f.data)
+			f.list, f.broken = parseConfig(configName, f.data)
 		}
 		if info, err := os.Stat(path); err == nil {
 			f.mode, f.fresh = info.Mode().Perm(), time.Since(info.ModTime()).Abs() < freshFor
@@ -91,6 +93,11 @@ func writeFile(path string, content io.Reader, perm fs.FileMode, place func(temp
 	return atomicfile.Writer{Mode: perm, KeepOwner: true, Place: place}.Write(path, content)
 }
 
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
 func removeIfPresent(path string) error {
 	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -116,6 +123,9 @@ type binary struct {
 	// verified is the target as it was when it last matched the source.
 	verified fs.FileInfo
 }
+
+// marker is the file that tells the plugin that no agent will come.
+func (b *binary) marker() string { return b.target + cniserver.UninstalledSuffix }
 
 // current reads the files only if the target has changed since the last call.
 func (b *binary) current() bool {

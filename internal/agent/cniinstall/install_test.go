@@ -105,7 +105,7 @@ func TestInstallThenUninstallRestoresEveryByte(t *testing.T) {
 			m.wantFiles(installed)
 
 			// Nor does the uninstall need the install's settings.
-			m.config = Config{BinDir: m.config.BinDir, ConfDir: m.config.ConfDir}
+			m.config = Config{BinDir: m.config.BinDir, ConfDir: m.config.ConfDir, RemoveBinary: true}
 			expect.NoError(t, m.installer().Uninstall())
 			m.wantFiles(c.initial)
 			if left, _ := os.ReadDir(m.config.BinDir); len(left) != 0 {
@@ -199,14 +199,13 @@ func TestUninstallDeletesOnlyWhatWasCreated(t *testing.T) {
 	m := newMachine(t, Config{}, files{"87-podman.conflist": podman})
 	m.install()
 	m.write("20-users-copy.conflist", m.files()[DefaultOwnedName])
-	m.config.KeepBinary = true
 	expect.NoError(t, m.installer().Uninstall())
 	m.wantFiles(files{"20-users-copy.conflist": podman, "87-podman.conflist": podman})
 	modeOf(t, m.binary())
 }
 
 func TestBinaryStaysWhileAnEntryMayRemain(t *testing.T) {
-	m := newMachine(t, Config{Mode: Chained}, files{"87-podman.conflist": podman})
+	m := newMachine(t, Config{Mode: Chained, RemoveBinary: true}, files{"87-podman.conflist": podman})
 	in := m.install()
 	m.write("87-podman.conflist", m.files()["87-podman.conflist"]+"x")
 	expect.Error(t, in.Uninstall(), "87-podman.conflist")

@@ -5,11 +5,15 @@
 // Every pass reads the directory (files.go), decides what it should hold
 // (plan.go, which does no I/O) and writes the difference. File events and a
 // timer start passes (watch.go). Stopping changes nothing on the node, so pods
-// wait for the next agent through an upgrade or a reboot. Only Uninstall
-// removes anything.
+// wait for the next agent through an upgrade or a reboot.
+//
+// Two rules protect the node. Nothing is deleted while something else may name
+// it (wrappers.go, uninstall.go). And an owned copy does not outlive its
+// original, whose absence is how a CNI says that the node has no network.
 package cniinstall
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -22,8 +26,13 @@ import (
 	"github.com/ambientd/ambientd/cniserver"
 )
 
-// stuckAfter is how long a pass may take before liveness fails.
-const stuckAfter = time.Minute
+const (
+	// stuckAfter is how long a pass may take before liveness fails.
+	stuckAfter = time.Minute
+	// orphanGrace is how long an owned copy outlasts its original, which a CNI may
+	// delete only to write it again.
+	orphanGrace = 5 * time.Second
+)
 
 var (
 	errNotInstalled = errors.New("the CNI plugin is not installed yet")
@@ -44,7 +53,8 @@ type Installer struct {
 	mu          sync.Mutex
 	binary      binary
 	conflict    conflict
-	installed   plan // the last plan that was carried out
+	installed   plan      // the last plan that was carried out
+	orphanedAt  time.Time // when the owned copy was first seen without its original, or zero
 	uninstalled bool
 	warned      map[string]bool
 }
@@ -117,6 +127,11 @@ func (in *Installer) pass() (pause time.Duration) {
 }
 
 func (in *Installer) installBinary() error {
+	if exists(in.binary.marker()) {
+		if err := os.Remove(in.binary.marker()); err != nil {
+			return fmt.Errorf("putting the CNI plugin back in force: %w", err)
+		}
+	}
 	if in.binary.current() {
 		return nil
 	}
@@ -132,15 +147,16 @@ func (in *Installer) installBinary() error {
 }
 
 func (in *Installer) installConfig() (skipped []error, err error) {
-	n, err := in.readNode()
+	n, err := in.readAndRepoint()
 	if err != nil {
 		return nil, err
 	}
 	p, err := planInstall(in.config, in.entry, n)
 	if err != nil {
-		return nil, err
+		return nil, errors.Join(err, in.removeOrphans(n))
 	}
-	path := filepath.Join(in.config.ConfDir, p.target)
+	in.orphanedAt = time.Time{}
+	path := in.path(p.target)
 	current, _ := n.file(p.target)
 	first := in.installed.target == ""
 	write := !sameJSON(current.data, p.data) || first && current.mode != in.permissions(p)
@@ -153,9 +169,13 @@ func (in *Installer) installConfig() (skipped []error, err error) {
 	if write {
 		err = writeConfig(path, current.data, p.data, in.permissions(p))
 	}
-	for _, name := range p.remove {
-		if err == nil {
-			err = removeIfPresent(filepath.Join(in.config.ConfDir, name))
+	if err == nil {
+		err = in.removeFiles(p.remove)
+	}
+	for _, f := range n.files {
+		// An entry in Multus's own file is one too many once its delegate has ours.
+		if err == nil && f.delegate() == p.target {
+			err = in.removeEntry(n, f)
 		}
 	}
 	if err != nil {
@@ -174,13 +194,67 @@ func (in *Installer) installConfig() (skipped []error, err error) {
 	return p.skipped, p.bypassed
 }
 
+func (in *Installer) path(name string) string { return filepath.Join(in.config.ConfDir, name) }
+
+func (in *Installer) removeFiles(names []string) error {
+	for _, name := range names {
+		if err := removeIfPresent(in.path(name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (in *Installer) removeOrphans(n node) error {
+	orphans := n.orphans()
+	switch {
+	case len(orphans) == 0:
+		in.orphanedAt = time.Time{}
+	case in.orphanedAt.IsZero():
+		in.orphanedAt = time.Now()
+	case time.Since(in.orphanedAt) >= orphanGrace:
+		in.config.Logger.Warn("removing the owned CNI configuration, since the primary CNI has removed its own", "files", orphans)
+		in.installed = plan{}
+		return in.removeFiles(orphans)
+	}
+	return nil
+}
+
+// readAndRepoint makes every file that names an owned copy name the original, so
+// that the copy can be deleted at any time. It returns the node as it then is.
+func (in *Installer) readAndRepoint() (node, error) {
+	n, err := in.readNode()
+	if err != nil {
+		return node{}, err
+	}
+	originals, changed := n.originals(in.config), false
+	for _, f := range n.files {
+		data := f.data
+		for owned, original := range originals {
+			data = bytes.ReplaceAll(data, pathEnd(owned), pathEnd(original))
+		}
+		if f.broken != nil || bytes.Equal(data, f.data) {
+			continue
+		}
+		if err := writeConfig(in.path(f.name), f.data, data, f.mode); err != nil {
+			return node{}, fmt.Errorf("pointing %s away from the owned copy: %w", f.name, err)
+		}
+		in.config.Logger.Info("pointed a CNI configuration at the primary CNI's file in place of the owned copy", "file", f.name)
+		changed = true
+	}
+	if changed {
+		return in.readNode()
+	}
+	return n, nil
+}
+
 func (in *Installer) readNode() (node, error) {
 	files, err := readConfigs(in.config.ConfDir)
 	if err != nil {
 		return node{}, fmt.Errorf("reading the CNI configuration: %w", err)
 	}
-	_, err = os.Stat(filepath.Join(in.config.BinDir, istioPlugin))
-	n := node{files: files, istioBinary: err == nil}
+	has := func(binary string) bool { return exists(filepath.Join(in.config.BinDir, binary)) }
+	n := node{files: files, istioBinary: has(istioPlugin), multusBinary: has("multus") || has("multus-shim")}
 	if in.installed.mode != Chained {
 		n.wrote = in.installed.target
 	}

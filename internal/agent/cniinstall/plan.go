@@ -31,13 +31,12 @@ func (f file) origin() origin {
 	return ours.origin
 }
 
-func (f file) isMultus() bool { return strings.HasPrefix(f.list.plugins[0].kind, "multus") }
-
 // node is what the planner knows of the machine.
 type node struct {
 	// files are sorted by name, which is the order in which a runtime tries them.
-	files       []file
-	istioBinary bool
+	files        []file
+	istioBinary  bool
+	multusBinary bool
 	// wrote is a file that this process made. It stays ours even if someone
 	// strips the entry that says so.
 	wrote string
@@ -51,7 +50,20 @@ func (n node) file(name string) (file, bool) {
 }
 
 func (n node) created(f file) bool {
-	return f.name == DefaultOwnedName || f.name == n.wrote || f.origin().Created == f.name
+	name := strings.TrimSuffix(f.name, backupSuffix)
+	return name == DefaultOwnedName || name == n.wrote || name == f.origin().Created
+}
+
+// orphans returns the owned copies whose original is gone.
+func (n node) orphans() (names []string) {
+	for _, f := range n.files {
+		original, listed := n.file(f.origin().CopyOf)
+		gone := !listed || errors.Is(original.broken, fs.ErrNotExist)
+		if n.created(f) && f.origin().CopyOf != "" && gone {
+			names = append(names, f.name)
+		}
+	}
+	return names
 }
 
 // plan is the state that the configuration directory should have.
@@ -105,16 +117,20 @@ func planChain(c Config, e entry, n node) (plan, error) {
 		return plan{}, err
 	}
 
-	// A copy that sorts first takes the place of the runtime's own choice, so it
-	// must be a copy of that choice. Multus takes the first other file as its
-	// delegate, and would call itself through a copy of its own.
-	var p plan
 	if f, taken := n.file(c.OwnedName); c.Mode == Owned && taken && !n.created(f) && f.name != istioCopy {
 		return plan{}, fmt.Errorf("refusing to overwrite %s, which ambientd did not create; "+
 			"set ISTIO_OWNED_CNI_CONFIG_FILENAME to another name", f.name)
-	} else if c.Mode == Owned && primary.name == first.name && c.OwnedName < first.name && !first.isMultus() {
+	}
+
+	// A copy that sorts first takes the place of the runtime's own choice, so it
+	// must be a copy of that choice.
+	var p plan
+	if c.Mode == Owned && primary.name == first.name && c.OwnedName < first.name && n.mayCopy(primary) {
 		p = planOwned(c, e, n, primary)
-	} else if p, err = planChained(c, e, n, primary); err != nil {
+	} else {
+		p, err = planChained(c, e, n, primary)
+	}
+	if err != nil {
 		return plan{}, err
 	}
 
@@ -138,7 +154,7 @@ func usableNetworks(c Config, n node) (networks []file, istioCopy string, skippe
 	}
 	for _, f := range n.files {
 		switch {
-		case n.created(f):
+		case n.created(f), f.isBackup():
 		case f.broken == nil && len(c.foreign(f.list).plugins) == 0:
 		case f.broken == nil:
 			networks = append(networks, f)
@@ -162,19 +178,23 @@ func usableNetworks(c Config, n node) (networks []file, istioCopy string, skippe
 }
 
 func choosePrimary(c Config, n node, networks []file) (file, error) {
-	if c.ConfName == "" {
+	name, namer := c.ConfName, "CNI_CONF_NAME"
+	if name == "" {
+		name, namer = networks[0].delegate(), networks[0].name
+	}
+	if name == "" {
 		return networks[0], nil
 	}
 	// A single-plugin file changes its extension when it becomes a list.
 	for _, f := range networks {
-		if stem(f.name) == stem(c.ConfName) {
+		if stem(f.name) == stem(name) {
 			return f, nil
 		}
 	}
-	if f, ok := n.file(c.ConfName); ok && f.broken != nil {
+	if f, ok := n.file(name); ok && f.broken != nil {
 		return file{}, fmt.Errorf("cannot use %s: %w", f.name, f.broken)
 	}
-	return file{}, fmt.Errorf("waiting for %s, which CNI_CONF_NAME names, in %s", c.ConfName, c.ConfDir)
+	return file{}, fmt.Errorf("waiting for %s, which %s names, in %s", name, namer, c.ConfDir)
 }
 
 func stem(name string) string { return strings.TrimSuffix(name, filepath.Ext(name)) }
@@ -200,6 +220,9 @@ func planChained(c Config, e entry, n node, primary file) (plan, error) {
 		p.target, p.remove, o.Replaces = stem(primary.name)+".conflist", []string{primary.name}, primary.name
 		if f, taken := n.file(p.target); taken && f.origin().Replaces != primary.name {
 			return plan{}, fmt.Errorf("cannot turn %s into a list, since %s exists; remove the one that is stale", primary.name, p.target)
+		}
+		if namer := n.holding(pathEnd(primary.name)); namer != "" {
+			return plan{}, fmt.Errorf("cannot turn %s into a list, since %s names it", primary.name, namer)
 		}
 	}
 	ours, others := e.inChain(o), c.foreign(primary.list)

@@ -1,0 +1,80 @@
+package cniinstall
+
+import (
+	"bytes"
+	"path"
+	"slices"
+	"strings"
+)
+
+// Multus and a chained Cilium are wrappers: each builds its own file from the
+// first other one in the directory. An owned copy would become that file, and
+// would also hide the wrapper's from the runtime.
+
+// backupSuffix marks a file that an exclusive Cilium has hidden from the runtime.
+// Cilium itself still builds on it.
+const backupSuffix = ".cilium_bak"
+
+func (f file) isBackup() bool { return strings.HasSuffix(f.name, backupSuffix) }
+
+func (f file) isMultus() bool {
+	return f.broken == nil && strings.HasPrefix(f.list.plugins[0].kind, "multus")
+}
+
+// isChainedCilium goes by the name too. GKE's netd also puts Cilium behind another
+// plugin, but writes its file from a template.
+func (f file) isChainedCilium() bool {
+	return slices.IndexFunc(f.list.plugins, plugin.isCilium) > 0 && strings.Contains(f.name, "cilium")
+}
+
+// mayCopy reports whether no wrapper would build on a copy of primary.
+func (n node) mayCopy(primary file) bool {
+	// Multus's file is missing while Multus starts, which is when it chooses. A copy
+	// is then the lesser harm for a single plugin, whose file chaining would rename.
+	multusMayStart := n.multusBinary && isListName(primary.name)
+	return !primary.isMultus() && !primary.isChainedCilium() && !multusMayStart
+}
+
+// delegate returns the list, in the same directory, that a Multus daemon reads
+// at each ADD, or "". Our entry belongs there and not in Multus's own file, which
+// the daemon must be able to delete when it stops.
+func (f file) delegate() string {
+	if !f.isMultus() {
+		return ""
+	}
+	dir, name := path.Split(f.list.plugins[0].clusterNetwork)
+	if !strings.HasSuffix(dir, "/etc/cni/net.d/") || !isListName(name) {
+		return ""
+	}
+	return name
+}
+
+// pathEnd is how the path of a file ends in JSON, wherever its writer has mounted the directory.
+func pathEnd(name string) []byte { return []byte("/" + name + `"`) }
+
+// holding returns the name of a file that has the text in it, or "".
+func (n node) holding(text []byte) string {
+	for _, f := range n.files {
+		if bytes.Contains(f.data, text) {
+			return f.name
+		}
+	}
+	return ""
+}
+
+// originals maps the name of each owned copy to that of the file it follows.
+func (n node) originals(c Config) map[string]string {
+	originals := map[string]string{}
+	for _, f := range n.files {
+		if n.created(f) && f.origin().CopyOf != "" {
+			originals[f.name] = f.origin().CopyOf
+		}
+	}
+	// A wrapper may still name a copy that has been deleted.
+	isPrimary := func(f file) bool { return f.broken == nil && !f.isMultus() && !f.isBackup() && !n.created(f) }
+	_, exists := n.file(c.OwnedName)
+	if i := slices.IndexFunc(n.files, isPrimary); !exists && i >= 0 {
+		originals[c.OwnedName] = n.files[i].name
+	}
+	return originals
+}
