@@ -90,6 +90,10 @@ type AmbientArgs struct {
 	ZDSSocket string
 	// StatusSocket serves the report of package status. Empty means none.
 	StatusSocket string
+	// StandbySocket, if set, makes an agent that finds another on the node wait for that one
+	// to end, where it would otherwise fail. It listens there once it is at work or could
+	// take over at once. The path must be this agent's alone.
+	StandbySocket string
 	// HTTPListen serves /healthz, /readyz and /metrics. Empty means none.
 	HTTPListen string
 

@@ -33,16 +33,12 @@ func (s *Server) serveStatus(ctx context.Context) error {
 	return socket.Run(ctx)
 }
 
-func agentAnswers(statusSocket string) bool {
-	conn, err := net.DialTimeout("unix", statusSocket, time.Second)
-	if err == nil {
-		_ = conn.Close()
-	}
-	return err == nil
-}
-
 // serveHTTP serves only health and metrics, since the port is open to the node and beyond.
-func (s *Server) serveHTTP(ctx context.Context, listener net.Listener) error {
+func (s *Server) serveHTTP(ctx context.Context) error {
+	listener, err := s.listenHTTP(ctx)
+	if err != nil {
+		return fmt.Errorf("serve health and metrics: %w", err)
+	}
 	server := &http.Server{Handler: s.httpHandler(), ReadTimeout: clientTimeout, WriteTimeout: clientTimeout, MaxHeaderBytes: 16 << 10}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	return server.Serve(netutil.LimitListener(listener, maxHTTPConnections))

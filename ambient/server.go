@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -26,6 +25,10 @@ type Server struct {
 	ready  *atomic.Bool
 	cni    *cniserver.Server
 	node   *nodeWatch
+
+	pluginSocket string
+	// standingBy is true while another agent serves the node.
+	standingBy atomic.Bool
 }
 
 // NewServer builds an agent that answers the CNI plugin on pluginSocket. It
@@ -53,12 +56,13 @@ func NewServer(ctx context.Context, ready *atomic.Bool, pluginSocket string, arg
 	}
 	h = newK8sHandlers(&args, client, dataplane)
 	return &Server{
-		Handlers:  h,
-		Dataplane: dataplane,
-		args:      &args,
-		client:    client,
-		ready:     ready,
-		node:      newNodeWatch(&args, client),
+		Handlers:     h,
+		Dataplane:    dataplane,
+		args:         &args,
+		client:       client,
+		ready:        ready,
+		pluginSocket: pluginSocket,
+		node:         newNodeWatch(&args, client),
 		cni: cniserver.NewServer(cniserver.ServerConfig{
 			Path: pluginSocket, Handler: h, Logger: args.Logger, Observe: h.metrics.observeCNI,
 		}),
@@ -72,26 +76,13 @@ func (s *Server) Run(ctx context.Context) (err error) {
 	h := s.Handlers
 	defer func() { err = errors.Join(err, s.close()) }()
 
-	// A second agent must fail before it takes the first one's sockets.
-	if s.args.StatusSocket != "" && agentAnswers(s.args.StatusSocket) {
-		return fmt.Errorf("another agent is running on %s", s.args.StatusSocket)
-	}
-	services := []func(context.Context) error{s.client.Run, s.cni.Run}
-	if s.args.HTTPListen != "" {
-		listener, err := net.Listen("tcp", s.args.HTTPListen)
-		if err != nil {
-			return fmt.Errorf("serve health and metrics: %w", err)
-		}
-		services = append(services, func(ctx context.Context) error { return s.serveHTTP(ctx, listener) })
-	}
-	if s.args.StatusSocket != "" {
-		services = append(services, s.serveStatus)
-	}
-	if s.args.Installer != nil {
-		services = append(services, s.args.Installer.Run)
+	lock, err := s.lockNode()
+	defer func() { _ = lock.Close() }()
+	s.standingBy.Store(errors.Is(err, errAnotherAgent) && s.args.StandbySocket != "")
+	if err != nil && !s.standingBy.Load() {
+		return err
 	}
 	s.args.Logger.Info("agent starting", "node", s.args.NodeName, "backend", s.Dataplane.Backend(), "repair", s.args.RepairMode)
-
 	if s.args.IPv6 && !s.Dataplane.hostHasIPv6() {
 		s.args.Logger.Info("this node has no IPv6; pods that have none are captured on IPv4 alone")
 	}
@@ -108,18 +99,42 @@ func (s *Server) Run(ctx context.Context) (err error) {
 			return nil
 		})
 	}
-	for _, run := range services {
-		serve(run)
-	}
-
 	workCtx, stopWork := context.WithCancel(ctx)
 	defer stopWork()
 	defer context.AfterFunc(servicesCtx, stopWork)()
+
+	group.Go(func() error {
+		pace.Every(workCtx, 100*time.Millisecond, func() { s.ready.Store(s.Ready() == nil) })
+		s.ready.Store(false)
+		return nil
+	})
+	serve(s.client.Run)
+	if s.args.HTTPListen != "" {
+		serve(s.serveHTTP)
+	}
+	if s.args.StandbySocket != "" {
+		serve(s.serveStandbySocket)
+	}
+	if lock == nil {
+		lock, err = s.standBy(workCtx)
+		if lock == nil {
+			stopServices()
+			return errors.Join(err, group.Wait())
+		}
+		s.standingBy.Store(false)
+	}
+
+	serve(s.cni.Run)
+	if s.args.StatusSocket != "" {
+		serve(s.serveStatus)
+	}
+	if s.args.Installer != nil {
+		serve(s.args.Installer.Run)
+	}
 	if h.start(workCtx) == nil {
 		serve(s.Dataplane.serveProxies)
 		s.work(workCtx)
 	}
-	s.ready.Store(false)
 	if servicesCtx.Err() == nil {
 		err = s.uninstallIfRemoved(servicesCtx)
 	}
@@ -141,14 +156,17 @@ func (s *Server) work(ctx context.Context) {
 	workers.Go(func() { s.Handlers.run(ctx) })
 	workers.Go(func() { s.Handlers.runSweeps(ctx) })
 	workers.Go(func() { s.Handlers.publisher.run(ctx) })
-	workers.Go(func() { pace.Every(ctx, 100*time.Millisecond, func() { s.ready.Store(s.Ready() == nil) }) })
 	workers.Go(func() { pace.Every(ctx, 500*time.Millisecond, func() { s.node.liftTaint(ctx, s.canEnroll) }) })
 	workers.Wait()
 }
 
 // Ready returns nil when the agent has caught up with the node, the runtime
-// would call its plugin, and the host's rules are in place.
+// would call its plugin, and the host's rules are in place. An agent that
+// stands by is ready once it could take over.
 func (s *Server) Ready() error {
+	if s.standingBy.Load() && s.isPrepared() {
+		return nil
+	}
 	if s.args.ReadyNeedsProxy {
 		return s.canEnroll()
 	}

@@ -103,10 +103,11 @@ agent:
   seccompProfile: {type: RuntimeDefault}
   seLinuxOptions: {}
   terminationGracePeriodSeconds: 30
-  # Two agents cannot share a node, so there is no surge.
+  # The old agent always serves until the new one runs. Either number says how many nodes
+  # change at a time, and maxUnavailable counts if both are set.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
 
 proxy:
   enabled: null

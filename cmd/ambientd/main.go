@@ -48,7 +48,7 @@ func newRoot() *cobra.Command {
 	}
 	root.PersistentFlags().StringVar(&level, "log-level", "info", "debug, info, warn or error")
 	root.PersistentFlags().StringVar(&format, "log-format", "text", "text or json")
-	root.AddCommand(newControlCommand(), newAgentCommand(), newStatusCommand(), newCleanupCommand(), newRetireCommand(), newProbeCommand(), newClashesCommand(), newKernelCommand())
+	root.AddCommand(newControlCommand(), newAgentCommand(), newStatusCommand(), newPreparedCommand(), newCleanupCommand(), newRetireCommand(), newProbeCommand(), newClashesCommand(), newKernelCommand())
 	return root
 }
 

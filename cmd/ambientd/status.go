@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net"
 	"os"
 	"slices"
 	"strings"
@@ -61,4 +62,18 @@ func statusSocketFromEnv() string {
 		cniSocket = cniSocketIn(dir)
 	}
 	return cmp.Or(os.Getenv("AGENT_STATUS_SOCKET"), statusSocketBeside(cmp.Or(os.Getenv("CNI_AGENT_SOCKET"), cniSocket)))
+}
+
+// newPreparedCommand is the agent's startup probe. Two agents share the node's port, so only this tells them apart.
+func newPreparedCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "prepared STANDBY-SOCKET", Short: "Succeed if this container's agent is at work or could take over", Hidden: true, Args: cobra.ExactArgs(1),
+		RunE: func(_ *cobra.Command, args []string) error {
+			conn, err := net.Dial("unix", args[0])
+			if err != nil {
+				return fmt.Errorf("the agent has not read the node's pods from the API yet: %w", err)
+			}
+			return conn.Close()
+		},
+	}
 }

@@ -236,13 +236,28 @@ func TestAgentMayChangeNodesOrEvictOnlyWhenAskedTo(t *testing.T) {
 	}
 }
 
+// "helm upgrade --reuse-values" keeps the first release's maxUnavailable of 1.
+func TestTheAgentSurgesWhateverItsValuesSay(t *testing.T) {
+	const prefix = "agent.updateStrategy.rollingUpdate."
+	for want, settings := range map[string][]string{
+		`{"maxSurge":1,"maxUnavailable":0}`:     {prefix + "maxUnavailable=1", prefix + "maxSurge=0"},
+		`{"maxSurge":"10%","maxUnavailable":0}`: {prefix + "maxUnavailable=10%"},
+		`{"maxSurge":3,"maxUnavailable":0}`:     {prefix + "maxSurge=3"},
+	} {
+		agent := toJSON(render(t, "--set", strings.Join(settings, ","))["DaemonSet/ambientd-agent"])
+		if !strings.Contains(agent, want) || strings.Contains(agent, "containerPort") {
+			t.Errorf("with %q, want %s and no port that a second agent would clash on, in\n%s", settings, want, agent)
+		}
+	}
+}
+
 func TestBadValuesAreRefusedByName(t *testing.T) {
 	for setting, name := range map[string]string{
 		"preset=all":                                    "preset",
 		"agent.dnsCaptur=false":                         "dnsCaptur",
 		"agent.cni.binDir=relative":                     "binDir",
 		"control.replicas=0":                            "replicas",
-		"agent.updateStrategy.rollingUpdate.maxSurge=1": "maxSurge",
+		"agent.updateStrategy.rollingUpdate.maxSurge=true": "maxSurge",
 	} {
 		if out, err := helmTemplate("--set", setting); err == nil || !strings.Contains(out, name) {
 			t.Errorf("%s: %v; want an error that names %s, got:\n%.300s", setting, err, name, out)

@@ -5,6 +5,7 @@ package monitoring_test
 import (
 	"cmp"
 	"encoding/json"
+	"net/netip"
 	"os/exec"
 	"regexp"
 	"strings"
@@ -43,7 +44,10 @@ type object struct {
 
 		Selector            struct{ MatchLabels labels }
 		PodTargetLabels     []string
-		PodMetricsEndpoints []struct{ Port, Path string }
+		PodMetricsEndpoints []struct {
+			Port, Path  string
+			Relabelings []relabeling
+		}
 	}
 }
 
@@ -86,6 +90,25 @@ func renderChart(t *testing.T) (targets []target, rules []rule, queries []panelQ
 	return targets, rules, queries
 }
 
+type relabeling struct {
+	Action, Regex, TargetLabel, Replacement string
+	SourceLabels                            []string
+}
+
+// relabel returns the address that Prometheus would scrape, or "" if the rules drop the target.
+func relabel(target labels, rules []relabeling) string {
+	for _, rule := range rules {
+		pattern, value := regexp.MustCompile("^(?:"+rule.Regex+")$"), target[rule.SourceLabels[0]]
+		switch matches := pattern.MatchString(value); {
+		case rule.Action == "keep" && !matches:
+			return ""
+		case rule.Action == "replace" && matches:
+			target[rule.TargetLabel] = pattern.ReplaceAllString(value, rule.Replacement)
+		}
+	}
+	return target["__address__"]
+}
+
 // discover finds a pod's targets as the Prometheus Operator does.
 func discover(monitor object, pod corev1.PodTemplateSpec) (targets []target) {
 	if !k8slabels.SelectorFromSet(monitor.Spec.Selector.MatchLabels).Matches(k8slabels.Set(pod.Labels)) {
@@ -97,6 +120,16 @@ func discover(monitor object, pod corev1.PodTemplateSpec) (targets []target) {
 		targetLabels[regexp.MustCompile(`\W`).ReplaceAllString(name, "_")] = pod.Labels[name]
 	}
 	for _, endpoint := range monitor.Spec.PodMetricsEndpoints {
+		if endpoint.Port == "" {
+			address := func(ip string) string {
+				return relabel(labels{"__meta_kubernetes_pod_label_app_kubernetes_io_component": part, "__meta_kubernetes_pod_ip": ip}, endpoint.Relabelings)
+			}
+			v4, err4 := netip.ParseAddrPort(address("10.0.0.1"))
+			v6, err6 := netip.ParseAddrPort(address("fd00::1"))
+			if err4 == nil && err6 == nil && v4.Port() == v6.Port() {
+				targets = append(targets, target{part, cmp.Or(endpoint.Path, "/metrics"), int32(v4.Port()), targetLabels})
+			}
+		}
 		for _, port := range pod.Spec.Containers[0].Ports {
 			if port.Name == endpoint.Port {
 				targets = append(targets, target{part, cmp.Or(endpoint.Path, "/metrics"), port.ContainerPort, targetLabels})

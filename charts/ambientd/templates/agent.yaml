@@ -7,8 +7,14 @@ spec:
   selector:
     matchLabels:
       {{- include "ambientd.selector" (list . "agent") | nindent 6 }}
+  {{- /* An agent that crashes soon after its start must not cost the node its old one. */}}
+  minReadySeconds: 2
   updateStrategy:
-    {{- include "ambientd.strategy" $agent.updateStrategy | nindent 4 }}
+    {{- $strategy := $agent.updateStrategy }}
+    {{- with $strategy.rollingUpdate }}
+    {{- $strategy = dict "type" $strategy.type "rollingUpdate" (dict "maxUnavailable" 0 "maxSurge" (.maxUnavailable | default .maxSurge | default 1)) }}
+    {{- end }}
+    {{- include "ambientd.strategy" $strategy | nindent 4 }}
   template:
     metadata:
       {{- /* istiod's untaint controller and istioctl go by k8s-app. */}}
@@ -25,15 +31,21 @@ spec:
           args:
             - --log-level={{ .Values.logLevel }}
             - --log-format={{ .Values.logFormat }}
+            - --standby-socket=/run/standby/agent.sock
             - --taint={{ $agent.taint }}
             {{- range $agent.args }}
             - {{ quote . }}
             {{- end }}
           {{- include "ambientd.agentContainer" . | trim | nindent 10 }}
-          ports:
-            - {name: http, containerPort: {{ int $agent.port }}, hostPort: {{ int $agent.port }}, protocol: TCP}
-          {{- include "ambientd.probes" (list "http" "/readyz" "/healthz") | nindent 10 }}
+            - {name: standby, mountPath: /run/standby}
+          {{- /* The port is not declared. It would become a hostPort, and keep the next agent off the node. */}}
+          {{- $probes := include "ambientd.probes" (list (int $agent.port) "/readyz" "/healthz") | fromYaml }}
+          {{- $_ := unset $probes.startupProbe "httpGet" }}
+          {{- $_ := set $probes.startupProbe "exec" (dict "command" (list "/usr/local/bin/ambientd" "prepared" "/run/standby/agent.sock")) }}
+          {{- toYaml $probes | nindent 10 }}
       {{- include "ambientd.agentVolumes" . | nindent 6 }}
+        - name: standby
+          emptyDir: {}
 {{- if eq ((include "ambientd.cni" . | fromYaml).provider | default "") "multus" }}
 ---
 apiVersion: k8s.cni.cncf.io/v1

@@ -14,6 +14,11 @@ spec:
   podMetricsEndpoints:
     - port: http
     - port: ztunnel-stats
+    {{- /* The agent declares no port, so Prometheus finds only its address. */}}
+    - relabelings:
+        - {action: keep, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component], regex: agent}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "$1:{{ int .Values.agent.port }}"}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[$1]:{{ int .Values.agent.port }}"}
 {{- end }}
 {{- if $monitoring.alerts }}
 ---
