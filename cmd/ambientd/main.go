@@ -4,6 +4,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"os/signal"
@@ -12,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/klog/v2"
 
+	"github.com/ambientd/ambientd/internal/sys/logsink"
 	"github.com/ambientd/ambientd/internal/sys/version"
 )
 
@@ -19,15 +21,23 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// A second signal ends the process at once.
 	context.AfterFunc(ctx, stop)
-	if err := newRoot().ExecuteContext(ctx); err != nil {
-		fmt.Fprintln(os.Stderr, "ambientd:", err)
+	stderr := logsink.New(os.Stderr)
+	go stderr.Run(func(dropped uint64) {
+		slog.Warn("lines were dropped because the log's reader is too slow", "lines", dropped)
+	})
+	err := newRoot(stderr).ExecuteContext(ctx)
+	if err != nil {
+		fmt.Fprintln(stderr, "ambientd:", err)
+	}
+	stderr.Close()
+	if err != nil {
 		os.Exit(1)
 	}
 }
 
 type loggerKey struct{}
 
-func newRoot() *cobra.Command {
+func newRoot(logs io.Writer) *cobra.Command {
 	var level, format string
 	root := &cobra.Command{
 		Use:               "ambientd",
@@ -37,10 +47,11 @@ func newRoot() *cobra.Command {
 		SilenceErrors:     true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
-			log, err := newLogger(level, format)
+			log, err := newLogger(logs, level, format)
 			if err != nil {
 				return err
 			}
+			slog.SetDefault(log)
 			klog.SetSlogLogger(log)
 			cmd.SetContext(context.WithValue(cmd.Context(), loggerKey{}, log))
 			return nil
@@ -52,7 +63,7 @@ func newRoot() *cobra.Command {
 	return root
 }
 
-func newLogger(levelName, format string) (*slog.Logger, error) {
+func newLogger(out io.Writer, levelName, format string) (*slog.Logger, error) {
 	var level slog.Level
 	if level.UnmarshalText([]byte(levelName)) != nil {
 		return nil, fmt.Errorf("--log-level %q is not debug, info, warn or error", levelName)
@@ -60,9 +71,9 @@ func newLogger(levelName, format string) (*slog.Logger, error) {
 	options := &slog.HandlerOptions{Level: level}
 	switch format {
 	case "text":
-		return slog.New(slog.NewTextHandler(os.Stderr, options)), nil
+		return slog.New(slog.NewTextHandler(out, options)), nil
 	case "json":
-		return slog.New(slog.NewJSONHandler(os.Stderr, options)), nil
+		return slog.New(slog.NewJSONHandler(out, options)), nil
 	}
 	return nil, fmt.Errorf("--log-format %q is not text or json", format)
 }

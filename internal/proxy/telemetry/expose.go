@@ -56,7 +56,7 @@ func (t *Traffic) WriteMetrics(out io.Writer) error {
 	b := appendLabel(append(e.AvailableBuffer(), "istio_build{"...), "", "component", "ztunnel")
 	e.sample(appendLabel(b, "", "tag", "ambientd-"+version.String()), 1)
 	e.header("ambientd_log_lines_dropped_total", "counter", "Log lines dropped because their reader was too slow.")
-	fmt.Fprintf(e, "ambientd_log_lines_dropped_total %d\n", t.logs.sink.dropped.Load())
+	fmt.Fprintf(e, "ambientd_log_lines_dropped_total %d\n", t.logs.sink.Dropped())
 	return e.Flush()
 }
 

@@ -42,8 +42,8 @@ func (l *Logs) end(ln *line) {
 		ln.buf = append(ln.buf, '}')
 	}
 	ln.buf = append(ln.buf, '\n')
-	l.sink.add(ln.buf)
-	if cap(ln.buf) <= keptLogBuffer {
+	_, _ = l.sink.Write(ln.buf)
+	if cap(ln.buf) <= keptLineBuffer {
 		lines.Put(ln)
 	}
 }
@@ -159,3 +159,6 @@ var plainByte = func() (table [256]bool) {
 	}
 	return table
 }()
+
+// keptLineBuffer is the largest buffer that is used again for another line.
+const keptLineBuffer = 256 << 10

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/ambientd/ambientd/internal/sys/logsink"
 )
 
 // LogOptions configure Logs.
@@ -22,7 +24,7 @@ type LogOptions struct {
 // far behind, lines are dropped and counted.
 type Logs struct {
 	json bool
-	sink *sink
+	sink *logsink.Sink
 
 	mu               sync.Mutex
 	initial, current filter
@@ -35,8 +37,8 @@ func OpenLogs(out io.Writer, opts LogOptions) (*Logs, error) {
 	if err != nil {
 		return nil, fmt.Errorf("log filter: %w", err)
 	}
-	l := &Logs{json: opts.JSON, sink: newSink(out), initial: initial, current: initial, levels: map[string]*slog.LevelVar{}}
-	go l.sink.run(func(dropped uint64) {
+	l := &Logs{json: opts.JSON, sink: logsink.New(out), initial: initial, current: initial, levels: map[string]*slog.LevelVar{}}
+	go l.sink.Run(func(dropped uint64) {
 		ln := l.begin(time.Now(), slog.LevelWarn, "log", "lines were dropped because the log's reader is too slow")
 		ln.number("lines", dropped)
 		l.end(ln)
@@ -45,7 +47,7 @@ func OpenLogs(out io.Writer, opts LogOptions) (*Logs, error) {
 }
 
 // Close writes what is pending. Later lines are lost.
-func (l *Logs) Close() { l.sink.close() }
+func (l *Logs) Close() { l.sink.Close() }
 
 // Logger returns the logger of a scope, such as "proxy" or "xds".
 func (l *Logs) Logger(scope string) *slog.Logger {

@@ -8,6 +8,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/ambientd/ambientd/internal/sys/logsink"
 )
 
 var timestamp = regexp.MustCompile(`\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z`)
@@ -23,7 +25,7 @@ func capture(t testing.TB, opts LogOptions) (*Logs, func() string) {
 	t.Cleanup(logs.Close)
 	return logs, func() string {
 		logs.Close()
-		<-logs.sink.done
+		<-logs.sink.Done()
 		return timestamp.ReplaceAllString(out.String(), "TIME")
 	}
 }
@@ -72,15 +74,15 @@ func TestAStuckReaderCostsLinesAndNeverBlocks(t *testing.T) {
 	}
 	const total = 200
 	for range total {
-		logs.Logger("proxy").Info(strings.Repeat("x", maxPendingLog/50))
+		logs.Logger("proxy").Info(strings.Repeat("x", logsink.MaxPending/50))
 	}
 	go func() {
 		logs.Close()
-		<-logs.sink.done
+		<-logs.sink.Done()
 		writer.Close()
 	}()
 	out, _ := io.ReadAll(reader)
-	written, dropped := bytes.Count(out, []byte("\tinfo\tproxy\t")), int(logs.sink.dropped.Load())
+	written, dropped := bytes.Count(out, []byte("\tinfo\tproxy\t")), int(logs.sink.Dropped())
 	if dropped == 0 || written+dropped != total || !bytes.Contains(out, []byte("lines were dropped")) {
 		t.Errorf("%d lines written and %d dropped, of %d", written, dropped, total)
 	}

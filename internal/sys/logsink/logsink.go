@@ -1,4 +1,5 @@
-package telemetry
+// Package logsink keeps a log's reader from holding up the program that writes it.
+package logsink
 
 import (
 	"io"
@@ -10,19 +11,19 @@ import (
 )
 
 const (
-	// maxPendingLog is how much may wait for a slow reader before lines are dropped.
-	maxPendingLog = 4 << 20
+	// MaxPending is how much may wait for a slow reader before lines are dropped.
+	MaxPending = 4 << 20
 	// keptLogBuffer is the largest buffer that outlives a burst.
 	keptLogBuffer = 256 << 10
-	// writePause lets lines gather, so a busy proxy pays for one wake-up and
+	// writePause lets lines gather, so a busy program pays for one wake-up and
 	// one write for many of them.
 	writePause = 10 * time.Millisecond
 	// closeWait bounds how long a stuck reader can delay the process's exit.
 	closeWait = 2 * time.Second
 )
 
-// sink takes lines without ever waiting for its writer.
-type sink struct {
+// Sink takes lines without ever waiting for its writer.
+type Sink struct {
 	out     io.Writer
 	dropped atomic.Uint64
 
@@ -34,14 +35,16 @@ type sink struct {
 	stopOnce   sync.Once
 }
 
-func newSink(out io.Writer) *sink {
-	return &sink{out: out, wake: pace.NewSignal(), stop: make(chan struct{}), done: make(chan struct{})}
+// New returns a Sink that writes to out while Run runs.
+func New(out io.Writer) *Sink {
+	return &Sink{out: out, wake: pace.NewSignal(), stop: make(chan struct{}), done: make(chan struct{})}
 }
 
-func (s *sink) add(line []byte) {
+// Write queues one line, or drops it if too much is waiting. It never fails.
+func (s *Sink) Write(line []byte) (int, error) {
 	s.mu.Lock()
 	waiting := len(s.pending)
-	fits := waiting+len(line) <= maxPendingLog
+	fits := waiting+len(line) <= MaxPending
 	if fits {
 		s.pending = append(s.pending, line...)
 	}
@@ -52,10 +55,17 @@ func (s *sink) add(line []byte) {
 	if waiting == 0 {
 		s.wake.Raise()
 	}
+	return len(line), nil
 }
 
-// run writes until close. It calls report when lines have been dropped.
-func (s *sink) run(report func(dropped uint64)) {
+// Dropped counts the lines that did not fit.
+func (s *Sink) Dropped() uint64 { return s.dropped.Load() }
+
+// Done is closed when Run has returned.
+func (s *Sink) Done() <-chan struct{} { return s.done }
+
+// Run writes until Close. It calls report when lines have been dropped.
+func (s *Sink) Run(report func(dropped uint64)) {
 	defer close(s.done)
 	var spare []byte
 	var reported uint64
@@ -65,10 +75,10 @@ func (s *sink) run(report func(dropped uint64)) {
 		case <-s.stop:
 			stopping = true
 		}
-		spare = s.write(spare)
+		spare = s.flush(spare)
 		if dropped := s.dropped.Load(); dropped > reported {
 			report(dropped - reported)
-			reported, spare = dropped, s.write(spare)
+			reported, spare = dropped, s.flush(spare)
 		}
 		select {
 		case <-time.After(writePause):
@@ -79,7 +89,7 @@ func (s *sink) run(report func(dropped uint64)) {
 }
 
 // shrink gives back the buffers of a burst once it is over.
-func (s *sink) shrink(spare []byte) []byte {
+func (s *Sink) shrink(spare []byte) []byte {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.pending) == 0 && max(cap(s.pending), cap(spare)) > keptLogBuffer {
@@ -88,8 +98,8 @@ func (s *sink) shrink(spare []byte) []byte {
 	return spare
 }
 
-// write swaps spare for what is pending, writes that, and returns the next spare.
-func (s *sink) write(spare []byte) []byte {
+// flush swaps spare for what is pending, writes that, and returns the next spare.
+func (s *Sink) flush(spare []byte) []byte {
 	s.mu.Lock()
 	batch := s.pending
 	s.pending = spare
@@ -100,7 +110,8 @@ func (s *sink) write(spare []byte) []byte {
 	return batch[:0]
 }
 
-func (s *sink) close() {
+// Close writes what is pending. Later lines are lost.
+func (s *Sink) Close() {
 	s.stopOnce.Do(func() { close(s.stop) })
 	select {
 	case <-s.done:
