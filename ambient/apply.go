@@ -85,8 +85,11 @@ func (h *K8sHandlers) apply(ctx context.Context, a action, p *podRecord, pod mes
 		return h.dataplane.sharePorts(pod)
 	case countConnections, resetConnections:
 		return h.handleOldConnections(p, pod, a == resetConnections)
+	case condemnConnections:
+		p.memory.condemned = true
 	case markChecked:
 		p.memory.reopens = 0
+		p.memory.condemned = p.memory.condemned && p.memory.plaintext != 0
 		h.dataplane.endCheck(pod.netns)
 	case lookAgain:
 		h.pods.dirty.AddAfter(p.uid, wait)

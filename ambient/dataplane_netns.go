@@ -138,6 +138,37 @@ func (ns *podNetns) listInterfaces() string {
 	return text.String()
 }
 
+// isBypassed reports whether another network stack has taken over the pod's interface. gVisor
+// takes its addresses away, and Kata redirects all that arrives on it to a virtual machine.
+func (ns *podNetns) isBypassed() (bypassed bool, err error) {
+	err = ns.Do(func() error {
+		addrs, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+		if err != nil {
+			return err
+		}
+		i := slices.IndexFunc(addrs, func(a netlink.Addr) bool {
+			ip, _ := netip.AddrFromSlice(a.IP)
+			return slices.Contains(ns.ips, ip.Unmap())
+		})
+		if i < 0 {
+			bypassed = len(ns.ips) > 0
+			return nil
+		}
+		filters, err := netlink.FilterList(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: addrs[i].LinkIndex}}, netlink.MakeHandle(0xffff, 0))
+		bypassed = slices.ContainsFunc(filters, func(f netlink.Filter) bool {
+			u32, ok := f.(*netlink.U32)
+			return ok && slices.ContainsFunc(u32.Actions, isRedirect)
+		})
+		return err
+	})
+	return bypassed, unreadable("list the pod's addresses and filters", err)
+}
+
+func isRedirect(action netlink.Action) bool {
+	mirred, ok := action.(*netlink.MirredAction)
+	return ok && mirred.MirredAction == netlink.TCA_EGRESS_REDIR
+}
+
 func idAt(path string) (netns.ID, bool) {
 	var stat unix.Stat_t
 	err := unix.Stat(path, &stat)

@@ -19,19 +19,20 @@ import (
 type action string
 
 const (
-	switchNetns      action = "switchNetns"      // let go of the netns in hand, and hold the observed one if there is one
-	release          action = "release"          // take the pod from the proxy and from the host's rules
-	forget           action = "forget"           // drop the pod's record
-	capture          action = "capture"          // serve the pod, then write its rules whatever the proxy answers
-	captureRunning   action = "captureRunning"   // the same, unless the proxy refuses the pod
-	serve            action = "serve"            // give the pod to the proxy and to the host's rules
-	reopen           action = "reopen"           // make the proxy start afresh in the pod
-	free             action = "free"             // remove the pod's rules, then release it
-	sharePorts       action = "sharePorts"       // tell eBPF capture of the listeners, which may be a new proxy's
-	countConnections action = "countConnections" // count those that predate the rules
-	resetConnections action = "resetConnections" // end them
-	markChecked      action = "markChecked"      // let sweeps pass over the pod until something changes in it
-	lookAgain        action = "lookAgain"        // reconcile the pod again after the plan's wait
+	switchNetns        action = "switchNetns"        // let go of the netns in hand, and hold the observed one if there is one
+	release            action = "release"            // take the pod from the proxy and from the host's rules
+	forget             action = "forget"             // drop the pod's record
+	capture            action = "capture"            // serve the pod, then write its rules whatever the proxy answers
+	captureRunning     action = "captureRunning"     // the same, unless the proxy refuses the pod
+	serve              action = "serve"              // give the pod to the proxy and to the host's rules
+	reopen             action = "reopen"             // make the proxy start afresh in the pod
+	free               action = "free"               // remove the pod's rules, then release it
+	sharePorts         action = "sharePorts"         // tell eBPF capture of the listeners, which may be a new proxy's
+	countConnections   action = "countConnections"   // count those that predate the rules
+	resetConnections   action = "resetConnections"   // end them
+	condemnConnections action = "condemnConnections" // have them ended, whatever the setting, once the pod is annotated
+	markChecked        action = "markChecked"        // let sweeps pass over the pod until something changes in it
+	lookAgain          action = "lookAgain"          // reconcile the pod again after the plan's wait
 )
 
 // podPlan is what to do about one observation.
@@ -60,6 +61,7 @@ const (
 
 var (
 	errNotFound     = codedError{status.NotLocated, errors.New("no network namespace on this node has the pod's address")}
+	errBypassed     = codedError{status.Bypassed, errors.New("not captured: the pod's runtime has a network stack of its own, whose traffic the mesh cannot see")}
 	errNotListening = codedError{status.Drifted, errors.New("the proxy accepted the pod but does not listen in it")}
 )
 
@@ -84,6 +86,9 @@ func plan(o observation) podPlan {
 	default:
 		p = planMember(o)
 		p.warnings = warningsFor(o)
+	}
+	if o.decision.Reason == membership.OwnKernel && p.phase == phaseOutside && o.last.phase != phaseOutside {
+		p.warnings = []event{{corev1.EventTypeWarning, "CannotEnroll", "Not in the mesh: " + o.decision.Detail}}
 	}
 	if o.netnsChanged {
 		p.actions = slices.Insert(p.actions, 0, switchNetns)
@@ -136,6 +141,10 @@ func planMember(o observation) podPlan {
 	switch {
 	case o.starting:
 		return write
+	case o.bypassed && o.last.fault.Code == status.Bypassed:
+		return podPlan{phase: phaseUncaptured, fault: errBypassed}
+	case o.bypassed:
+		return podPlan{phase: phaseUncaptured, actions: []action{free}, fault: errBypassed}
 	case o.rules == rulesAbsent && o.expect == expectRules:
 		return planRepair(o, causeNamespace, "the pod runs in a network namespace that was never captured")
 	case o.rules == rulesAbsent && o.expect == expectAdd:
@@ -171,8 +180,13 @@ func planJoin(o observation) podPlan {
 	case o.takenPort != 0:
 		return podPlan{phase: phaseUncaptured, actions: []action{release}, fault: fmt.Errorf("not captured: %w", portTaken(o.takenPort))}
 	}
+	actions := []action{captureRunning}
+	// The connections of a pod that should have been captured at its start were never meant to be plaintext.
+	if o.expect == expectAdd || o.expect == expectRules && o.hadNetns {
+		actions = []action{condemnConnections, captureRunning}
+	}
 	return podPlan{
-		phase: phaseEnrolled, onFailure: phaseUncaptured, actions: []action{captureRunning},
+		phase: phaseEnrolled, onFailure: phaseUncaptured, actions: actions,
 		event: event{corev1.EventTypeNormal, "Enrolled", "Added to the mesh while running: " + o.decision.Detail},
 	}
 }
@@ -183,7 +197,7 @@ func planUpkeep(o observation) podPlan {
 	actions := []action{serve, sharePorts}
 	switch {
 	case o.memory.plaintext == 0 || o.pod.Annotations[status.Annotation] != status.Enabled:
-	case o.resetExisting:
+	case o.resetExisting || o.memory.condemned:
 		actions = append(actions, resetConnections)
 	default:
 		actions = append(actions, countConnections)

@@ -51,6 +51,7 @@ func changedNetns(o *observation)  { o.netnsChanged, o.hadNetns = true, true }
 func hasLegacy(o *observation)     { o.legacy = true }
 func isUnserved(o *observation)    { o.served, o.listening = false, false }
 func isDeaf(o *observation)        { o.listening = false }
+func isBypassed(o *observation)    { o.reading = reading{bypassed: true} }
 func takesAPort(o *observation)    { o.takenPort = 15006 }
 func isUnreadable(o *observation)  { o.err = unreadable("read", errors.New("no memory")) }
 
@@ -131,7 +132,10 @@ var transitions = []struct {
 	{"labelled, write fails", []given{wasOutside, bare}, kernelRefuses, "Uncaptured [captureRunning] Failed/ Unwritable retry"},
 	{"labelled, port taken", []given{wasOutside, bare, takesAPort}, nil, "Uncaptured [release] Failed/ PortTaken retry"},
 	{"labelled, ports unreadable", []given{wasOutside, bare, isUnreadable}, nil, "Uncaptured [] Failed/ Unreadable retry"},
-	{"plugin skipped", []given{bare, expecting(expectAdd), repairBy(RepairByDeleting)}, nil, "Enrolled [captureRunning] Enrolled/enabled CaptureRepaired"},
+	{"plugin skipped", []given{bare, expecting(expectAdd), repairBy(RepairByDeleting)}, nil, "Enrolled [condemnConnections captureRunning] Enrolled/enabled CaptureRepaired"},
+	{"bypassed", []given{isBypassed}, nil, "Uncaptured [free] Failed/ Bypassed retry"},
+	{"still bypassed", []given{isBypassed, func(o *observation) { o.last.fault.Code = status.Bypassed }}, nil, "Uncaptured [] Failed/ Bypassed retry"},
+	{"known to have its own kernel", []given{bare, expecting(expectNothing), func(o *observation) { o.decision = membership.Decision{Reason: membership.OwnKernel} }}, nil, "Outside [release] Outside/ CannotEnroll"},
 	{"from istio-cni", []given{withRules(rulesIstio)}, nil, "Enrolled [capture] Enrolled/enabled Migrated"},
 	{"from legacy iptables", []given{withRules(rulesIstio), hasLegacy}, nil, "Enrolled [capture] Enrolled/enabled Migrated"},
 	{"new settings", []given{withRules(rulesOutdated), repairBy(RepairByDeleting)}, nil, "Enrolled [capture] Enrolled/enabled"},
@@ -143,6 +147,7 @@ var transitions = []struct {
 	{"just joined", []given{withPlaintext(uncounted), isUnannotated}, nil, "Enrolled [serve sharePorts markChecked] Enrolled/enabled"},
 	{"joined and annotated", []given{withPlaintext(uncounted)}, nil, "Enrolled [serve sharePorts countConnections markChecked] Enrolled/enabled"},
 	{"old connections to reset", []given{withPlaintext(2), func(o *observation) { o.resetExisting = true }}, nil, "Enrolled [serve sharePorts resetConnections markChecked] Enrolled/enabled"},
+	{"condemned connections", []given{withPlaintext(2), func(o *observation) { o.memory.condemned = true }}, nil, "Enrolled [serve sharePorts resetConnections markChecked] Enrolled/enabled"},
 	{"counting fails", []given{withPlaintext(2)}, unreadable("list", kernelRefuses), "Enrolled [serve sharePorts countConnections markChecked] Enrolled/enabled Unreadable retry"},
 
 	{"new proxy", []given{isUnserved}, nil, "Enrolled [serve lookAgain] Enrolled/enabled"},
@@ -156,7 +161,7 @@ var transitions = []struct {
 	{"damage seen too soon", []given{damaged, repairBy(RepairByLabeling), suspected(causeRules, confirmAfter/2)}, nil, "MaybeBroken [lookAgain] Waiting/ Drifted"},
 	{"damage after other drift", []given{damaged, repairBy(RepairByLabeling), suspected(causeListeners, time.Hour)}, nil, "MaybeBroken [lookAgain] Waiting/ Drifted"},
 	{"damage confirmed", []given{damaged, repairBy(RepairByLabeling), suspected(causeRules, confirmAfter)}, nil, "Broken [] Broken/ Drifted drift:rules"},
-	{"netns replaced", []given{bare, changedNetns}, nil, "Enrolled [switchNetns captureRunning] Enrolled/enabled CaptureRepaired"},
+	{"netns replaced", []given{bare, changedNetns}, nil, "Enrolled [switchNetns condemnConnections captureRunning] Enrolled/enabled CaptureRepaired"},
 	{"netns replaced, repair off", []given{bare, repairBy(RepairOff)}, nil, "Enrolled [captureRunning] Enrolled/enabled CaptureRepaired"},
 	{"netns replaced, to evict", []given{bare, repairBy(RepairByDeleting), suspected(causeNamespace, confirmAfter)}, nil, "Broken [] Broken/ Drifted drift:namespace"},
 	{"listeners missing once", []given{isDeaf}, nil, "MaybeDeaf [serve lookAgain] Enrolled/enabled"},

@@ -68,6 +68,8 @@ type netnsMemory struct {
 	reopenDue time.Time
 	// plaintext counts the connections that predate the rules, or is uncounted.
 	plaintext int
+	// condemned says that those are to be reset.
+	condemned bool
 }
 
 const uncounted = -1

@@ -31,6 +31,7 @@ func trimPod(pod *corev1.Pod) {
 	pod.Annotations = annotations
 	pod.Spec = corev1.PodSpec{
 		NodeName:           pod.Spec.NodeName,
+		RuntimeClassName:   pod.Spec.RuntimeClassName,
 		HostNetwork:        pod.Spec.HostNetwork,
 		ServiceAccountName: pod.Spec.ServiceAccountName,
 	}

@@ -2,6 +2,7 @@ package membership
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -36,6 +37,8 @@ const (
 	OptedOut          Reason = "OptedOut"
 	EnrolledByDefault Reason = "EnrolledByDefault"
 	NotSelected       Reason = "NotSelected"
+	// OwnKernel takes the place of a reason for membership.
+	OwnKernel Reason = "OwnKernel"
 )
 
 // Decision is the verdict on one pod.
@@ -73,6 +76,17 @@ func Default() Policy {
 
 // Decide says whether pod belongs in the mesh. Only the labels of namespace are read.
 func (p Policy) Decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
+	decision := p.decide(pod, namespace)
+	if class := pod.Spec.RuntimeClassName; decision.Member && class != nil && ownKernel.MatchString(*class) {
+		return out(OwnKernel, "runtime class "+*class+" has a network stack of its own, whose traffic the mesh cannot see")
+	}
+	return decision
+}
+
+// ownKernel matches the usual names of gVisor's and Kata's runtime classes. The agent knows the others by their pods' interfaces.
+var ownKernel = regexp.MustCompile(`(^|[-.])(gvisor|runsc|kata)($|[-.])`)
+
+func (p Policy) decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
 	_, hasSidecar := pod.Annotations[SidecarAnnotation]
 	switch {
 	case pod.Spec.HostNetwork:
