@@ -103,9 +103,7 @@ func TestPodsStartWhileTheAgentsTokenRotates(t *testing.T) {
 		return nil
 	})
 	a.awaitEnrolled(true)
-	if failed := c.kubectl("get", "events", "-n", a.namespace, "--field-selector=reason=FailedCreatePodSandBox"); failed != "" {
-		c.fatalf("a sandbox failed:\n%s", failed)
-	}
+	a.checkNoSandboxFailed()
 	checkNoRestart()
 }
 
