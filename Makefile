@@ -50,6 +50,11 @@ image:
 e2e: build
 	e2e/run $(TESTFLAGS)
 
+# Needs Debian, with qemu-system-x86, busybox-static, cpio and kmod.
+.PHONY: kernels
+kernels: build
+	e2e/kernels $(KERNELS)
+
 .PHONY: generate-crds
 generate: generate-crds
 generate-crds:

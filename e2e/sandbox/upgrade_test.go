@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -203,11 +204,11 @@ func TestAKilledProxyFailsClosedUntilItIsBack(t *testing.T) {
 
 // releasedProxy returns the last release's proxy, or skips the test.
 func releasedProxy(t *testing.T) sandbox.Program {
-	path := os.Getenv("RELEASED_PROXY_BIN")
-	if path == "" {
-		t.Skip("RELEASED_PROXY_BIN is not set")
+	dir := os.Getenv("RELEASED_DIR")
+	if dir == "" {
+		t.Skip("RELEASED_DIR is not set")
 	}
-	return sandbox.Program{Path: path}
+	return sandbox.Program{Path: filepath.Join(dir, "bin/ambient-proxy")}
 }
 
 func TestConnectionsSurviveAnUpgradeFromTheLastReleaseAndARollback(t *testing.T) {

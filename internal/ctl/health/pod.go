@@ -181,6 +181,8 @@ func (r *Report) judgePod(pod Pod, node Node, hasAddress bool) {
 			pod.Problem += ": " + strings.Join(agentSays, "; ")
 		}
 		r.find(Problem, code, subject, pod.Problem, remedy)
+	} else if pod.Membership.Reason == membership.OwnKernel {
+		r.find(Warning, NotEnrolled, subject, "it is labelled, but its traffic is plaintext: "+pod.Membership.Detail, "Give it another runtime class, or unenroll the pod.")
 	} else if pod.Membership.Member && len(agentSays) > 0 {
 		r.find(Warning, AgentWarning, subject, strings.Join(agentSays, "; "), "Mend the pod's manifest, or recreate the pod.")
 	}

@@ -158,6 +158,10 @@ var cases = []struct {
 	{name: "the certificate has expired", change: func(m *small) { m.Now = m.Now.Add(2 * time.Hour) }, problems: codes{NoCertificate}},
 	{name: "our proxy has asked for none", change: func(m *small) { m.cert.Identity = "other" }, problems: codes{NoCertificate}},
 	{name: "ztunnel has asked for none", change: func(m *small) { m.cert.Identity, m.proxy.Istio = "other", true }},
+	{name: "a labelled pod has its own kernel", change: func(m *small) {
+		m.uncapture()
+		m.seen.Membership = membership.Decision{Reason: membership.OwnKernel}
+	}, warnings: codes{NotEnrolled}},
 	{name: "an annotation is ignored", change: func(m *small) { m.fault(status.IncompleteCapture, "bad port") }, warnings: codes{AgentWarning}},
 	{name: "a connection predates enrolment", change: func(m *small) { m.seen.Plaintext = make([]status.Connection, 1) }, warnings: codes{Plaintext}},
 }

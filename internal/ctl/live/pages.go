@@ -36,6 +36,10 @@ func (in Instance) ports() (metrics, pages int) {
 		}
 	}
 	if in.Part == Agent && !in.Istio {
+		// It declares no port, so that two can share a node.
+		if probe := in.container().ReadinessProbe; probe != nil && probe.HTTPGet != nil {
+			return probe.HTTPGet.Port.IntValue(), probe.HTTPGet.Port.IntValue()
+		}
 		return agentPort, agentPort
 	}
 	return controlPort, controlPort

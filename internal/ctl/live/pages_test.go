@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
@@ -24,6 +25,7 @@ func TestAPartIsAskedOnThePortThatItsPodGives(t *testing.T) {
 	declares := func(name string, port int32) corev1.Container {
 		return corev1.Container{Ports: []corev1.ContainerPort{{Name: "other", ContainerPort: 1}, {Name: name, ContainerPort: port}}}
 	}
+	probed := corev1.Container{ReadinessProbe: &corev1.Probe{ProbeHandler: corev1.ProbeHandler{HTTPGet: &corev1.HTTPGetAction{Port: intstr.FromInt(16024)}}}}
 	configured := declares("ztunnel-stats", 15020)
 	configured.Env = []corev1.EnvVar{{Name: "PROXY_CONFIG", Value: "proxyAdminPort: 16000\nstatsPort: 16020\nconcurrency: 2"}}
 	for name, c := range map[string]struct {
@@ -32,6 +34,7 @@ func TestAPartIsAskedOnThePortThatItsPodGives(t *testing.T) {
 		metrics, admin int
 	}{
 		"agent.port":              {Instance{Part: Agent}, declares("http", 16024), 16024, 0},
+		"agent.port, undeclared":  {Instance{Part: Agent}, probed, 16024, 0},
 		"an agent that is silent": {Instance{Part: Agent}, corev1.Container{}, 15024, 0},
 		"istio-cni":               {Instance{Part: Agent, Istio: true}, corev1.Container{}, 15014, 0},
 		"istio-cni, moved":        {Instance{Part: Agent, Istio: true}, declares("metrics", 16014), 16014, 0},
