@@ -161,7 +161,7 @@ var cases = []struct {
 	{name: "a labelled pod has its own kernel", change: func(m *small) {
 		m.uncapture()
 		m.seen.Membership = membership.Decision{Reason: membership.OwnKernel}
-	}, warnings: codes{NotEnrolled}},
+	}, warnings: codes{NotEnrolled}, doctor: "warn"},
 	{name: "an annotation is ignored", change: func(m *small) { m.fault(status.IncompleteCapture, "bad port") }, warnings: codes{AgentWarning}},
 	{name: "a connection predates enrolment", change: func(m *small) { m.seen.Plaintext = make([]status.Connection, 1) }, warnings: codes{Plaintext}},
 }
