@@ -28,7 +28,7 @@ func (c *Cluster) LogPath(host, daemon string) string {
 }
 
 // StopDaemon kills a daemon, such as Fabric's "kube-apiserver" or node1's
-// "kubelet", and keeps it down until StartDaemon, through a reboot too.
+// "kubelet" or "runtime", and keeps it down until StartDaemon, through a reboot too.
 func (c *Cluster) StopDaemon(ctx context.Context, host, daemon string) error {
 	_, err := c.script(ctx, "stop", host, daemon)
 	return err

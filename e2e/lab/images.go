@@ -38,24 +38,18 @@ func (c *Cluster) LoadImage(ctx context.Context, img image.Image, names ...strin
 	}
 	var group errgroup.Group
 	for _, node := range labNodes {
-		group.Go(func() error { return c.importImage(ctx, node, archive.Name()) })
+		group.Go(func() error { return c.importImage(ctx, node, archive.Name(), names) })
 	}
 	return group.Wait()
 }
 
-func (c *Cluster) importImage(ctx context.Context, node, archive string) error {
-	if err := Await(ctx, node+"'s containerd", func(ctx context.Context) error {
-		_, err := c.InNode(ctx, node, "test", "-S", "/run/containerd/containerd.sock")
-		return err
-	}); err != nil {
-		return err
-	}
+func (c *Cluster) importImage(ctx context.Context, node, archive string, names []string) error {
 	f, err := os.Open(archive)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	cmd := exec.CommandContext(ctx, filepath.Join(c.Dir, "lab.sh"), "node", node, "ctr", "-n", "k8s.io", "images", "import", "-")
+	cmd := exec.CommandContext(ctx, filepath.Join(c.Dir, "lab.sh"), append([]string{"load", node}, names...)...)
 	cmd.Stdin = f
 	_, err = output(cmd)
 	return err
@@ -71,10 +65,7 @@ func (c *Cluster) LoadProbe(ctx context.Context) error {
 	if err := Build(ctx, dir, "e2e/cmd/probe"); err != nil {
 		return err
 	}
-	return c.loadProbe(ctx, filepath.Join(dir, "probe"))
-}
-
-// With no arguments the probe only waits, so it is the nodes' sandbox image too.
-func (c *Cluster) loadProbe(ctx context.Context, program string) error {
+	// With no arguments the probe only waits, so it is the nodes' sandbox image too.
+	program := filepath.Join(dir, "probe")
 	return c.LoadImage(ctx, image.Image{Files: map[string]string{"/probe": program}, Entrypoint: []string{"/probe"}}, ProbeImage)
 }

@@ -4,9 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"os"
 	"path/filepath"
-	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -24,17 +22,6 @@ type Istiod struct {
 	*Process
 	// RootPEM is its root certificate.
 	RootPEM []byte
-}
-
-// Peer returns the value of a variable that locates a part of Istio, such as
-// ISTIOD_BIN, and skips the test if it is unset.
-func Peer(t testing.TB, variable string) string {
-	t.Helper()
-	value := os.Getenv(variable)
-	if value == "" {
-		t.Skipf("%s is not set", variable)
-	}
-	return value
 }
 
 // InstallIstioCRDs applies the definitions in Istio's charts directory.

@@ -26,8 +26,13 @@ func Check(opts Options) error {
 			return errors.New("nodes made of namespaces need cgroup v1 or hybrid, and this machine has cgroup v2: " +
 				"start Docker or Podman, and `make e2e` uses kind")
 		}
-		programs = append(programs, "containerd", "containerd-shim-runc-v2", "conntrack", "ctr", "findmnt", "go",
+		programs = append(programs, "containerd", "containerd-shim-runc-v2", "conntrack", "coredns", "ctr", "findmnt", "go",
 			"iptables", "kube-proxy", "kube-scheduler", "kubelet", "nft", "runc", filepath.Join(cniDir(), "bridge"))
+		peers, err := opts.Platform.programs()
+		if err != nil {
+			return err
+		}
+		programs = append(programs, peers...)
 	}
 	if missing := slices.DeleteFunc(programs, installed); len(missing) > 0 {
 		return fmt.Errorf("missing programs: %s; `make e2e` installs them, or see e2e/README.md", strings.Join(missing, ", "))

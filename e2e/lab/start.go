@@ -30,6 +30,8 @@ type Options struct {
 	Controllers bool
 	// ProxyMode is kube-proxy's: nftables (the default) or iptables.
 	ProxyMode string
+	// Platform chooses the nodes' runtime and pod network.
+	Platform Platform
 	// Dir is the state directory, which must not exist. The default is a temporary one.
 	Dir string
 	// Keep leaves the cluster running after Close and after this process ends.
@@ -92,23 +94,19 @@ func makeStateDir(opts Options) (dir string, err error) {
 			controllers = 0
 		}
 	}
-	quote := func(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }
 	settings := fmt.Sprintf("export PATH=%s\nNODES=(%s)\nCONTROLLERS=%d\nPROXY_MODE=%s\nCNI_DIR=%s\n",
-		quote(dir+"/bin:"+searchPath()), nodes, controllers, quote(cmp.Or(opts.ProxyMode, "nftables")), quote(cniDir()))
+		quote(searchPath()), nodes, controllers, quote(cmp.Or(opts.ProxyMode, "nftables")), quote(cniDir()))
 	return dir, errors.Join(
 		os.CopyFS(dir, files),
 		os.Chmod(filepath.Join(dir, "lab.sh"), 0o700),
-		os.WriteFile(filepath.Join(dir, "settings"), []byte(settings), 0o600))
+		os.WriteFile(filepath.Join(dir, "settings"), []byte(settings+opts.Platform.settings()), 0o600))
 }
+
+func quote(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }
 
 func (c *Cluster) start(ctx context.Context, opts Options) error {
 	if !opts.Keep {
 		if err := c.startGuard(); err != nil {
-			return err
-		}
-	}
-	if !opts.APIOnly {
-		if err := Build(ctx, filepath.Join(c.Dir, "bin"), "e2e/cmd/clusterdns", "e2e/cmd/probe"); err != nil {
 			return err
 		}
 	}
@@ -158,7 +156,7 @@ func (c *Cluster) startNodes(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := c.loadProbe(ctx, filepath.Join(c.Dir, "bin", "probe")); err != nil {
+	if err := c.LoadProbe(ctx); err != nil {
 		return err
 	}
 	if err := c.Expose(ctx, "kube-system", "kube-dns", "10.96.0.10",

@@ -1,6 +1,6 @@
 // Command testreport reads the output of `go test -json` for CI. It prints what
 // failed and the totals, and fails if a test was skipped for any reason other
-// than a missing Istio program.
+// than a missing program of another project.
 package main
 
 import (
@@ -16,8 +16,8 @@ import (
 // slowTest is the duration, in seconds, from which a passing test is listed.
 const slowTest = 15
 
-// needsIstio matches the variables that name Istio's programs and charts.
-var needsIstio = regexp.MustCompile(`ZTUNNEL_BIN|ISTIOD_BIN|ISTIOCTL_BIN|ISTIO_CNI_DIR|ISTIO_CHARTS_DIR`)
+// needsPeer matches the variables that name other projects' programs and charts.
+var needsPeer = regexp.MustCompile(`ZTUNNEL_BIN|ISTIOD_BIN|ISTIOCTL_BIN|ISTIO_CNI_DIR|ISTIO_CHARTS_DIR|(CONTAINERD2|FLANNEL)_DIR`)
 
 type event struct {
 	Action, Package, Test, Output string
@@ -68,7 +68,7 @@ func report(in io.Reader, out io.Writer) (ok bool) {
 			if e.Elapsed >= slowTest {
 				fmt.Fprintf(out, "%s took %.0f s\n", e.Test, e.Elapsed)
 			}
-		case e.Action == "skip" && needsIstio.MatchString(text.String()):
+		case e.Action == "skip" && needsPeer.MatchString(text.String()):
 			skipped++
 		case e.Action == "skip":
 			failed++

@@ -17,6 +17,7 @@ func TestOnlyPassesAndSkipsForIstioSucceed(t *testing.T) {
 	}{
 		{"go test ./...\n" + pass, "go test ./...\n1 passed, 0 failed, 0 skipped", true},
 		{ending("set ZTUNNEL_BIN", "skip", "B"), "1 passed, 0 failed, 1 skipped", true},
+		{ending("FLANNEL_DIR is not set", "skip", "B"), "1 passed, 0 failed, 1 skipped", true},
 		{ending("no nft", "skip", "B"), "no nftB was skipped", false},
 		{ending("wrong", "fail", "B"), "wrong1 passed, 1 failed", false},
 		{ending("panic", "fail", ""), "panic1 passed, 1 failed", false},

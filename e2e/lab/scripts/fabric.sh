@@ -2,18 +2,13 @@
 # The fabric: the bridge that joins the nodes, and Kubernetes' control plane.
 
 wire_fabric() {
-	local n i
 	in_net fabric ip -batch - <<-E
 		link add br0 address 02:00:00:00:00:01 type bridge
 		addr add $API/24 dev br0
 		addr add fd10:200::1/64 dev br0
 		link set br0 up
 	E
-	for n in "${NODES[@]}"; do
-		i=${n#node}
-		in_net fabric ip route add "10.244.$i.0/24" via "10.200.0.1$i"
-		in_net fabric ip route add "fd10:244:0:$i::/64" via "fd10:200::1$i"
-	done
+	route_pods fabric
 	touch "$LAB_DIR/fabric/wired"
 }
 
@@ -28,7 +23,7 @@ fabric_main() {
 		--initial-cluster default=http://127.0.0.1:2380
 	daemon kube-apiserver --etcd-servers http://127.0.0.1:2379 \
 		--bind-address $API --advertise-address $API --service-cluster-ip-range $SVC4,$SVC6 \
-		--tls-cert-file apiserver.crt --tls-private-key-file apiserver.key --client-ca-file ca.crt \
+		--tls-cert-file apiserver.crt --tls-private-key-file apiserver.key --client-ca-file ca.crt --token-auth-file tokens.csv \
 		--authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
 		--service-account-issuer https://kubernetes.default.svc.cluster.local \
 		--service-account-key-file sa.key --service-account-signing-key-file sa.key \
@@ -36,10 +31,28 @@ fabric_main() {
 		--kubelet-certificate-authority ca.crt --kubelet-preferred-address-types InternalIP
 	((CONTROLLERS)) || return 0
 	await "the API server" test -e "$LAB_DIR/api-ready"
-	daemon kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 \
+	local ranges=()
+	[[ $CNI != flannel ]] || ranges=(--allocate-node-cidrs --cluster-cidr "$PODS")
+	daemon kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 "${ranges[@]}" \
 		--root-ca-file ca.crt --service-account-private-key-file sa.key \
 		--flex-volume-plugin-dir "$STATE/flex" --kube-api-qps 200 --kube-api-burst 400
 	((${#NODES[@]})) || return 0
 	daemon kube-scheduler --kubeconfig admin.conf --leader-elect=false --secure-port 0
-	daemon clusterdns -listen $API:53 -server https://$API:6443 -ca ca.crt -cert admin.crt -key admin.key
+	# It has no forwarder. No name exists outside the cluster's own.
+	cat >"$STATE/Corefile" <<-E
+		cluster.local in-addr.arpa ip6.arpa {
+			bind $API
+			errors
+			kubernetes {
+				kubeconfig admin.conf lab
+			}
+		}
+		. {
+			bind $API
+			template ANY ANY {
+				rcode NXDOMAIN
+			}
+		}
+	E
+	daemon coredns -conf "$STATE/Corefile"
 }

@@ -13,11 +13,11 @@ set -euo pipefail
 SELF=$(readlink -f "${BASH_SOURCE[0]}")
 LAB_DIR=${SELF%/*}
 # shellcheck source=/dev/null
-source "$LAB_DIR/settings" # PATH, NODES, CONTROLLERS, PROXY_MODE, CNI_DIR
+source "$LAB_DIR/settings" # PATH, NODES, CONTROLLERS, PROXY_MODE, CNI_DIR, RUNTIME, CNI, MULTUS
 API=10.200.0.1
 PODS=10.244.0.0/16,fd10:244::/48
 SVC4=10.96.0.0/16 SVC6=fd10:96::/112
-for part in pki host fabric node; do
+for part in pki host fabric node runtime cni; do
 	# shellcheck source=/dev/null
 	source "$LAB_DIR/$part.sh"
 done
@@ -65,7 +65,7 @@ guard() { cat >/dev/null; [[ ! -e $SELF ]] || down; }
 
 cmd=${1:-}; (($# == 0)) || shift
 case $cmd in
-up | down | guard | run | stop | start | poweron | poweroff | pid_of | _init) "$cmd" "$@" ;;
+up | down | guard | run | stop | start | poweron | poweroff | load | pid_of | _init) "$cmd" "$@" ;;
 kubectl | helm) run "$cmd" "$@" ;;
 node) in_node "$@" ;;
 *) sed -n '2,10s/^# \?//p' "$SELF" >&2; exit 2 ;;

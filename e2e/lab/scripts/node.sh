@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# A node: its root, containerd, kubelet and kube-proxy. A kubelet changes
+# A node: its root, runtime, kubelet and kube-proxy. A kubelet changes
 # machine-wide settings and kills what it does not know, so each node has its own
 # PID, mount, network and cgroup namespaces, a read-only /proc/sys, and cgroups
 # only below the caller's own.
 
 wire_node() { # NODE
-	local n=$1 i=${1#node} m j
+	local n=$1 i=${1#node}
 	# The address is fixed so that neighbours' caches are right after a reboot.
 	in_net fabric ip -batch - <<-E
 		link add $n type veth peer name eth0 address 02:00:00:00:00:1$i netns $(pid_of "$n")
@@ -21,19 +21,15 @@ wire_node() { # NODE
 		route add $SVC4 via $API
 		route add $SVC6 via fd10:200::1
 	E
-	for m in "${NODES[@]}"; do
-		j=${m#node}; [[ $m != "$n" ]] || continue
-		in_net "$n" ip route add "10.244.$j.0/24" via "10.200.0.1$j"
-		in_net "$n" ip route add "fd10:244:0:$j::/64" via "fd10:200::1$j"
-	done
+	route_pods "$n"
 	touch "$LAB_DIR/$n/wired"
 }
 
 # The node gets a root of its own (with the machine's /usr, read-only), so no
-# path that the kubelet, containerd or a hostPath volume writes is the machine's.
+# path that the kubelet, the runtime or a hostPath volume writes is the machine's.
 prepare_node() {
-	local n=$1 i=${1#node} r=$LAB_DIR/$1/root f
-	mkdir -p "$r"/{usr,proc,sys,dev,run,tmp,lab/bin,opt/cni/bin,etc/{cni/net.d,containerd},var/{log,lib/{kubelet,containerd}}}
+	local n=$1 r=$LAB_DIR/$1/root f
+	mkdir -p "$r"/{usr,proc,sys,dev,run,tmp,lab/bin,opt/cni/bin,etc/cni/net.d,var/{log,lib/kubelet}}
 	for f in bin sbin lib lib64; do ln -s "usr/$f" "$r/$f"; done
 	ln -s /run "$r/var/run"
 	for f in alternatives ld.so.cache protocols services; do [[ ! -e /etc/$f ]] || cp -a "/etc/$f" "$r/etc/"; done
@@ -41,31 +37,13 @@ prepare_node() {
 	echo "127.0.0.1 localhost" >"$r/etc/hosts"; : >"$r/etc/resolv.conf"
 	openssl rand -hex 16 >"$r/etc/machine-id"
 	for f in bridge ptp host-local loopback portmap; do cp "$CNI_DIR/$f" "$r/opt/cni/bin/"; done
-	cp "$LAB_DIR"/pki/{ca.crt,kube-proxy.conf,"$n".{crt,key,conf}} "$r/lab/"
+	cp "$LAB_DIR"/pki/{ca.crt,token,kube-proxy.conf,"$n".{crt,key,conf}} "$r/lab/"
 
-	cat >"$r/etc/cni/net.d/10-lab.conflist" <<E
-{"cniVersion": "1.0.0", "name": "lab", "plugins": [
-  {"type": "bridge", "bridge": "cni0", "isGateway": true, "hairpinMode": true,
-   "ipam": {"type": "host-local", "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}],
-            "ranges": [[{"subnet": "10.244.$i.0/24"}], [{"subnet": "fd10:244:0:$i::/64"}]]}},
-  {"type": "portmap", "capabilities": {"portMappings": true}}]}
-E
-	cat >"$r/etc/containerd/config.toml" <<E
-version = 2
-disabled_plugins = ["io.containerd.snapshotter.v1.aufs", "io.containerd.snapshotter.v1.btrfs",
-  "io.containerd.snapshotter.v1.devmapper", "io.containerd.snapshotter.v1.zfs"]
-[plugins."io.containerd.grpc.v1.cri"]
-  sandbox_image = "localhost/probe:lab"
-  restrict_oom_score_adj = true
-  disable_apparmor = true
-[plugins."io.containerd.grpc.v1.cri".cni]
-  bin_dir = "/opt/cni/bin"
-  conf_dir = "/etc/cni/net.d"
-E
+	for f in $RUNTIME $CNI $MULTUS; do "${f}_prepare" "$r" "$n"; done
 	cat >"$r/lab/kubelet.yaml" <<E
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+containerRuntimeEndpoint: unix://$CRI_SOCKET
 authentication: {x509: {clientCAFile: /lab/ca.crt}}
 tlsCertFile: /lab/$n.crt
 tlsPrivateKeyFile: /lab/$n.key
@@ -103,8 +81,8 @@ node_main() {
 	local n=$1 i=${1#node} r=$LAB_DIR/$1/root f mnt ctl _
 	mount --bind "$r" "$r"
 	bind_ro /usr "$r/usr"
-	for f in kubelet kube-proxy containerd containerd-shim-runc-v2 ctr runc; do
-		: >"$r/lab/bin/$f"; bind_ro "$(command -v $f)" "$r/lab/bin/$f"
+	for f in kubelet kube-proxy "${RUNTIME_PROGRAMS[@]}"; do
+		: >"$r/lab/bin/$f"; bind_ro "$(command -v "$f")" "$r/lab/bin/$f"
 	done
 	mount -t tmpfs -o mode=755 tmpfs "$r/run"; mkdir "$r/run/netns"
 
@@ -142,8 +120,9 @@ node_main() {
 	mount --make-rshared / # for mountPropagation; new peer groups, none with the machine
 
 	STATE=/var/log
-	daemon containerd
+	daemon runtime
 	await "the API server" test -e /lab/go
 	daemon kubelet --config /lab/kubelet.yaml --kubeconfig "/lab/$n.conf" --node-ip "10.200.0.1$i,fd10:200::1$i"
 	daemon kube-proxy --config /lab/kube-proxy.yaml
+	for f in $CNI $MULTUS; do "${f}_boot" "$n"; done
 }

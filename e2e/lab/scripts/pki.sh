@@ -20,6 +20,7 @@ make_pki() (
 	umask 077; mkdir "$LAB_DIR/pki"; cd "$LAB_DIR/pki"
 	newkey ca.key; openssl req -x509 -new -key ca.key -subj /CN=lab-ca -days 30 -out ca.crt
 	newkey sa.key
+	openssl rand -hex 16 | tr -d '\n' >token; echo "$(<token),cni,cni,system:masters" >tokens.csv
 	identity admin /O=system:masters/CN=admin
 	identity apiserver /CN=kube-apiserver "IP:$API,IP:10.96.0.1,DNS:kubernetes,DNS:kubernetes.default.svc"
 	identity kube-proxy /CN=system:kube-proxy
