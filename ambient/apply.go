@@ -128,6 +128,8 @@ func (h *K8sHandlers) handleOldConnections(p *podRecord, pod meshPod, reset bool
 	}
 	for _, socket := range open {
 		if err := h.dataplane.resetConnection(pod, socket); err != nil {
+			// Some kernels cannot reset. Unless the settings ask for it, the connections are then only counted.
+			p.memory.condemned = false
 			h.publisher.announceOnce(p, event{corev1.EventTypeWarning, "PlaintextConnections", err.Error()})
 			return err
 		}

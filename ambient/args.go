@@ -34,7 +34,8 @@ const (
 	RepairOff RepairMode = "off"
 )
 
-// Installer puts the CNI plugin on the node and keeps it there.
+// Installer puts the CNI plugin on the node and keeps it there. If it also has the method
+// Rehearse() error, which must change nothing, a standby agent is not prepared while that fails.
 type Installer interface {
 	// Run leaves the plugin in place when it returns.
 	Run(ctx context.Context) error
@@ -91,8 +92,8 @@ type AmbientArgs struct {
 	// StatusSocket serves the report of package status. Empty means none.
 	StatusSocket string
 	// StandbySocket, if set, makes an agent that finds another on the node wait for that one
-	// to end, where it would otherwise fail. It listens there once it is at work or could
-	// take over at once. The path must be this agent's alone.
+	// to end, where it would otherwise fail. It tells whoever connects there why it could
+	// not take over yet, or nothing. The path must be this agent's alone.
 	StandbySocket string
 	// HTTPListen serves /healthz, /readyz and /metrics. Empty means none.
 	HTTPListen string

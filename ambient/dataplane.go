@@ -34,8 +34,6 @@ type meshPod struct {
 	ztunnelapi.Workload
 	netns   *podNetns
 	capture redirect.Config
-	// Only such a pod can have a kernel of its own. Any other that moves its address, as KubeVirt's do, still uses the node's.
-	hasRuntimeClass bool
 }
 
 // errPending marks the failures that leave a pod captured.

@@ -140,7 +140,7 @@ func (ns *podNetns) listInterfaces() string {
 
 // isBypassed reports whether another network stack has taken over the pod's interface. gVisor
 // takes its addresses away, and Kata redirects all that arrives on it to a virtual machine.
-func (ns *podNetns) isBypassed() (bypassed bool, err error) {
+func (d *MeshDataplane) isBypassed(ns *podNetns) (bypassed bool, err error) {
 	err = ns.Do(func() error {
 		addrs, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
 		if err != nil {

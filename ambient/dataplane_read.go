@@ -19,8 +19,6 @@ type reading struct {
 	damage string
 	// legacy says that istio-cni's legacy iptables rules are in the netns.
 	legacy bool
-	// bypassed says that the pod's traffic would pass any rules by.
-	bypassed bool
 	// takenPort is one of the proxy's ports on which the application listens, or 0.
 	takenPort         uint16
 	served, listening bool
@@ -53,12 +51,6 @@ func portTaken(port uint16) error {
 // read looks into a pod. Of a non-member it reads only who captures it, unless legacy rules keep it in the mesh.
 func (d *MeshDataplane) read(pod meshPod, member bool) (r reading) {
 	ns := pod.netns
-	if member && pod.hasRuntimeClass {
-		r.bypassed, r.err = ns.isBypassed()
-		if r.bypassed || r.err != nil {
-			return r
-		}
-	}
 	if !member || ns.written == nil {
 		r = d.readCapturer(ns)
 		if r.err != nil || !member && !r.legacy {

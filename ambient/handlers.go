@@ -69,7 +69,7 @@ func (h *K8sHandlers) start(ctx context.Context) error {
 			p.outcome.Store(&outcome{state: status.StateWaiting, annotation: pod.Annotations[status.Annotation]})
 		}
 		// An agent that died before it could annotate has captured members too.
-		if p.expect == expectRules || decision.Member {
+		if !p.isGone() && (p.expect == expectRules || decision.Member) {
 			h.dataplane.keep(p.uid, statusIPs(pod))
 		}
 	})

@@ -2,6 +2,7 @@ package ambient
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"slices"
 	"sync/atomic"
@@ -10,6 +11,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 
 	"github.com/ambientd/ambientd/internal/kube"
@@ -74,6 +76,20 @@ func (w *nodeWatch) liftTaint(ctx context.Context, canEnroll func() error) {
 	}
 	w.log.Info("lifted the node's taint", "taint", w.args.Taint)
 	w.client.Event(node, corev1.EventTypeNormal, "TaintLifted", "The node can enrol pods, so taint "+w.args.Taint+" is lifted")
+}
+
+// rolloutMayGoOn returns an error while as many nodes lack a working agent as may change at a time. In a surge
+// Kubernetes does not count those, so an agent that fails only after taking over would spread to every node.
+func (w *nodeWatch) rolloutMayGoOn() error {
+	daemonSet := w.daemonSet.Load()
+	if daemonSet == nil || daemonSet.Spec.UpdateStrategy.RollingUpdate == nil {
+		return nil
+	}
+	budget, _ := intstr.GetScaledValueFromIntOrPercent(daemonSet.Spec.UpdateStrategy.RollingUpdate.MaxSurge, int(daemonSet.Status.DesiredNumberScheduled), true)
+	if down := int(daemonSet.Status.NumberUnavailable); down >= max(budget, 1) {
+		return fmt.Errorf("the old agent stays, because %d of the nodes have no working agent; mend those, or raise maxSurge", down)
+	}
+	return nil
 }
 
 // removed returns why the agent has no successor on this node, or "" unless

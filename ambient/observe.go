@@ -95,10 +95,15 @@ func (h *K8sHandlers) observe(p *podRecord, t trigger) (observation, meshPod) {
 		o.memory = p.memory
 	}
 
+	// A pod with no runtime class uses the node's kernel even if it moves its address, as KubeVirt's do.
+	if o.netns == netnsHeld && o.decision.Member && !t.starting && o.pod.Spec.RuntimeClassName != nil {
+		p.bypassed, o.err = h.dataplane.isBypassed(ns)
+		o.decision = h.pods.decide(p)
+	}
 	pod, ignored := describe(h.args, p, ns)
 	o.ignored = ignored
 	// A member that is starting is captured whatever its netns holds.
-	if o.netns == netnsHeld && (!t.starting || !o.decision.Member) {
+	if o.netns == netnsHeld && o.err == nil && (!t.starting || !o.decision.Member) {
 		o.reading = h.dataplane.read(pod, o.decision.Member)
 	}
 	return o, pod
@@ -134,7 +139,7 @@ func describe(args *AmbientArgs, p *podRecord, ns *podNetns) (meshPod, []string)
 	if ns != nil && !config.IPv6 && slices.ContainsFunc(ns.ips, netip.Addr.Is6) {
 		ignored = append(ignored, "IPv6 capture is off, so the pod's IPv6 traffic stays outside the mesh")
 	}
-	return meshPod{netns: ns, capture: config, hasRuntimeClass: object.Spec.RuntimeClassName != nil, Workload: ztunnelapi.Workload{
+	return meshPod{netns: ns, capture: config, Workload: ztunnelapi.Workload{
 		UID:            p.uid,
 		Name:           object.Name,
 		Namespace:      object.Namespace,

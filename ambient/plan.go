@@ -61,7 +61,6 @@ const (
 
 var (
 	errNotFound     = codedError{status.NotLocated, errors.New("no network namespace on this node has the pod's address")}
-	errBypassed     = codedError{status.Bypassed, errors.New("not captured: the pod's runtime has a network stack of its own, whose traffic the mesh cannot see")}
 	errNotListening = codedError{status.Drifted, errors.New("the proxy accepted the pod but does not listen in it")}
 )
 
@@ -109,6 +108,9 @@ func planWithoutNetns(o observation) podPlan {
 	// rules that the agent cannot see, so it keeps its proxy and annotation.
 	hidden := len(statusIPs(o.pod)) > 0 && !o.hadNetns && !terminating
 	switch {
+	case o.decision.Reason == membership.OwnKernel:
+		// gVisor's netns has no address to be found by, and any rules in it see no traffic.
+		return planOutside(o)
 	case hidden && o.mayBeCaptured():
 		return podPlan{phase: phaseFailed, fault: errNotFound}
 	case !o.decision.Member:
@@ -141,10 +143,6 @@ func planMember(o observation) podPlan {
 	switch {
 	case o.starting:
 		return write
-	case o.bypassed && o.last.fault.Code == status.Bypassed:
-		return podPlan{phase: phaseUncaptured, fault: errBypassed}
-	case o.bypassed:
-		return podPlan{phase: phaseUncaptured, actions: []action{free}, fault: errBypassed}
 	case o.rules == rulesAbsent && o.expect == expectRules:
 		return planRepair(o, causeNamespace, "the pod runs in a network namespace that was never captured")
 	case o.rules == rulesAbsent && o.expect == expectAdd:
@@ -182,7 +180,7 @@ func planJoin(o observation) podPlan {
 	}
 	actions := []action{captureRunning}
 	// The connections of a pod that should have been captured at its start were never meant to be plaintext.
-	if o.expect == expectAdd || o.expect == expectRules && o.hadNetns {
+	if o.expect != expectNothing {
 		actions = []action{condemnConnections, captureRunning}
 	}
 	return podPlan{

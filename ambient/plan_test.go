@@ -51,7 +51,7 @@ func changedNetns(o *observation)  { o.netnsChanged, o.hadNetns = true, true }
 func hasLegacy(o *observation)     { o.legacy = true }
 func isUnserved(o *observation)    { o.served, o.listening = false, false }
 func isDeaf(o *observation)        { o.listening = false }
-func isBypassed(o *observation)    { o.reading = reading{bypassed: true} }
+func hasOwnKernel(o *observation)  { o.decision = membership.Decision{Reason: membership.OwnKernel} }
 func takesAPort(o *observation)    { o.takenPort = 15006 }
 func isUnreadable(o *observation)  { o.err = unreadable("read", errors.New("no memory")) }
 
@@ -133,9 +133,9 @@ var transitions = []struct {
 	{"labelled, port taken", []given{wasOutside, bare, takesAPort}, nil, "Uncaptured [release] Failed/ PortTaken retry"},
 	{"labelled, ports unreadable", []given{wasOutside, bare, isUnreadable}, nil, "Uncaptured [] Failed/ Unreadable retry"},
 	{"plugin skipped", []given{bare, expecting(expectAdd), repairBy(RepairByDeleting)}, nil, "Enrolled [condemnConnections captureRunning] Enrolled/enabled CaptureRepaired"},
-	{"bypassed", []given{isBypassed}, nil, "Uncaptured [free] Failed/ Bypassed retry"},
-	{"still bypassed", []given{isBypassed, func(o *observation) { o.last.fault.Code = status.Bypassed }}, nil, "Uncaptured [] Failed/ Bypassed retry"},
-	{"known to have its own kernel", []given{bare, expecting(expectNothing), func(o *observation) { o.decision = membership.Decision{Reason: membership.OwnKernel} }}, nil, "Outside [release] Outside/ CannotEnroll"},
+	{"has its own kernel", []given{bare, expecting(expectNothing), hasOwnKernel}, nil, "Outside [release] Outside/ CannotEnroll"},
+	{"found to have its own kernel", []given{withRules(rulesOutdated), hasOwnKernel}, nil, "Outside [free] Outside/ CannotEnroll Unenrolled"},
+	{"annotated, with its own kernel", []given{withNetns(netnsNone), hasOwnKernel}, nil, "Outside [release] Outside/ CannotEnroll"},
 	{"from istio-cni", []given{withRules(rulesIstio)}, nil, "Enrolled [capture] Enrolled/enabled Migrated"},
 	{"from legacy iptables", []given{withRules(rulesIstio), hasLegacy}, nil, "Enrolled [capture] Enrolled/enabled Migrated"},
 	{"new settings", []given{withRules(rulesOutdated), repairBy(RepairByDeleting)}, nil, "Enrolled [capture] Enrolled/enabled"},
@@ -162,7 +162,7 @@ var transitions = []struct {
 	{"damage after other drift", []given{damaged, repairBy(RepairByLabeling), suspected(causeListeners, time.Hour)}, nil, "MaybeBroken [lookAgain] Waiting/ Drifted"},
 	{"damage confirmed", []given{damaged, repairBy(RepairByLabeling), suspected(causeRules, confirmAfter)}, nil, "Broken [] Broken/ Drifted drift:rules"},
 	{"netns replaced", []given{bare, changedNetns}, nil, "Enrolled [switchNetns condemnConnections captureRunning] Enrolled/enabled CaptureRepaired"},
-	{"netns replaced, repair off", []given{bare, repairBy(RepairOff)}, nil, "Enrolled [captureRunning] Enrolled/enabled CaptureRepaired"},
+	{"netns replaced, repair off", []given{bare, repairBy(RepairOff)}, nil, "Enrolled [condemnConnections captureRunning] Enrolled/enabled CaptureRepaired"},
 	{"netns replaced, to evict", []given{bare, repairBy(RepairByDeleting), suspected(causeNamespace, confirmAfter)}, nil, "Broken [] Broken/ Drifted drift:namespace"},
 	{"listeners missing once", []given{isDeaf}, nil, "MaybeDeaf [serve lookAgain] Enrolled/enabled"},
 	{"listeners missing twice", []given{isDeaf, suspected(causeListeners, confirmAfter)}, nil, "Enrolled [reopen] Enrolled/enabled CaptureRepaired"},

@@ -32,9 +32,11 @@ type podRecord struct {
 	mu        sync.Mutex
 	namespace *corev1.Namespace // read directly by ADD, and so perhaps ahead of the watch
 	decision  membership.Decision
-	expect    expectation
-	netns     *podNetns
-	memory    netnsMemory
+	// bypassed says that the pod's runtime was seen to take over its interface.
+	bypassed bool
+	expect   expectation
+	netns    *podNetns
+	memory   netnsMemory
 	// ended is nil until a netns of the pod has been seen to end.
 	ended *endedNetns
 	// lastSearch is what the last failed search was based on. For a non-member, it is not repeated until that changes.

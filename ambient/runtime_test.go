@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/ambientd/ambientd/ambient/membership"
+	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
 )
@@ -62,10 +63,12 @@ func TestAPodWhoseRuntimeTakesOverItsInterfaceIsNotCalledEnrolled(t *testing.T) 
 				}
 				return takeOver(eth0)
 			})
-			p.reportRunning().awaitEvent("EnrollmentFailed", "network stack of its own")
+			p.reportRunning().awaitEvent("CannotEnroll", "network stack of its own")
 			p.awaitAnnotation("")
 			expect.Equal(t, "served", n.proxy.serves(p), false)
-			expect.Equal(t, "faults", codes(p.report()), "Bypassed")
+			expect.Equal(t, "the state", p.report().State, status.StateOutside)
+			expect.Equal(t, "the reason", p.report().Membership.Reason, membership.OwnKernel)
+			expect.NoError(t, n.server.Handlers.Check(t.Context(), p.call))
 
 			n.restart()
 			n.awaitProxy()
@@ -85,4 +88,22 @@ func TestAPodThatSkippedThePluginLosesTheConnectionsThatItOpenedMeanwhile(t *tes
 		t.Fatalf("the early connection gave %q", got)
 	}
 	expect.Equal(t, "a connection made since", echo(p.openConnection()), "still here")
+}
+
+func TestAGVisorPodThatAnEarlierAgentAnnotatedIsFreed(t *testing.T) {
+	n := newNode(t)
+	p := n.runningPod("mesh/web", ofRuntimeClass("gvisor"), annotated(status.Annotation, status.Enabled))
+	nstest.Do(t, p.ns, func() error { return deleteLink("eth0") })
+	n.startAll()
+	p.awaitEvent("CannotEnroll", "runtime class gvisor")
+	p.awaitAnnotation("")
+}
+
+func TestAPodThatSkippedThePluginAtBootLosesItsEarlyConnections(t *testing.T) {
+	n := runningNode(t)
+	p := n.enrolledPod("web")
+	n.reboot(p)
+	p.newNetns().openConnection()
+	n.startAll()
+	p.awaitEvent("ConnectionsReset", ": 1")
 }

@@ -164,8 +164,8 @@ func (s *Server) work(ctx context.Context) {
 // would call its plugin, and the host's rules are in place. An agent that
 // stands by is ready once it could take over.
 func (s *Server) Ready() error {
-	if s.standingBy.Load() && s.isPrepared() {
-		return nil
+	if s.standingBy.Load() {
+		return s.prepared()
 	}
 	if s.args.ReadyNeedsProxy {
 		return s.canEnroll()

@@ -2,8 +2,8 @@ package ambient
 
 // A node has one agent at work. In an upgrade its successor starts beside it:
 //
-//  1. it tries the kernel and reads the API, and changes nothing on the node;
-//  2. it opens its standby socket, which passes its pod's startup probe;
+//  1. it tries the kernel, reads the API and rehearses the plugin's install, and changes nothing on the node;
+//  2. its standby socket then says that it is prepared, which passes its pod's startup probe;
 //  3. Kubernetes then stops the old agent, which has served all along;
 //  4. the successor takes the node's lock and starts. The plugin repeats a call that falls in between.
 
@@ -62,17 +62,30 @@ func (s *Server) standBy(ctx context.Context) (*os.File, error) {
 	return nil, nil
 }
 
-// isPrepared reports whether the agent is at work, or could take over at once.
-func (s *Server) isPrepared() bool { return !s.standingBy.Load() || s.Handlers.pods.isComplete() }
-
-func (s *Server) serveStandbySocket(ctx context.Context) error {
-	for !s.isPrepared() {
-		if !pace.Sleep(ctx, standbyInterval) {
-			return nil
+// prepared returns nil if the agent is at work, or should be allowed to take over.
+func (s *Server) prepared() error {
+	if !s.standingBy.Load() {
+		return nil
+	}
+	if !s.Handlers.pods.isComplete() {
+		return errStarting
+	}
+	if installer, ok := s.args.Installer.(interface{ Rehearse() error }); ok {
+		if err := installer.Rehearse(); err != nil {
+			return err
 		}
 	}
+	return s.node.rolloutMayGoOn()
+}
+
+func (s *Server) serveStandbySocket(ctx context.Context) error {
 	socket := nodesock.Server{
-		Network: "unix", Path: s.args.StandbySocket, MaxConns: 1, Logger: s.args.Logger, Handle: func(context.Context, *net.UnixConn) {},
+		Network: "unix", Path: s.args.StandbySocket, MaxConns: 1, Logger: s.args.Logger,
+		Handle: func(_ context.Context, conn *net.UnixConn) {
+			if err := s.prepared(); err != nil {
+				fmt.Fprint(conn, err)
+			}
+		},
 	}
 	return socket.Run(ctx)
 }

@@ -2,9 +2,12 @@ package ambient
 
 import (
 	"context"
+	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/ambientd/ambientd/internal/testkit/expect"
@@ -19,9 +22,21 @@ func (n *testNode) launchSuccessor(name string) (stopPrevious func() error) {
 	return stopPrevious
 }
 
-func (n *testNode) awaitPrepared() {
-	expect.Eventually(n.t, "the standby socket opens", func() bool { return agentAnswers(n.args.StandbySocket) })
+// awaitAnswer waits until the standby socket gives a reason that has the text, or gives none if text is empty.
+func (n *testNode) awaitAnswer(text string) {
+	n.t.Helper()
+	expect.Eventually(n.t, "the standby socket answers "+text, func() bool {
+		conn, err := net.Dial("unix", n.args.StandbySocket)
+		if err != nil {
+			return false
+		}
+		defer conn.Close()
+		why, err := io.ReadAll(conn)
+		return err == nil && strings.Contains(string(why), text) && (text != "" || len(why) == 0)
+	})
 }
+
+func (n *testNode) awaitPrepared() { n.awaitAnswer("") }
 
 func TestASuccessorTouchesNothingUntilTheOldAgentEnds(t *testing.T) {
 	free, err := net.Listen("tcp", "127.0.0.1:0")
@@ -62,7 +77,7 @@ func TestASuccessorThatCannotReadTheAPIIsNotPrepared(t *testing.T) {
 	n.api.failAll(http.StatusForbidden)
 	n.launchSuccessor("next")
 	expect.Error(t, n.server.Ready(), "have not been read")
-	expect.Equal(t, "the standby socket is open", agentAnswers(n.args.StandbySocket), false)
+	n.awaitAnswer("have not been read")
 	n.api.setFault(nil)
 	n.awaitPrepared()
 }
@@ -96,4 +111,31 @@ func TestASuccessorWaitsForAnAgentThatTakesNoLock(t *testing.T) {
 	expect.Equal(t, "the successor has started", n.server.Handlers.hasStarted(), false)
 	expect.NoError(t, previous.Close())
 	expect.Eventually(t, "it takes over", n.server.Handlers.hasStarted)
+}
+
+type rehearsingInstaller struct{ fakeInstaller }
+
+func (i *rehearsingInstaller) Rehearse() error { return i.Ready() }
+
+func TestASuccessorThatCouldNotInstallThePluginIsNotPrepared(t *testing.T) {
+	n, installer := runningNode(t), &rehearsingInstaller{}
+	installer.unready.Store(true)
+	n.args.Installer = installer
+	n.launchSuccessor("next")
+	n.awaitAnswer("no primary CNI")
+	installer.unready.Store(false)
+	n.awaitPrepared()
+}
+
+func TestARolloutStopsWhileTooManyNodesLackAnAgent(t *testing.T) {
+	n, _, _ := installedNode(t)
+	down := func(nodes int) {
+		n.api.patch("daemonsets/istio-system/agent", fmt.Sprintf(`{"spec":{"updateStrategy":{"rollingUpdate":{"maxSurge":"10%%"}}},
+			"status":{"desiredNumberScheduled":20,"numberUnavailable":%d}}`, nodes))
+	}
+	down(2)
+	n.launchSuccessor("next")
+	n.awaitAnswer("2 of the nodes have no working agent")
+	down(1)
+	n.awaitPrepared()
 }

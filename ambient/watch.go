@@ -210,6 +210,9 @@ func (t *podTable) decide(p *podRecord) membership.Decision {
 	if known {
 		p.decision = t.args.Membership.Decide(pod, namespace)
 	}
+	if p.bypassed && p.decision.Member {
+		p.decision = membership.Decision{Reason: membership.OwnKernel, Detail: "its runtime has a network stack of its own, whose traffic the mesh cannot see"}
+	}
 	if t.uninstalling.Load() && (p.decision.Member || p.decision.Reason == "") {
 		p.decision = membership.Decision{Reason: membership.NotSelected, Detail: "the agent is being uninstalled"}
 	}

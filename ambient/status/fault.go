@@ -24,8 +24,6 @@ const (
 	Drifted Code = "Drifted"
 	// IncompleteCapture means that the pod is captured, but not wholly as it or the settings ask.
 	IncompleteCapture Code = "IncompleteCapture"
-	// Bypassed means that the pod's runtime has a network stack of its own, so capture would see none of its traffic.
-	Bypassed Code = "Bypassed"
 	// LegacyRules means that istio-cni's legacy iptables rules keep the pod in the mesh until it is restarted.
 	LegacyRules Code = "LegacyRules"
 )

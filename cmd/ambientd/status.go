@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"slices"
@@ -71,9 +73,14 @@ func newPreparedCommand() *cobra.Command {
 		RunE: func(_ *cobra.Command, args []string) error {
 			conn, err := net.Dial("unix", args[0])
 			if err != nil {
-				return fmt.Errorf("the agent has not read the node's pods from the API yet: %w", err)
+				return err
 			}
-			return conn.Close()
+			defer conn.Close()
+			why, err := io.ReadAll(conn)
+			if len(why) > 0 {
+				return errors.New(string(why))
+			}
+			return err
 		},
 	}
 }

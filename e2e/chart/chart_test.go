@@ -242,7 +242,7 @@ func TestTheAgentSurgesWhateverItsValuesSay(t *testing.T) {
 	for want, settings := range map[string][]string{
 		`{"maxSurge":1,"maxUnavailable":0}`:     {prefix + "maxUnavailable=1", prefix + "maxSurge=0"},
 		`{"maxSurge":"10%","maxUnavailable":0}`: {prefix + "maxUnavailable=10%"},
-		`{"maxSurge":3,"maxUnavailable":0}`:     {prefix + "maxSurge=3"},
+		`{"maxSurge":3,"maxUnavailable":0}`:     {prefix + "maxUnavailable=0%", prefix + "maxSurge=3"},
 	} {
 		agent := toJSON(render(t, "--set", strings.Join(settings, ","))["DaemonSet/ambientd-agent"])
 		if !strings.Contains(agent, want) || strings.Contains(agent, "containerPort") {

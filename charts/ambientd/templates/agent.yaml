@@ -12,7 +12,8 @@ spec:
   updateStrategy:
     {{- $strategy := $agent.updateStrategy }}
     {{- with $strategy.rollingUpdate }}
-    {{- $strategy = dict "type" $strategy.type "rollingUpdate" (dict "maxUnavailable" 0 "maxSurge" (.maxUnavailable | default .maxSurge | default 1)) }}
+    {{- $nodes := without (compact (list .maxUnavailable .maxSurge 1)) "0%" | first }}
+    {{- $strategy = dict "type" $strategy.type "rollingUpdate" (dict "maxUnavailable" 0 "maxSurge" $nodes) }}
     {{- end }}
     {{- include "ambientd.strategy" $strategy | nindent 4 }}
   template:

@@ -23,6 +23,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ambientd/ambientd/cniserver"
 )
 
@@ -32,6 +34,8 @@ const (
 	// orphanGrace is how long an owned copy outlasts its original, which a CNI may
 	// delete only to write it again.
 	orphanGrace = 5 * time.Second
+	// multusStartTime is how long after copying its binary Multus may take to write its file.
+	multusStartTime = 10 * time.Minute
 )
 
 var (
@@ -85,6 +89,26 @@ func New(config Config) (*Installer, error) {
 // Ready returns nil while the runtime will call the plugin for new pods, and
 // otherwise the reason.
 func (in *Installer) Ready() error { return *in.unready.Load() }
+
+// Rehearse returns what would keep Run from making the installer ready. It changes nothing on the node.
+func (in *Installer) Rehearse() error {
+	if _, err := os.Stat(in.binary.source); err != nil {
+		return fmt.Errorf("reading the CNI plugin's binary: %w", err)
+	}
+	for _, dir := range []string{in.config.BinDir, in.config.ConfDir} {
+		if err := unix.Access(dir, unix.W_OK); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("writing to %s: %w", dir, err)
+		}
+	}
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	n, err := in.readNode()
+	if err != nil {
+		return err
+	}
+	p, err := planInstall(in.config, in.entry, n)
+	return errors.Join(err, p.bypassed)
+}
 
 // Healthy returns an error if the installer is stuck. A failing install is not
 // that: a restart would not cure it, and Ready reports it.
@@ -253,8 +277,12 @@ func (in *Installer) readNode() (node, error) {
 	if err != nil {
 		return node{}, fmt.Errorf("reading the CNI configuration: %w", err)
 	}
-	has := func(binary string) bool { return exists(filepath.Join(in.config.BinDir, binary)) }
-	n := node{files: files, istioBinary: has(istioPlugin), multusBinary: has("multus") || has("multus-shim")}
+	n := node{files: files, istioBinary: exists(filepath.Join(in.config.BinDir, istioPlugin))}
+	for _, name := range []string{"multus", "multus-shim"} {
+		if info, err := os.Stat(filepath.Join(in.config.BinDir, name)); err == nil {
+			n.multusBinary, n.multusStarting = true, n.multusStarting || time.Since(info.ModTime()) < multusStartTime
+		}
+	}
 	if in.installed.mode != Chained {
 		n.wrote = in.installed.target
 	}

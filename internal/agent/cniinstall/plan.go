@@ -37,6 +37,8 @@ type node struct {
 	files        []file
 	istioBinary  bool
 	multusBinary bool
+	// multusStarting says that its binary is new. Multus copies it at each start, and never removes it.
+	multusStarting bool
 	// wrote is a file that this process made. It stays ours even if someone
 	// strips the entry that says so.
 	wrote string
@@ -54,8 +56,16 @@ func (n node) created(f file) bool {
 	return name == DefaultOwnedName || name == n.wrote || name == f.origin().Created
 }
 
-// orphans returns the owned copies whose original is gone.
+func (n node) isPrimary(f file) bool {
+	return f.broken == nil && !f.isMultus() && !f.isBackup() && !n.created(f)
+}
+
+// orphans returns the owned copies whose original is gone. There are none if
+// the runtime would then turn to another network, which lacks our entry.
 func (n node) orphans() (names []string) {
+	if slices.ContainsFunc(n.files, n.isPrimary) {
+		return nil
+	}
 	for _, f := range n.files {
 		original, listed := n.file(f.origin().CopyOf)
 		gone := !listed || errors.Is(original.broken, fs.ErrNotExist)

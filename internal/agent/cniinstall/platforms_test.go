@@ -242,3 +242,37 @@ func (m *machine) addBinary(name string) {
 	expect.NoError(m.t, os.MkdirAll(m.config.BinDir, 0o755))
 	expect.NoError(m.t, os.WriteFile(filepath.Join(m.config.BinDir, name), nil, 0o755))
 }
+
+func TestABinaryThatMultusLeftLongAgoDoesNotTurnOwnedModeOff(t *testing.T) {
+	m := newMachine(t, Config{}, files{"10-calico.conflist": calico})
+	m.addBinary("multus-shim")
+	m.install()
+	m.wantChain(chainedCalico)
+
+	expect.NoError(t, os.Chtimes(filepath.Join(m.config.BinDir, "multus-shim"), longAgo, longAgo))
+	m.install()
+	m.wantChain(chainedCalico)
+	m.write("10-calico.conflist", calico)
+	m.install()
+	expect.Equal(t, "the runtime's file", m.firstFile("none"), DefaultOwnedName)
+}
+
+func TestCopyStaysWhereTheRuntimeWouldTurnToANetworkWithoutOurEntry(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := newMachine(t, Config{ConfName: "10-calico.conflist"}, files{"10-calico.conflist": calico, "87-podman.conflist": podman})
+		in := m.install()
+		expect.NoError(t, os.Remove(m.path("10-calico.conflist")))
+		in.pass()
+		time.Sleep(2 * orphanGrace)
+		in.pass()
+		expect.Equal(t, "the runtime's file", m.firstFile("none"), DefaultOwnedName)
+		expect.Error(t, in.Ready(), "waiting for 10-calico.conflist")
+	})
+}
+
+func TestUninstallFailsIfItLeavesAnOldPluginThatAFileNames(t *testing.T) {
+	m := newMachine(t, Config{}, files{"00-multus.conf": thinMultus(appended(calico, `{"type":"ambient-cni"}`)), "10-calico.conflist": calico})
+	m.addBinary("ambient-cni")
+	expect.NoError(t, os.Remove(m.config.BinarySource))
+	expect.Error(t, m.installer().Uninstall(), "00-multus.conf still names the plugin")
+}

@@ -28,7 +28,7 @@ func (in *Installer) Uninstall() error {
 			err = in.removeEntries()
 		}
 	}
-	if err := errors.Join(retireErr, err); err != nil {
+	if err := errors.Join(retireErr, err, in.checkLeftovers()); err != nil {
 		return fmt.Errorf("uninstalling the CNI plugin: %w", err)
 	}
 	removeTemporaries(in.config.ConfDir, in.config.BinDir)
@@ -53,6 +53,15 @@ func (in *Installer) retireBinary() error {
 		return nil
 	}
 	return writeFile(in.binary.marker(), bytes.NewReader(nil), 0o644, os.Rename)
+}
+
+// checkLeftovers returns an error if a file still names a plugin that is missing, or may wait for an agent.
+func (in *Installer) checkLeftovers() error {
+	n, err := in.readNode()
+	if namer := n.holding(marshal(cniserver.PluginType)); namer != "" && !in.binary.current() {
+		return fmt.Errorf("%s still names the plugin, and this release's could not be copied from %s; new pods may not start", namer, in.binary.source)
+	}
+	return err
 }
 
 func (in *Installer) removeBinary() error {

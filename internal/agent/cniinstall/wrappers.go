@@ -31,7 +31,8 @@ func (f file) isChainedCilium() bool {
 func (n node) mayCopy(primary file) bool {
 	// Multus's file is missing while Multus starts, which is when it chooses. A copy
 	// is then the lesser harm for a single plugin, whose file chaining would rename.
-	multusMayStart := n.multusBinary && isListName(primary.name)
+	_, chained := primary.list.find(plugin.isOurs)
+	multusMayStart := (n.multusStarting || n.multusBinary && chained) && isListName(primary.name)
 	return !primary.isMultus() && !primary.isChainedCilium() && !multusMayStart
 }
 
@@ -71,9 +72,8 @@ func (n node) originals(c Config) map[string]string {
 		}
 	}
 	// A wrapper may still name a copy that has been deleted.
-	isPrimary := func(f file) bool { return f.broken == nil && !f.isMultus() && !f.isBackup() && !n.created(f) }
 	_, exists := n.file(c.OwnedName)
-	if i := slices.IndexFunc(n.files, isPrimary); !exists && i >= 0 {
+	if i := slices.IndexFunc(n.files, n.isPrimary); !exists && i >= 0 {
 		originals[c.OwnedName] = n.files[i].name
 	}
 	return originals
