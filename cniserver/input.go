@@ -70,7 +70,8 @@ func parseInput(args *skel.CmdArgs) (input, error) {
 	if conf.Valid == nil {
 		conf.Valid = conf.OldValid
 	}
-	if in.validListed = conf.Valid != nil; in.validListed {
+	in.validListed = conf.Valid != nil
+	if in.validListed {
 		if err := json.Unmarshal(conf.Valid, &in.valid); err != nil {
 			return in, types.NewError(types.ErrDecodingFailure, "cannot read the valid attachments", err.Error())
 		}
@@ -122,7 +123,8 @@ func podAddresses(result *types100.Result) []netip.Addr {
 	var ips []netip.Addr
 	for _, config := range result.IPs {
 		ip, ok := netip.AddrFromSlice(config.Address.IP)
-		if ip = ip.Unmap(); ok && !ip.IsLoopback() && !slices.Contains(ips, ip) {
+		ip = ip.Unmap()
+		if ok && !ip.IsLoopback() && !slices.Contains(ips, ip) {
 			ips = append(ips, ip)
 		}
 	}

@@ -133,7 +133,8 @@ func (f *agentFlags) resolve(getenv func(string) string, log *slog.Logger) (ambi
 	args.Backend, parseErr = redirect.ParseBackend(f.backend)
 	err = errors.Join(err, parseErr)
 	if f.selectors != "" {
-		if args.Membership.Selectors, parseErr = membership.ParseSelectors(f.selectors); parseErr != nil {
+		args.Membership.Selectors, parseErr = membership.ParseSelectors(f.selectors)
+		if parseErr != nil {
 			err = errors.Join(err, fmt.Errorf("--selectors (AMBIENT_ENABLEMENT_SELECTOR): %w", parseErr))
 		}
 	}

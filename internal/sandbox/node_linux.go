@@ -84,7 +84,8 @@ func (n *node) netnsDir() string { return filepath.Join(n.dir, "netns") }
 // otherwise spend time backing off.
 func (n *node) start(ctx context.Context, controlReady <-chan struct{}) {
 	defer close(n.started)
-	if n.startErr = n.agent.restart(ctx, RestartOptions{}); n.startErr != nil {
+	n.startErr = n.agent.restart(ctx, RestartOptions{})
+	if n.startErr != nil {
 		return
 	}
 	select {

@@ -87,7 +87,8 @@ func (r *annotationReader) boolean(key string, otherwise bool) bool {
 func readList[T comparable](r *annotationReader, key string, limit int, parse func(string) (T, error)) []T {
 	var items []T
 	for text := range strings.SplitSeq(r.annotations[key], ",") {
-		if text = strings.TrimSpace(text); text == "" {
+		text = strings.TrimSpace(text)
+		if text == "" {
 			continue
 		}
 		item, err := parse(text)

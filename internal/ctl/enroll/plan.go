@@ -54,11 +54,13 @@ func nodesOf(pods []*corev1.Pod) map[string]bool {
 	return nodes
 }
 
-// askMemberships asks the agents of the pods' nodes, and one more that is ready, since there may be no pod yet.
+// askMemberships asks the agents of the pods' nodes, and one more, ready if possible, since there may be no pod yet.
 func (c *Change) askMemberships(ctx context.Context) {
 	agents, nodes := live.Serving(c.view.Parts.Agents), nodesOf(c.pods)
-	if i := slices.IndexFunc(agents, func(in live.Instance) bool { return in.Ready && !in.Istio }); i >= 0 {
-		nodes[agents[i].Node] = true
+	ours := slices.DeleteFunc(slices.Clone(agents), func(in live.Instance) bool { return in.Istio })
+	if len(ours) > 0 {
+		ready := slices.IndexFunc(ours, func(in live.Instance) bool { return in.Ready })
+		nodes[ours[max(ready, 0)].Node] = true
 	}
 	answers := live.Ask(ctx, live.OnNodes(agents, nodes), c.view.Mesh.AgentStatus)
 	c.view.Memberships = live.MembershipsOf(answers)

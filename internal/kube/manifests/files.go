@@ -66,7 +66,10 @@ func (m *manifestFiles) scan() (changed []resource.Key) {
 	m.dirs = nil
 	if info, err := os.Stat(m.dir); m.applying != nil && err == nil && !info.IsDir() {
 		paths = []string{m.dir}
-	} else if m.dirError = m.walk(m.dir, &paths); m.dirError != nil {
+	} else {
+		m.dirError = m.walk(m.dir, &paths)
+	}
+	if m.dirError != nil {
 		return nil
 	}
 	files := make(map[string]*manifestFile, len(paths))
