@@ -98,6 +98,13 @@ func (d *dial) Ready(uint32) {
 	}
 }
 
+// poll finishes a connect that is under way, if the kernel has.
+func (d *dial) poll() {
+	if d.done != nil {
+		d.Ready(0)
+	}
+}
+
 func (d *dial) finish(err error) {
 	done, fd := d.done, d.fd
 	if err != nil {

@@ -9,19 +9,12 @@ import (
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
-const (
-	// settleTime is how long a handover waits for handshakes and dials that are
-	// under way. What is still not done by then stays, and drains.
-	settleTime = 15 * time.Second
-	// parkTime is how long new requests on one tunnel may be held, so that the
-	// ones before them can be answered and the tunnel can move.
-	parkTime = 20 * time.Millisecond
-	// looseBatch is the most connections without a tunnel in one parcel.
-	looseBatch = 64
-)
+// looseBatch is the most connections without a tunnel in one parcel.
+const looseBatch = 64
 
 // giver is the proxy as a predecessor.
 type giver struct{ p *Proxy }
@@ -35,8 +28,8 @@ func (g giver) Pods() map[string]handover.Pod {
 	return pods
 }
 
-func (g giver) Give(ctx context.Context, offer handover.Offer) error {
-	run := &giving{p: g.p, offer: offer, declined: map[*pod]bool{}}
+func (g giver) Give(ctx context.Context, to *handover.Successor) error {
+	run := &giving{p: g.p, to: to, declined: map[*pod]bool{}}
 	err := run.give(ctx)
 	if err != nil { // the listeners that have gone may have no owner now
 		g.p.listenEverywhere()
@@ -46,11 +39,14 @@ func (g giver) Give(ctx context.Context, offer handover.Offer) error {
 
 // giving is one handover.
 type giving struct {
-	p     *Proxy
-	offer handover.Offer
-	// declined are the pods that the successor will not take.
+	p  *Proxy
+	to *handover.Successor
+	// declined are the pods of which the successor has refused something.
 	declined map[*pod]bool
 }
+
+// takesSetups is false for a successor that can only be given a connection once it is set up.
+func (g *giving) takesSetups() bool { return g.to.Revision >= 1 }
 
 func (g *giving) give(ctx context.Context) error {
 	// Listeners go first, so that what is left here can only shrink.
@@ -59,31 +55,58 @@ func (g *giving) give(ctx context.Context) error {
 			return err
 		}
 	}
-	for deadline := time.Now().Add(settleTime); ; time.Sleep(time.Millisecond) {
-		left := 0
-		for _, pod := range g.p.agentPods() {
-			for _, sh := range pod.shards {
-				if g.declined[pod] || pod.open.count() == 0 {
-					break
-				}
-				if err := g.outcome(pod, g.giveShard(ctx, sh)); err != nil {
-					return err
-				}
-			}
-			if !g.declined[pod] {
-				left += pod.open.count()
-			}
+	for deadline := time.Now().Add(g.settleTime()); ; {
+		left, err := g.giveConnections()
+		if err != nil {
+			return err
 		}
-		if left == 0 || time.Now().After(deadline) || ctx.Err() != nil {
+		if left == 0 || time.Now().After(deadline) {
+			return g.giveTotals()
+		}
+		if !pace.Sleep(ctx, 2*time.Millisecond) {
 			return ctx.Err()
 		}
 	}
 }
 
+// settleTime is long enough for everything that cannot move to finish, or else
+// to fail by its own time-out. What is still here after it stays, and drains.
+func (g *giving) settleTime() time.Duration {
+	limits := &g.p.config.Limits
+	// A new tunnel waits for its certificate, its handshake and the peer's
+	// SETTINGS. One that is ending waits for its peer to close.
+	tunnels := max(3*limits.HandshakeTimeout, limits.PingTimeout*3/2)
+	if g.takesSetups() {
+		return tunnels
+	}
+	attempt := 2*limits.ConnectTimeout + limits.HandshakeTimeout + answerGrace
+	return max(tunnels, time.Duration(limits.ConnectAttempts)*attempt)
+}
+
+// giveConnections offers all that can move now, and counts what is worth waiting for.
+func (g *giving) giveConnections() (left int, err error) {
+	for _, pod := range g.p.agentPods() {
+		if g.declined[pod] || pod.open.count() == 0 {
+			continue
+		}
+		for _, sh := range pod.shards {
+			if err := g.giveShard(sh); err != nil {
+				return 0, err
+			}
+		}
+		if !g.declined[pod] {
+			left += pod.open.count()
+		}
+	}
+	return left, g.to.KeepWaiting()
+}
+
 func (g *giving) outcome(pod *pod, err error) error {
 	if errors.Is(err, handover.ErrDeclined) {
+		if !g.declined[pod] {
+			g.p.log.Warn("connections of a pod stay with this proxy", "pod", pod.String(), "error", err)
+		}
 		g.declined[pod] = true
-		g.p.log.Warn("a pod's connections stay with this proxy", "pod", pod.String(), "error", err)
 		return nil
 	}
 	return err
@@ -96,46 +119,78 @@ func (g *giving) giveListeners(pod *pod) error {
 	p := pod.shards[0].newParcel()
 	p.DNS = pod.dns.sockets
 	p.Listeners = each(pod.listeners, func(l *listener) handover.Listener { return l.Listener })
-	_, err := g.offer(p)
+	if g.to.Revision >= 1 && pod.ctx.Err() == nil {
+		p.Workload = &handover.Workload{Name: pod.Name, Namespace: pod.Namespace, ServiceAccount: pod.ServiceAccount, NetnsFD: pod.ns.FD()}
+	}
+	_, err := g.to.Offer(p)
 	if err == nil {
 		pod.closeListenersLocked()
 	}
 	return err
 }
 
-func (g *giving) giveShard(ctx context.Context, sh *shard) error {
+func (g *giving) giveShard(sh *shard) error {
+	// A parcel that does not change hands resumes here, once it can no longer be packed again.
+	var kept []*handover.Parcel
+	defer sh.Call(func() {
+		for _, p := range kept {
+			sh.adopt(p)
+		}
+	})
 	var links []*link
 	sh.Call(func() { links = slices.Collect(maps.Keys(sh.links)) })
-	for _, l := range links {
-		if err := g.send(sh, l.pack(ctx)); err != nil {
-			return err
-		}
-	}
 	for {
 		var p *handover.Parcel
-		sh.Call(func() { p = sh.packLoose() })
+		sh.Call(func() {
+			for ; p == nil && len(links) > 0; links = links[1:] {
+				p = links[0].pack(g.takesSetups())
+			}
+			if p == nil {
+				p = sh.packLoose(g.takesSetups())
+			}
+		})
 		if p == nil {
 			return nil
 		}
-		if err := g.send(sh, p); err != nil {
+		err := g.send(p)
+		if err != nil {
+			kept = append(kept, p)
+		}
+		if err := g.outcome(sh.pod, err); err != nil {
 			return err
 		}
 	}
 }
 
-// send offers a parcel, and resumes it here if it does not change hands.
-func (g *giving) send(sh *shard, p *handover.Parcel) error {
-	if p == nil {
-		return nil
-	}
-	fds, err := g.offer(p)
+func (g *giving) send(p *handover.Parcel) error {
+	fds, err := g.to.Offer(p)
 	if err != nil {
-		sh.Call(func() { sh.adopt(p) })
 		return err
 	}
 	rawfd.CloseAll(fds)
-	g.p.metrics.given.Add(float64(p.Connections()))
+	for _, c := range p.Conns() {
+		g.p.metrics.given.Inc()
+		if c.Record != nil {
+			g.p.traffic.CountGiven(unpackLabels(c.Record.Facts.Labels))
+		}
+	}
 	return nil
+}
+
+// giveTotals comes last, when the counters have stopped rising.
+func (g *giving) giveTotals() error {
+	if g.to.Revision < 1 {
+		return nil
+	}
+	totals := g.p.traffic.TakeTotals()
+	_, err := g.to.Offer(&handover.Parcel{Totals: each(totals, packTotals)})
+	if err != nil {
+		g.p.traffic.AddTotals(totals)
+	}
+	if errors.Is(err, handover.ErrDeclined) {
+		return nil
+	}
+	return err
 }
 
 func (sh *shard) newParcel() *handover.Parcel {
@@ -143,43 +198,54 @@ func (sh *shard) newParcel() *handover.Parcel {
 }
 
 // pack takes the tunnel out of its shard, or returns nil if it cannot move yet.
-func (l *link) pack(ctx context.Context) (p *handover.Parcel) {
-	ctx, cancel := context.WithTimeout(ctx, parkTime)
-	defer cancel()
-	sh, t := l.shard, l.tunnel
-	settled := poll(ctx, time.Millisecond, func() (settled bool) {
-		sh.Call(func() {
-			t.Park()
-			if t.Movable() {
-				p = l.export()
-			}
-			settled = t.Ending()
-		})
-		return settled
-	})
-	if !settled {
-		sh.Call(t.Unpark)
+func (l *link) pack(withRequests bool) *handover.Parcel {
+	t := l.tunnel
+	if l.Server && t.Movable() && t.Unanswered() > 0 {
+		l.parkRequests()
 	}
-	return p
+	if !t.Movable() || t.Unanswered() > 0 && !withRequests {
+		return nil
+	}
+	return l.export()
 }
 
 func (l *link) export() *handover.Parcel {
+	var requests map[uint32]*outbound
+	if l.tunnel.Unanswered() > 0 {
+		requests = l.unansweredRequests()
+	}
 	state, observers := l.tunnel.Export()
 	l.forget()
 	p := l.shard.newParcel()
 	p.Link = &handover.Link{State: packLinkState(l.linkState), Tunnel: packTunnel(state), Conns: make([]handover.Conn, len(observers))}
-	for i, observer := range observers {
-		if observer != nil {
-			p.Link.Conns[i] = observer.(*conn).export()
+	for i, stream := range state.Streams {
+		if stream.Asked() {
+			p.Link.Conns[i] = requests[stream.Flow.ID].export()
+		} else if observers[i] != nil {
+			p.Link.Conns[i] = observers[i].(*conn).export()
 		}
 	}
 	return p
 }
 
-func (sh *shard) packLoose() *handover.Parcel {
+// packLoose takes connections that are in no tunnel out of the shard, or returns nil.
+func (sh *shard) packLoose(withSetups bool) *handover.Parcel {
 	p := sh.newParcel()
+	size := func() int { return len(p.Relays) + len(p.Streams) + len(p.Setups) }
 	for c := range sh.conns() {
+		c.finishDial()
+		if c.over {
+			continue
+		}
 		switch carrier := c.carrier.(type) {
+		case *outbound:
+			if withSetups && carrier.stream == nil {
+				p.Setups = append(p.Setups, carrier.export())
+			}
+		case *inbound:
+			if withSetups && carrier.stream == nil {
+				p.Setups = append(p.Setups, carrier.export())
+			}
 		case *tunnel.Relay:
 			local, remote := carrier.Export()
 			p.Relays = append(p.Relays, handover.RelayedConn{Relay: handover.Relay{Local: packSocket(local), Remote: packSocket(remote)}, Conn: c.export()})
@@ -188,11 +254,11 @@ func (sh *shard) packLoose() *handover.Parcel {
 				p.Streams = append(p.Streams, handover.DetachedStream{Stream: packStream(carrier.Export()), Conn: c.export()})
 			}
 		}
-		if p.Connections() == looseBatch {
+		if size() == looseBatch {
 			break
 		}
 	}
-	if p.Connections() == 0 {
+	if size() == 0 {
 		return nil
 	}
 	return p

@@ -83,8 +83,8 @@ func (m wireMessage) write(to *net.UnixConn) {
 	_, _ = to.Write(m.payload)
 }
 
-// steps are the messages of a handover of listeners, one tunnel and one relay.
-var steps = strings.Fields(`hello welcome begin offer accept commit offer accept commit offer accept commit done`)
+// steps are the messages of a handover of listeners, one tunnel, one relay and the counters.
+var steps = strings.Fields(`hello welcome begin offer accept commit offer accept commit offer accept commit offer accept commit done`)
 
 func (w *wire) ends(step string) (from, to *net.UnixConn) {
 	if step == "hello" || step == "begin" || step == "accept" {
@@ -227,7 +227,7 @@ func TestADeclinedTunnelResumesAndDrainsInTheOldProxy(t *testing.T) {
 	expect.NoError(t, err)
 	b := keepBusy(conn)
 	w, successor := intercept(n)
-	for i, step := range strings.Fields("hello welcome begin offer accept commit offer accept done") {
+	for i, step := range strings.Fields("hello welcome begin offer accept commit offer accept offer accept commit done") {
 		from, to := w.ends(step)
 		m := w.read(from)
 		if i == 6 {

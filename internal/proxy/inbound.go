@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/http"
 	"net/netip"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -21,6 +22,9 @@ type inbound struct {
 	// The client is either a stream or a socket.
 	stream *tunnel.Stream
 	fd     int
+	// link has the stream. request is kept only if it is not answered at once.
+	link    *link
+	request tunnel.Request
 
 	arrival     telemetry.Arrival
 	foreign     bool // the client is on another network, so its IP means nothing here
@@ -55,7 +59,7 @@ func (l *link) Connect(s *tunnel.Stream, r tunnel.Request) {
 			Inbound: true, Protocol: mesh.HBONE, Source: l.Remote, Destination: l.Local, Identity: l.Peer.ID,
 			Host: telemetry.ForwardedHost(r.Fields.Get(telemetry.ForwardedHeader)),
 		}, t),
-		stream: s, fd: noSocket, transparent: l.Transparent, foreign: network != "" && network != config.Network,
+		link: l, stream: s, fd: noSocket, transparent: l.Transparent, foreign: network != "" && network != config.Network,
 		arrival: telemetry.Arrival{From: l.Remote, To: l.Local, Identity: l.Peer.ID, Authority: r.Authority},
 	}
 	if config.Tunnels.Baggage {
@@ -64,6 +68,9 @@ func (l *link) Connect(s *tunnel.Stream, r tunnel.Request) {
 	in.carrier = in
 	s.OnCancel(in.Abort)
 	in.decide(nil)
+	if in.carrier == in && !in.over {
+		in.request = tunnel.Request{Authority: r.Authority, Fields: slices.Clone(r.Fields)}
+	}
 }
 
 // decide authorizes and dials. err is that of a wait for configuration.
@@ -171,6 +178,13 @@ func (in *inbound) sendProxyHeader(fd int) error {
 	return nil
 }
 
+func (in *inbound) stopWaiting() {
+	in.dial.cancel()
+	if in.giveUp != nil {
+		in.giveUp()
+	}
+}
+
 // Abort refuses the client.
 func (in *inbound) Abort(err error) { in.refuse(http.StatusServiceUnavailable, err) }
 
@@ -178,10 +192,7 @@ func (in *inbound) refuse(status int, err error) {
 	if in.over {
 		return
 	}
-	in.dial.cancel()
-	if in.giveUp != nil {
-		in.giveUp()
-	}
+	in.stopWaiting()
 	if in.stream != nil {
 		in.stream.Refuse(status)
 	} else {

@@ -103,6 +103,7 @@ func (p *Proxy) serveNode(ctx context.Context, predecessor *handover.Predecessor
 		predecessor.Close()
 		predecessor = p.findPredecessor()
 	}
+	p.traffic.Withhold(false)
 	p.waitingFor.Store(nil)
 	if p.config.HandoverSocket == "" {
 		<-ctx.Done()

@@ -31,6 +31,7 @@ import (
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/leaks"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
@@ -122,6 +123,7 @@ type node struct {
 	dir       string
 	ca        *certificates.Cert
 	pod, peer *netns.NS
+	stopAgent func()
 }
 
 func newNode(t *testing.T) *node {
@@ -149,12 +151,18 @@ func newNode(t *testing.T) *node {
 			})
 		}
 	})
-	agent := ztunnelapi.NewServer(ztunnelapi.ServerConfig{Path: n.path("zds.sock"), Timeout: patience, Logger: slog.New(slog.DiscardHandler)})
-	if err := agent.Add(t.Context(), ztunnelapi.Workload{UID: "uid", Name: "db", Namespace: "shop", ServiceAccount: "db"}, n.pod.File()); !errors.Is(err, ztunnelapi.ErrNoProxy) {
-		t.Fatal(err)
-	}
-	running.Go(func() { _ = agent.Run(t.Context()) })
+	n.startAgent(func(agent *ztunnelapi.Server) {
+		if err := agent.Add(t.Context(), ztunnelapi.Workload{UID: "uid", Name: "db", Namespace: "shop", ServiceAccount: "db"}, n.pod.File()); !errors.Is(err, ztunnelapi.ErrNoProxy) {
+			t.Fatal(err)
+		}
+	})
 	return n
+}
+
+func (n *node) startAgent(addPods func(*ztunnelapi.Server)) {
+	agent := ztunnelapi.NewServer(ztunnelapi.ServerConfig{Path: n.path("zds.sock"), Timeout: patience, Logger: slog.New(slog.DiscardHandler)})
+	addPods(agent)
+	n.stopAgent = setup.Start(n.t, agent.Run)
 }
 
 func (n *node) path(name string) string { return filepath.Join(n.dir, name) }

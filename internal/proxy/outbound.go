@@ -150,8 +150,12 @@ func (o *outbound) request(t *tunnel.Tunnel, err error) {
 	}
 	o.stream = t.Open(tunnel.Request{Authority: o.route.Authority, Fields: fields}, o.answered)
 	o.link.drainIfExpired()
+	o.startTimer()
+}
+
+func (o *outbound) startTimer() {
 	o.timer.Fire = o.timedOut
-	sh.Start(&o.timer, sh.pod.proxy.config.Limits.ConnectTimeout+answerGrace)
+	o.shard.Start(&o.timer, o.shard.pod.proxy.config.Limits.ConnectTimeout+answerGrace)
 }
 
 func (o *outbound) timedOut() {
@@ -228,13 +232,17 @@ func (o *outbound) hopFailed(err error) {
 	o.decide(nil)
 }
 
+func (o *outbound) stopWaiting() {
+	o.dial.cancel()
+	o.shard.Stop(&o.timer)
+}
+
 // Abort resets the client.
 func (o *outbound) Abort(err error) {
 	if o.over {
 		return
 	}
-	o.dial.cancel()
-	o.shard.Stop(&o.timer)
+	o.stopWaiting()
 	if o.stream != nil {
 		o.stream.Abort(err)
 	}

@@ -18,7 +18,14 @@ import (
 // checkParcel reports whether the data path can resume what the parcel holds.
 func checkParcel(p *handover.Parcel) (err error) {
 	if p.Link != nil {
-		err = unpackTunnel(p.Link.Tunnel).Check()
+		state := unpackTunnel(p.Link.Tunnel)
+		err = state.Check()
+		for i, c := range p.Link.Conns {
+			routed := c.Setup != nil && c.Setup.Route != nil
+			if state.Streams[i].Asked() != routed || c.Setup != nil && !routed {
+				return errors.New("the parcel has requests and routes that do not pair up")
+			}
+		}
 	}
 	for _, s := range p.Streams {
 		err = errors.Join(err, unpackStream(s.Stream).Check())
@@ -127,6 +134,14 @@ func unpackRecord(r *handover.Record) telemetry.Saved {
 		Labels: unpackLabels(f.Labels), SourceAddr: f.SourceAddr, DestinationAddr: f.DestinationAddr,
 		Authority: f.Authority, SourcePod: f.SourcePod, DestinationPod: f.DestinationPod,
 	}}
+}
+
+func packTotals(t telemetry.Totals) handover.Totals {
+	return handover.Totals{Labels: packLabels(t.Labels), RequestBytes: t.RequestBytes, ResponseBytes: t.ResponseBytes, Closed: t.Closed}
+}
+
+func unpackTotals(t handover.Totals) telemetry.Totals {
+	return telemetry.Totals{Labels: unpackLabels(t.Labels), RequestBytes: t.RequestBytes, ResponseBytes: t.ResponseBytes, Closed: t.Closed}
 }
 
 func packLabels(l telemetry.Labels) handover.Labels {

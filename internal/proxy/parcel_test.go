@@ -62,6 +62,8 @@ func setNonZero(v reflect.Value) {
 		v.SetBytes([]byte{1})
 	case bool:
 		v.SetBool(true)
+	case map[string]uint64:
+		v.Set(reflect.ValueOf(map[string]uint64{"-": 1}))
 	case string:
 		v.SetString("text")
 	default:
@@ -115,6 +117,7 @@ func TestTheFormatCarriesEveryFieldOfExportedState(t *testing.T) {
 	carriesEveryField(t, packLinkState, unpackLinkState)
 	carriesEveryField(t, packPath, unpackPath)
 	carriesEveryField(t, packRecord, unpackRecord)
+	carriesEveryField(t, packTotals, unpackTotals)
 }
 
 // A new field must either join the exported state and the format, or be one
@@ -123,7 +126,7 @@ func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
 	socket, _ := reflect.TypeFor[tunnel.Stream]().FieldByName("sock")
 	for live, fields := range map[reflect.Type]struct{ carried, rebuilt string }{
 		reflect.TypeFor[tunnel.Tunnel](): {"Session sock tls unread streams", `w config owner client decoder waiting unanswered buffered growth
-			withheld effort parking timer born heard used refilled drained pinged allowance scheduled ending closed`},
+			withheld effort timer born heard used refilled drained pinged allowance scheduled ending closed`},
 		reflect.TypeFor[tunnel.Stream]():    {"Flow sock", "w t account observer answer credited charged bulk scheduled waiting"},
 		reflect.TypeFor[tunnel.Relay]():     {"local remote", "w account observer charged scheduled closed"},
 		socket.Type:                         {"Ends queue fd", "readable thorough"},
@@ -131,6 +134,8 @@ func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
 		reflect.TypeFor[telemetry.Record](): {"labels source destination authority sourcePod destinationPod start request response", "traffic series ended"},
 		reflect.TypeFor[listener]():         {"Listener", "home retry scheduled closed"},
 		reflect.TypeFor[link]():             {"linkState tunnel", "shard proven"},
+		reflect.TypeFor[inbound]():          {"conn stream fd request transparent", "link arrival foreign target dial giveUp"},
+		reflect.TypeFor[outbound]():         {"conn fd route tried stream", "source routed failure stale dial link timer"},
 		reflect.TypeFor[conn]():             {"path carrier record", "shard prev next ticket over"},
 	} {
 		decided := strings.Fields(fields.carried + " " + fields.rebuilt)

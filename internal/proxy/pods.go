@@ -23,19 +23,37 @@ func (h agentHandler) AddWorkload(w ztunnelapi.Workload, file *os.File) error {
 	if err != nil {
 		return err
 	}
-	ns, err := netns.FromFD(fd)
-	if err != nil {
-		return err
-	}
-	return h.p.add(w, ns)
+	return h.p.addFD(w, fd)
 }
 
 func (h agentHandler) DeleteWorkload(uid string) {
+	h.p.mu.Lock()
+	delete(h.p.listed, uid)
+	h.p.mu.Unlock()
 	h.p.retain(func(pod *pod) bool { return pod.UID != uid })
 }
 
 func (h agentHandler) RetainWorkloads(uids map[string]bool) {
 	h.p.retain(func(pod *pod) bool { return uids[pod.UID] || pod.UID == ownUID })
+	h.p.mu.Lock()
+	defer h.p.mu.Unlock()
+	h.p.listed = uids
+}
+
+// lacksNetns reports whether the agent has listed a pod that the proxy does not serve.
+func (p *Proxy) lacksNetns(uid string) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.listed[uid] && p.pods[uid] == nil
+}
+
+// addFD takes over fd, which is the pod's network namespace.
+func (p *Proxy) addFD(w ztunnelapi.Workload, fd int) error {
+	ns, err := netns.FromFD(fd)
+	if err != nil {
+		return err
+	}
+	return p.add(w, ns)
 }
 
 // add starts serving a pod, and takes over ns. For a pod that it has in that

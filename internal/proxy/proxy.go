@@ -49,6 +49,8 @@ type Proxy struct {
 	pods map[string]*pod
 	// inherited are the pods whose listeners will come from the previous proxy.
 	inherited map[string]bool
+	// listed are the pods in the agent's last full list.
+	listed map[string]bool
 
 	agent atomic.Pointer[ztunnelapi.Client] // nil unless we are asking for pods
 	// waitingFor is what start-up is waiting for, or nil once it is over.
@@ -71,6 +73,7 @@ func New(config *env.Config, logs *telemetry.Logs) (*Proxy, error) {
 	}
 	p.metrics = newMetrics(p)
 	p.traffic = telemetry.NewTraffic(config.Traffic, p.store, logs)
+	p.traffic.Withhold(config.HandoverSocket != "" && !config.Dedicated)
 
 	var err error
 	certs := config.Certificates

@@ -39,14 +39,22 @@ func (p *Proxy) takeOver(ctx context.Context, predecessor *handover.Predecessor,
 		if err := checkParcel(parcel); err != nil {
 			return nil, err
 		}
-		pod := p.pod(parcel.Pod)
-		if pod == nil || pod.ns.ID() != netns.ID(parcel.Netns) {
-			return nil, fmt.Errorf("the node agent has not sent pod %s with that network namespace", parcel.Pod)
+		if parcel.Pod == "" {
+			return func() { p.traffic.AddTotals(each(parcel.Totals, unpackTotals)) }, nil
+		}
+		pod, err := p.podFor(parcel)
+		if err != nil {
+			return nil, err
 		}
 		return func() {
+			for _, c := range parcel.Conns() {
+				adopted++
+				p.metrics.adopted.Inc()
+				if c.Record != nil {
+					p.traffic.CountTaken(unpackLabels(c.Record.Facts.Labels))
+				}
+			}
 			pod.adopt(parcel)
-			adopted += parcel.Connections()
-			p.metrics.adopted.Add(float64(parcel.Connections()))
 		}, nil
 	})
 	if err != nil {
@@ -57,6 +65,25 @@ func (p *Proxy) takeOver(ctx context.Context, predecessor *handover.Predecessor,
 	p.expect(nil)
 	p.listenEverywhere()
 	return err == nil
+}
+
+// podFor returns the pod that a parcel belongs to. If the agent lists the pod
+// but could not send its namespace, the predecessor's is used.
+func (p *Proxy) podFor(parcel *handover.Parcel) (*pod, error) {
+	if w := parcel.Workload; w != nil && p.lacksNetns(parcel.Pod) {
+		fd, err := unix.FcntlInt(uintptr(w.NetnsFD), unix.F_DUPFD_CLOEXEC, 0)
+		if err == nil {
+			err = p.addFD(ztunnelapi.Workload{UID: parcel.Pod, Name: w.Name, Namespace: w.Namespace, ServiceAccount: w.ServiceAccount}, fd)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("taking the network namespace of pod %s: %w", parcel.Pod, err)
+		}
+	}
+	pod := p.pod(parcel.Pod)
+	if pod == nil || pod.ns.ID() != netns.ID(parcel.Netns) {
+		return nil, fmt.Errorf("the node agent has not sent pod %s with that network namespace", parcel.Pod)
+	}
+	return pod, nil
 }
 
 func (p *Proxy) caughtUp(predecessor *handover.Predecessor, agent *ztunnelapi.Client) bool {
@@ -84,6 +111,9 @@ func (p *Proxy) listenEverywhere() {
 }
 
 func (pod *pod) adopt(p *handover.Parcel) {
+	if p.Workload != nil {
+		unix.Close(p.Workload.NetnsFD)
+	}
 	pod.mu.Lock()
 	for _, state := range p.Listeners {
 		if !slices.Contains(pod.roles(), state.Role) {
@@ -121,7 +151,7 @@ func (sh *shard) adopt(p *handover.Parcel) {
 		return c
 	}
 	if p.Link != nil {
-		sh.adoptLink(p.Link, func(i int, s *tunnel.Stream) tunnel.Observer { return resume(&p.Link.Conns[i], 1, s) })
+		sh.adoptLink(p.Link, func(state *handover.Conn, s *tunnel.Stream) tunnel.Observer { return resume(state, 1, s) })
 	}
 	for _, s := range p.Streams {
 		sh.ImportStream(unpackStream(s.Stream), &pod.account, func(stream *tunnel.Stream) tunnel.Observer { return resume(&s.Conn, 1, stream) })
@@ -129,6 +159,9 @@ func (sh *shard) adopt(p *handover.Parcel) {
 	for _, r := range p.Relays {
 		c := resume(&r.Conn, 2, nil)
 		c.carrier = sh.ImportRelay(unpackSocket(r.Relay.Local), unpackSocket(r.Relay.Remote), &pod.account, c)
+	}
+	for _, state := range p.Setups {
+		sh.restartSetup(&state)
 	}
 	for _, c := range conns {
 		c.recheck(false)
@@ -138,16 +171,32 @@ func (sh *shard) adopt(p *handover.Parcel) {
 	}
 }
 
-func (sh *shard) adoptLink(p *handover.Link, resume func(int, *tunnel.Stream) tunnel.Observer) {
+func (sh *shard) adoptLink(p *handover.Link, resume func(*handover.Conn, *tunnel.Stream) tunnel.Observer) {
 	l, proxy := &link{linkState: unpackLinkState(p.State), shard: sh, proven: true}, sh.pod.proxy
+	requests := map[*tunnel.Stream]*handover.Conn{}
 	var err error
-	if l.tunnel, err = sh.Import(unpackTunnel(p.Tunnel), sh.tunnelConfig(&l.linkState), l, resume); err != nil {
+	l.tunnel, err = sh.Import(unpackTunnel(p.Tunnel), sh.tunnelConfig(&l.linkState), l, func(i int, s *tunnel.Stream) tunnel.Observer {
+		if p.Conns[i].Setup != nil {
+			requests[s] = &p.Conns[i]
+			return nil
+		}
+		return resume(&p.Conns[i], s)
+	})
+	if err != nil {
+		for _, c := range p.Conns {
+			if c.Setup != nil {
+				unix.Close(c.Setup.FD)
+			}
+		}
 		proxy.log.Error("cannot resume a tunnel, so its connections are reset", "pod", sh.pod.String(), "error", err)
 		return
 	}
 	sh.addLink(l)
 	if l.tunnel.Usable() {
 		sh.pool.Add(l.Key, l.tunnel)
+	}
+	for s, state := range requests {
+		l.resumeRequest(s, state)
 	}
 	pooled := !l.Server && !l.Inner
 	l.recheck(pooled && proxy.store.Snapshot().Workload(l.Key.Workload) == nil)

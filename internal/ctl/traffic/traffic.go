@@ -80,11 +80,13 @@ func Flows(before, now Reading, elapsed time.Duration, namespace string) []Flow 
 	reports := map[report]Flow{}
 	for proxy, metrics := range now {
 		old, compared := before[proxy]
+		// A new proxy's counters start at its predecessor's, which is no traffic.
+		compared = compared && old.Sum("ambientd_proxy_traffic_withheld") == 0
 		earlier := tally(old)
 		for key, f := range tally(metrics) {
 			sum := reports[key]
 			sum.Pair = key.Pair
-			sum.Open += max(f.Open, 0) // A connection that was handed over closes where it never opened.
+			sum.Open += max(f.Open, 0) // An older proxy counts no opening for a connection that it took over.
 			sum.Connections += f.Connections
 			sum.BytesUp += f.BytesUp
 			sum.BytesDown += f.BytesDown

@@ -2,7 +2,6 @@ package tunnel
 
 import (
 	"net/http"
-	"slices"
 	"strconv"
 
 	"golang.org/x/net/http/httpguts"
@@ -167,11 +166,7 @@ func (t *Tunnel) onRequest(id uint32, list *fieldList, ended bool) error {
 	default:
 		s := t.newStream(id)
 		s.sock.FinQueued = ended
-		if t.parking {
-			s.Phase, s.Parked = phaseParked, &Request{list.authority, slices.Clone(list.fields)}
-		} else {
-			t.dispatch(s, Request{list.authority, list.fields})
-		}
+		t.dispatch(s, Request{list.authority, list.fields})
 		return nil
 	}
 	return t.charge()

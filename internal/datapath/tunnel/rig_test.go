@@ -141,6 +141,7 @@ type rig struct {
 	tunnel *Tunnel
 	apps   chan *net.UnixConn
 	closed chan error
+	park   bool // requests are parked instead
 
 	mu      sync.Mutex
 	limits  map[Limit]int
@@ -189,7 +190,9 @@ func newServer(t testing.TB, change func(*Config)) *rig {
 
 func (r *rig) Connect(s *Stream, request Request) {
 	r.streams = append(r.streams, s)
-	if request.Authority != "hold:1" {
+	if r.park {
+		s.Park(Request{Authority: request.Authority})
+	} else if request.Authority != "hold:1" {
 		fd, app := localPair(r.t)
 		s.Accept(fd, nil, silent{})
 		r.apps <- app

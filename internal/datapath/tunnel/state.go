@@ -16,7 +16,7 @@ type SocketState struct {
 	Queued []byte
 }
 
-// StreamState is a stream at rest. A parked request has no socket.
+// StreamState is a stream at rest. A request without an answer has no socket.
 type StreamState struct {
 	Flow   Flow
 	Socket SocketState
@@ -43,13 +43,15 @@ func (state SocketState) socket() socket {
 	return s
 }
 
-// Park makes a server keep new requests for whoever imports the tunnel, so
-// that even a busy tunnel soon becomes Movable.
-func (t *Tunnel) Park() { t.parking = true }
+// Park takes back a server's request that has no answer yet, for whoever
+// imports the tunnel. OnCancel's function is not called.
+func (s *Stream) Park(r Request) {
+	s.setPhase(phaseParked)
+	s.Parked, s.answer = &r, nil
+}
 
 // Unpark passes parked requests to the owner.
 func (t *Tunnel) Unpark() {
-	t.parking = false
 	for _, s := range t.streams {
 		if s.Phase == phaseParked {
 			t.dispatch(s, *s.Parked)
@@ -57,16 +59,16 @@ func (t *Tunnel) Unpark() {
 	}
 }
 
-// Ending reports whether the tunnel only waits for its peer to close.
-func (t *Tunnel) Ending() bool { return t.ending || t.closed }
-
 // Movable reports whether the tunnel is plain data now: no header table is in
-// use, and nobody is working on a request.
-func (t *Tunnel) Movable() bool { return t.SettingsAcked && t.unanswered == 0 && !t.Ending() }
+// use, and it is not about to close.
+func (t *Tunnel) Movable() bool { return t.SettingsAcked && !t.ending && !t.closed }
+
+// Unanswered counts the requests that have no answer and are not parked.
+func (t *Tunnel) Unanswered() int { return t.unanswered }
 
 // Export takes a Movable tunnel out of its worker, with no callback and nothing
-// that a peer could notice. The observers are those of the state's streams, and
-// nil for parked ones.
+// that a peer could notice. A server must have parked its unanswered requests.
+// The observers are those of the state's streams, and nil for requests.
 func (t *Tunnel) Export() (State, []Observer) {
 	t.stop()
 	state := State{Session: t.Session, TLS: t.tls.Export(), Socket: t.sock.export(t.w), Unread: t.unread}
@@ -114,8 +116,12 @@ func (state State) Check() error {
 	seen := map[uint32]bool{}
 	for _, stream := range state.Streams {
 		f := stream.Flow
-		parked := f.Phase == phaseParked && f.Parked != nil && stream.Socket.FD == noSocket && !state.TLS.Client
-		if !parked && stream.Check() != nil || seen[f.ID] || f.ID%2 == 0 || f.ID > s.LastStream || f.Window < s.OurWindow {
+		request := f.Phase == phaseParked && f.Parked != nil
+		if state.TLS.Client {
+			request = f.Phase == phaseAsked
+		}
+		whole := request && stream.Socket.FD == noSocket || stream.Check() == nil
+		if !whole || seen[f.ID] || f.ID%2 == 0 || f.ID > s.LastStream || f.Window < s.OurWindow {
 			return fmt.Errorf("stream %d is out of range", f.ID)
 		}
 		seen[f.ID] = true
@@ -123,6 +129,9 @@ func (state State) Check() error {
 	_, err := tlsrecord.Resume(state.TLS)
 	return err
 }
+
+// Asked reports whether the stream is a client's request that waits for its answer.
+func (state StreamState) Asked() bool { return state.Flow.Phase == phaseAsked }
 
 // Check reports whether ImportStream can take the state.
 func (state StreamState) Check() error {
@@ -133,8 +142,9 @@ func (state StreamState) Check() error {
 }
 
 // Import resumes a tunnel whose state passed Check, and takes over its
-// descriptors. adopt gives the observer for each stream that is not parked, by
-// its index. The owner calls Unpark once it is ready for requests.
+// descriptors. adopt is called with the index of each stream that is not parked.
+// It gives an open stream's observer, or calls OnAnswer for an Asked one. The
+// owner calls Unpark once it is ready for requests.
 func (w *Worker) Import(state State, config *Config, owner Owner, adopt func(int, *Stream) Observer) (*Tunnel, error) {
 	conn, err := tlsrecord.Resume(state.TLS)
 	var t *Tunnel
@@ -150,7 +160,7 @@ func (w *Worker) Import(state State, config *Config, owner Owner, adopt func(int
 		}
 		return nil, err
 	}
-	t.Session, t.unread, t.parking = state.Session, state.Unread, true
+	t.Session, t.unread = state.Session, state.Unread
 	for i, stream := range state.Streams {
 		s := t.newStream(stream.Flow.ID)
 		t.growth += stream.Flow.Window - t.OurWindow
@@ -168,12 +178,15 @@ func (w *Worker) ImportStream(state StreamState, account *Account, adopt func(*S
 func (s *Stream) restore(state StreamState, adopt func(*Stream) Observer) {
 	s.Flow, s.sock = state.Flow, state.Socket.socket()
 	s.recount()
-	if s.Phase == phaseParked {
-		return
-	}
-	s.observer = adopt(s)
-	if err := s.w.Watch(int(s.sock.fd), s); err != nil {
-		s.Abort(err)
+	switch s.Phase {
+	case phaseAsked:
+		s.t.unanswered++
+		adopt(s)
+	case phaseOpen:
+		s.observer = adopt(s)
+		if err := s.w.Watch(int(s.sock.fd), s); err != nil {
+			s.Abort(err)
+		}
 	}
 }
 

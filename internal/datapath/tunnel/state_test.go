@@ -21,7 +21,7 @@ func (r *rig) move() {
 	expect.Eventually(r.t, "the tunnel to be movable", func() (moved bool) {
 		var err error
 		r.w.Call(func() {
-			if unread, _ := unix.IoctlGetInt(int(r.tunnel.sock.fd), unix.SIOCINQ); unread > 0 || !r.tunnel.Movable() {
+			if unread, _ := unix.IoctlGetInt(int(r.tunnel.sock.fd), unix.SIOCINQ); unread > 0 || !r.tunnel.Movable() || r.tunnel.Unanswered() > 0 {
 				return
 			}
 			exported, _ := r.tunnel.Export()
@@ -61,13 +61,14 @@ func TestATunnelCanMoveAfterEveryByte(t *testing.T) {
 
 func TestAParkedRequestMovesWithItsEarlyData(t *testing.T) {
 	r := newServer(t, nil)
-	r.w.Call(r.tunnel.Park)
+	r.w.Call(func() { r.park = true })
 	_, err := r.Write(conversation(1))
 	expect.NoError(t, err)
 	r.sync()
 	if len(r.apps) > 0 {
 		t.Fatal("a parked request was served")
 	}
+	r.w.Call(func() { r.park = false })
 	r.move()
 	expectAll(t, <-r.apps, "hello world")
 }

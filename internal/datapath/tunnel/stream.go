@@ -86,6 +86,9 @@ func (t *Tunnel) Open(r Request, answer Answer) *Stream {
 	return s
 }
 
+// OnAnswer replaces what Open was given, in a tunnel that has moved.
+func (s *Stream) OnAnswer(answer Answer) { s.answer = answer }
+
 // OnCancel has f called if a request goes away before Accept or Refuse.
 func (s *Stream) OnCancel(f func(error)) {
 	s.answer = func(_ *Stream, _ Response, err error) { f(err) }

@@ -88,7 +88,6 @@ type Tunnel struct {
 	growth     int32     // how far the streams' windows have grown, in all
 	withheld   bool      // connection window is being held back
 	effort     int       // in the worker's present period
-	parking    bool      // requests wait for an Export
 
 	timer                       loop.Timer
 	born, heard, used, refilled time.Duration

@@ -108,6 +108,7 @@ func receive(conn *net.UnixConn, want ...kind) (m message, err error) {
 
 type hello struct {
 	Versions []int `json:"versions"`
+	Revision int   `json:"revision"`
 }
 
 type welcome struct {

@@ -15,11 +15,16 @@ import (
 // type here refers to another package of the product.
 const Version = 1
 
+// Revision counts the additions to Version that an older successor would drop
+// unread. A predecessor uses them only if the successor's hello has that revision.
+// Revision 1 adds Parcel.Workload, Parcel.Setups, Parcel.Totals and Conn.Setup.
+const Revision = 1
+
 // NoSocket stands in for a descriptor that is absent.
 const NoSocket = -1
 
 // Parcel is what changes hands at once: a pod's listeners, one tunnel with its
-// streams, or a few connections that need no tunnel.
+// streams, a few connections that are in no tunnel, or the traffic counters.
 type Parcel struct {
 	Pod   string // the UID
 	Netns Netns
@@ -30,6 +35,16 @@ type Parcel struct {
 	Link      *Link
 	Streams   []DetachedStream
 	Relays    []RelayedConn
+
+	Workload *Workload // comes with the listeners
+	Setups   []Conn    // each has a Setup without a Route
+	Totals   []Totals  // belong to no pod
+}
+
+// Workload lets a successor serve a pod whose namespace the agent cannot send.
+type Workload struct {
+	Name, Namespace, ServiceAccount string
+	NetnsFD                         int
 }
 
 // Netns identifies a network namespace by its file.
@@ -182,6 +197,25 @@ type Field struct{ Name, Value string }
 type Conn struct {
 	Path   Path
 	Record *Record
+	Setup  *Setup
+}
+
+// Setup is a connection whose client has been accepted, and whose server has
+// not been reached. None of its bytes have been read.
+type Setup struct {
+	FD          int      // the client's socket
+	Transparent bool     // as in the Listener that accepted an inbound client
+	Tried       []string // the UIDs of the next hops that have failed
+	// Route is set if a CONNECT waits for its answer. Otherwise the successor starts afresh.
+	Route *Route
+}
+
+// Route is the part of a mesh.Route that is not in the connection's Path.
+type Route struct {
+	Authority                   string
+	Workload, Service           string // the UID and the key
+	Identities, InnerIdentities []string
+	Retry                       bool
 }
 
 // Path is the proxy's path.
@@ -197,6 +231,13 @@ type Record struct {
 	Facts                       Facts
 	Start                       time.Time
 	RequestBytes, ResponseBytes uint64
+}
+
+// Totals are a telemetry.Totals.
+type Totals struct {
+	Labels                      Labels
+	RequestBytes, ResponseBytes uint64
+	Closed                      map[string]uint64 // by the value of the response_flags label
 }
 
 // Facts are a telemetry.Facts.

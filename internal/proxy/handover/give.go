@@ -19,24 +19,32 @@ import (
 const (
 	// replyTimeout bounds how long a parcel's connections can stand still
 	// because of a successor that hangs.
-	replyTimeout  = 5 * time.Second
+	replyTimeout = 5 * time.Second
+	// timePerByte is added for a parcel's size: stalled readers can make it large.
+	timePerByte = time.Second / (8 << 20)
+	// heartbeat keeps the successor, which waits for offerTimeout, from giving up.
+	heartbeat     = offerTimeout / 4
 	maxSuccessors = 4
 )
 
 // ErrDeclined means that the successor cannot use one parcel. It may take others.
 var ErrDeclined = errors.New("the successor declined")
 
-// Offer sends a parcel whose sockets the caller has stopped using. After nil
-// they are the successor's, and the caller closes the descriptors returned. After
-// an error they are still the caller's.
-type Offer func(*Parcel) (fds []int, err error)
+// Successor is the proxy that takes over.
+type Successor struct {
+	// Revision is the latest one whose fields it reads.
+	Revision int
+
+	conn    *net.UnixConn
+	offered time.Time
+}
 
 // Giver is the predecessor's proxy.
 type Giver interface {
 	// Pods returns the pods that it listens in, by UID.
 	Pods() map[string]Pod
 	// Give offers all that can move. After an error it serves on with what it kept.
-	Give(ctx context.Context, offer Offer) error
+	Give(ctx context.Context, to *Successor) error
 }
 
 // Server is the predecessor's end.
@@ -57,13 +65,13 @@ func (s *Server) Run(ctx context.Context) error {
 	var successor *net.UnixConn
 	socket := nodesock.Server{Network: "unix", Path: s.Path, MaxConns: maxSuccessors, Logger: s.Logger}
 	socket.Handle = func(ctx context.Context, conn *net.UnixConn) {
-		err := s.greet(conn)
+		to, err := s.greet(conn)
 		if err == nil {
 			giving.Lock()
 			defer giving.Unlock()
 			err = ctx.Err()
 			if err == nil {
-				err = s.Giver.Give(ctx, func(p *Parcel) ([]int, error) { return offer(conn, p) })
+				err = s.Giver.Give(ctx, to)
 			}
 		}
 		if err == nil {
@@ -100,15 +108,15 @@ func duplicate(conn *net.UnixConn) (*net.UnixConn, error) {
 }
 
 // greet returns once the successor is ready to begin.
-func (s *Server) greet(conn *net.UnixConn) error {
+func (s *Server) greet(conn *net.UnixConn) (*Successor, error) {
 	_ = conn.SetDeadline(time.Now().Add(replyTimeout))
 	m, err := receive(conn, kindHello)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	var h hello
 	if err := json.Unmarshal(m.payload, &h); err != nil {
-		return fmt.Errorf("reading the successor's hello: %w", err)
+		return nil, fmt.Errorf("reading the successor's hello: %w", err)
 	}
 	var w welcome
 	if slices.Contains(h.Versions, Version) {
@@ -116,25 +124,42 @@ func (s *Server) greet(conn *net.UnixConn) error {
 	}
 	payload, err := json.Marshal(w)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if err := send(conn, message{kind: kindWelcome, payload: payload}); err != nil {
-		return err
+		return nil, err
 	}
 	if w.Version == 0 {
-		return fmt.Errorf("%w: it reads %v, and this release writes %d", ErrVersion, h.Versions, Version)
+		return nil, fmt.Errorf("%w: it reads %v, and this release writes %d", ErrVersion, h.Versions, Version)
 	}
 	_ = conn.SetDeadline(time.Time{})
 	_, err = receive(conn, kindBegin)
+	return &Successor{Revision: h.Revision, conn: conn, offered: time.Now()}, err
+}
+
+// KeepWaiting tells the successor that more is to come, if it has not heard for long.
+func (s *Successor) KeepWaiting() error {
+	if time.Since(s.offered) < heartbeat {
+		return nil
+	}
+	_, err := s.Offer(&Parcel{})
+	if errors.Is(err, ErrDeclined) {
+		return nil
+	}
 	return err
 }
 
-func offer(conn *net.UnixConn, p *Parcel) ([]int, error) {
+// Offer sends a parcel whose sockets the caller has stopped using. After nil
+// they are the successor's, and the caller closes the descriptors returned. After
+// an error they are still the caller's.
+func (s *Successor) Offer(p *Parcel) ([]int, error) {
 	data, fds, err := p.Encode()
 	if err != nil {
 		return nil, err
 	}
-	_ = conn.SetDeadline(time.Now().Add(replyTimeout))
+	conn := s.conn
+	s.offered = time.Now()
+	_ = conn.SetDeadline(s.offered.Add(replyTimeout + time.Duration(len(data))*timePerByte))
 	if err := send(conn, message{kindOffer, data, fds}); err != nil {
 		return nil, fmt.Errorf("sending a parcel: %w", err)
 	}

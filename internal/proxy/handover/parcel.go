@@ -8,13 +8,19 @@ import (
 	"slices"
 )
 
-// Connections counts the connections in the parcel.
-func (p *Parcel) Connections() int {
-	n := len(p.Streams) + len(p.Relays)
+// Conns lists the connections in the parcel.
+func (p *Parcel) Conns() []Conn {
+	conns := slices.Clone(p.Setups)
 	if p.Link != nil {
-		n += len(p.Link.Conns)
+		conns = append(conns, p.Link.Conns...)
 	}
-	return n
+	for _, s := range p.Streams {
+		conns = append(conns, s.Conn)
+	}
+	for _, r := range p.Relays {
+		conns = append(conns, r.Conn)
+	}
+	return conns
 }
 
 // descriptors returns the place of each descriptor, in the order that they are sent.
@@ -36,6 +42,14 @@ func (p *Parcel) descriptors() (places []*int) {
 	}
 	for i := range p.Relays {
 		places = append(places, &p.Relays[i].Relay.Local.FD, &p.Relays[i].Relay.Remote.FD)
+	}
+	if p.Workload != nil {
+		places = append(places, &p.Workload.NetnsFD)
+	}
+	for _, c := range p.Conns() {
+		if c.Setup != nil {
+			places = append(places, &c.Setup.FD)
+		}
 	}
 	return slices.DeleteFunc(places, func(fd *int) bool { return *fd == NoSocket })
 }
@@ -73,6 +87,7 @@ func (p *Parcel) check() error {
 			faults = append(faults, errors.New("the parcel has "+what))
 		}
 	}
+	require(p.Pod != "" || len(p.descriptors()) == 0, "sockets that belong to no pod")
 	require(p.Shard >= 0, "a negative shard")
 	require(!slices.Contains(p.DNS, NoSocket), "a DNS listener without a socket")
 	for _, l := range p.Listeners {
@@ -81,6 +96,13 @@ func (p *Parcel) check() error {
 	if l := p.Link; l != nil {
 		require(len(l.Conns) == len(l.Tunnel.Streams), "streams and connections that do not pair up")
 		require(l.State.Server != l.Tunnel.TLS.Client, "a tunnel that is both client and server")
+	}
+	require(p.Workload == nil || p.Workload.NetnsFD != NoSocket, "a pod without a namespace")
+	for _, c := range p.Conns() {
+		require(c.Setup == nil || c.Setup.FD != NoSocket, "a set-up without a socket")
+	}
+	for _, c := range p.Setups {
+		require(c.Setup != nil, "a set-up without a client")
 	}
 	for _, r := range p.Relays {
 		require(r.Relay.Local.FD != NoSocket && r.Relay.Remote.FD != NoSocket, "a relay without a socket")

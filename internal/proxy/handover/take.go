@@ -49,7 +49,7 @@ func Connect(path string) (*Predecessor, error) {
 
 func (p *Predecessor) greet() error {
 	_ = p.conn.SetDeadline(time.Now().Add(replyTimeout))
-	payload, err := json.Marshal(hello{Versions: []int{Version}})
+	payload, err := json.Marshal(hello{Versions: []int{Version}, Revision: Revision})
 	if err != nil {
 		return err
 	}

@@ -18,7 +18,12 @@ import (
 // for each.
 func (t *Traffic) WriteMetrics(out io.Writer) error {
 	e := exposition{bufio.NewWriterSize(out, 32<<10)}
-	all := t.list(t.series)
+	all, withheld := []*series(nil), 1
+	if !t.withheld.Load() {
+		all, withheld = t.list(t.series), 0
+	}
+	e.header("ambientd_proxy_traffic_withheld", "gauge", "1 while the traffic counters wait for those of the previous proxy.")
+	fmt.Fprintf(e, "ambientd_proxy_traffic_withheld %d\n", withheld)
 	for _, family := range []struct {
 		name, help string
 		value      func(*series) uint64
@@ -73,7 +78,11 @@ func (e exposition) closes(name, help string, all []*series, first Flag) {
 	e.header(name, "counter", help)
 	for _, s := range all {
 		for flag := first; flag < flagCount; flag++ {
-			if n := s.closed[flag].Load(); n > 0 {
+			n := s.closed[flag].Load()
+			if flag == NoFlag {
+				n += s.given.Load()
+			}
+			if n > 0 {
 				e.traffic(name, &s.labels, flag, n)
 			}
 		}

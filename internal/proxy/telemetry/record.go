@@ -45,8 +45,8 @@ func (t *Traffic) Open(f *Facts) *Record {
 	return r
 }
 
-// Resume continues a connection that another process opened. That process
-// counted the opening and the bytes so far, so only the access log includes them.
+// Resume continues a connection that another process opened. It counts nothing,
+// and only the access log includes the bytes so far. See CountTaken and AddTotals.
 func (t *Traffic) Resume(s *Saved) *Record {
 	r := t.record(&s.Facts, min(s.Start.Sub(t.epoch), t.now()))
 	r.request.Store(s.RequestBytes)

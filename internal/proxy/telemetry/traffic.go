@@ -39,6 +39,7 @@ type Traffic struct {
 	accessLevel *slog.LevelVar
 	epoch       time.Time
 	revoked     [2]atomic.Uint64 // outbound, inbound
+	withheld    atomic.Bool
 
 	mu      sync.RWMutex
 	series  map[Labels]*series
@@ -54,6 +55,7 @@ type series struct {
 
 	opened, request, response atomic.Uint64
 	closed                    [flagCount]atomic.Uint64
+	given                     atomic.Uint64 // to another process
 }
 
 // NewTraffic returns empty metrics. The store tells which workloads still exist.
