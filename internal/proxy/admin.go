@@ -42,16 +42,24 @@ func (p *Proxy) serveAdmin(ctx context.Context, quit func()) error {
 	}).Run(ctx, listeners)
 }
 
+// pending names what keeps the proxy from serving its pods. Once it has them it
+// needs neither the agent nor control, and must stay ready without them:
+// Kubernetes deletes an outdated pod that is not ready, whatever its strategy says.
 func (p *Proxy) pending() []string {
 	if what := p.waitingFor.Load(); what != nil {
 		return []string{*what}
 	}
-	if agent := p.agent.Load(); agent != nil {
+	if agent := p.agent.Load(); agent != nil && !p.hasPodList() {
 		if err := agent.Ready(); err != nil {
 			return []string{"node agent: " + err.Error()}
 		}
 	}
 	return nil
+}
+
+func (p *Proxy) agentConnected() bool {
+	agent := p.agent.Load()
+	return agent != nil && agent.Ready() == nil
 }
 
 // live checks that every event loop still turns.

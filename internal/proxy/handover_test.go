@@ -288,3 +288,31 @@ func TestASuccessorWithoutTheCertificateWaits(t *testing.T) {
 	successor.waitReady().waitMetric("ambientd_proxy_handover_adopted_total", 2)
 	expect.NoError(t, echo(conn, "moved"))
 }
+
+func TestOnlyAProxyThatHasHadItsPodsIsReadyWithoutTheAgent(t *testing.T) {
+	n := newNode(t)
+	old := n.start().waitReady()
+	successor := n.start().waitReady()
+	n.stopAgent()
+	successor.waitMetric(`ambientd_proxy_connected{to="agent"}`, 0)
+	expect.NoError(t, successor.ready())
+
+	// The old proxy takes the node back, although no agent sends it the pods again.
+	successor.kill()
+	old.waitLog("serves again")
+	expect.Soon(t, "a connection", func() error {
+		expect.NoError(t, old.ready())
+		_, err := n.relayed()
+		return err
+	})
+
+	for _, settings := range [][]string{nil, {"HANDOVER_SOCKET=" + n.path("nobody.sock")}} {
+		fresh := n.start(settings...)
+		fresh.waitLog("not connected to the node agent")
+		expect.Soon(t, "an answer", func() error {
+			_, err := fresh.get("http://127.0.0.1:15021/healthz/live")
+			return err
+		})
+		expect.Error(t, fresh.ready(), "node agent")
+	}
+}

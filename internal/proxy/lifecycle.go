@@ -38,6 +38,7 @@ func (p *Proxy) serve(ctx context.Context) error {
 			p.log.Warn("the proxy's own pod cannot be reached through a tunnel", "error", err)
 		}
 	}
+	p.waitFor("node agent")
 	predecessor := p.findPredecessor()
 	for {
 		err := p.serveNode(ctx, predecessor)
@@ -52,6 +53,7 @@ func (p *Proxy) serve(ctx context.Context) error {
 			return nil
 		}
 		p.log.Warn("the proxy that took over has exited, so this one serves again")
+		p.listenEverywhere()
 		predecessor = nil
 	}
 }
@@ -78,7 +80,6 @@ func (p *Proxy) findPredecessor() *handover.Predecessor {
 // serveNode serves the agent's pods. It returns when ctx ends, or when a
 // successor has taken them over and then exited.
 func (p *Proxy) serveNode(ctx context.Context, predecessor *handover.Predecessor) error {
-	p.waitFor("node agent")
 	if predecessor != nil {
 		p.expect(predecessor.Pods)
 	}

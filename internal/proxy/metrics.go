@@ -64,6 +64,22 @@ func newMetrics(p *Proxy) *metrics {
 		}
 		return n
 	})
+	connected := func(to string, is func() bool) {
+		auto.NewGaugeFunc(prometheus.GaugeOpts{
+			Name: "ambientd_proxy_connected", Help: "1 while the proxy is connected to that part.", ConstLabels: prometheus.Labels{"to": to},
+		}, func() float64 {
+			if is() {
+				return 1
+			}
+			return 0
+		})
+	}
+	if !p.config.Dedicated {
+		connected("agent", p.agentConnected)
+	}
+	if p.config.XDS.Address != "" {
+		connected("control", func() bool { return p.xds.Connected() })
+	}
 	reached := auto.NewCounterVec(prometheus.CounterOpts{
 		Name: "ambientd_proxy_limit_reached_total", Help: "Times that a limit or a time-out was reached.",
 	}, []string{"limit"})

@@ -40,6 +40,13 @@ func (h agentHandler) RetainWorkloads(uids map[string]bool) {
 	h.p.listed = uids
 }
 
+// hasPodList reports whether an agent has ever sent its full list of pods.
+func (p *Proxy) hasPodList() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.listed != nil
+}
+
 // lacksNetns reports whether the agent has listed a pod that the proxy does not serve.
 func (p *Proxy) lacksNetns(uid string) bool {
 	p.mu.Lock()

@@ -280,3 +280,47 @@ func BenchmarkLoggedConnection(b *testing.B) {
 		r.Close(NoFlag, nil)
 	}
 }
+
+func TestCountersMoveWholeAndEachProcessKnowsWhatItHasOpen(t *testing.T) {
+	store := mesh.NewStore()
+	logs, _ := capture(t, LogOptions{})
+	old, next := NewTraffic(TrafficOptions{}, store, logs), NewTraffic(TrafficOptions{}, store, logs)
+	facts := call(addPod(t, store, "web"), addPod(t, store, "db"))
+	check := func(when string, traffic *Traffic, want [4]float64) {
+		t.Helper()
+		var got [4]float64
+		samples := scrape(t, traffic)
+		for i, name := range []string{"connections_opened", "connections_closed", "connections_failed", "received_bytes"} {
+			for _, s := range samples["istio_tcp_"+name+"_total"] {
+				got[i] += s.value
+			}
+		}
+		if got != want {
+			t.Errorf("%s: opened, closed, failed and bytes are %v, want %v", when, got, want)
+		}
+	}
+	old.Open(facts).Close(NoFlag, nil)
+	old.Open(facts).Close(TLSFailure, errors.New("no certificate"))
+	moving, staying := old.Open(facts), old.Open(facts)
+	moving.AddRequest(100)
+
+	next.Withhold(true)
+	saved := moving.Save()
+	moving.Release()
+	old.CountGiven(saved.Labels)
+	next.CountTaken(saved.Labels)
+	moved := next.Resume(&saved)
+	moved.AddRequest(5)
+	check("in mid-handover, old", old, [4]float64{4, 3, 1, 100})
+	check("in mid-handover, new", next, [4]float64{})
+
+	next.AddTotals(old.TakeTotals())
+	next.Withhold(false)
+	check("afterwards, old", old, [4]float64{1, 0, 0, 0})
+	check("afterwards, new", next, [4]float64{3, 2, 1, 105})
+
+	staying.Close(NoFlag, nil)
+	moved.Close(NoFlag, nil)
+	check("at the end, old", old, [4]float64{1, 1, 0, 0})
+	check("at the end, new", next, [4]float64{3, 3, 1, 105})
+}

@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"maps"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -61,6 +62,7 @@ type Client struct {
 
 	ready     chan struct{}
 	markReady func()
+	connected atomic.Bool
 
 	// Only Run uses these.
 	missing map[string]bool // the types that readiness waits for
@@ -113,6 +115,9 @@ func newNode(o Options) (*corev3.Node, error) {
 // Ready returns a channel that is closed once the store has held the whole mesh.
 func (c *Client) Ready() <-chan struct{} { return c.ready }
 
+// Connected reports whether a stream is open, and the server has answered on it.
+func (c *Client) Connected() bool { return c.connected.Load() }
+
 // Run keeps a stream open until ctx ends.
 func (c *Client) Run(ctx context.Context) error {
 	backoff := pace.Backoff{First: minBackoff, Max: maxBackoff, Jitter: 0.5}
@@ -120,6 +125,7 @@ func (c *Client) Run(ctx context.Context) error {
 		start := time.Now()
 		s := &session{Client: c}
 		err := s.run(ctx)
+		c.connected.Store(false)
 		if ctx.Err() != nil {
 			return nil
 		}

@@ -63,6 +63,7 @@ func (s *session) run(ctx context.Context) error {
 		}
 		if !s.answered {
 			s.answered = true
+			s.connected.Store(true)
 			s.Log.Info("connected to the xDS server", "address", s.Conn.Address)
 		}
 		resp, err := s.apply(&raw)
