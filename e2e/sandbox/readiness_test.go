@@ -1,10 +1,12 @@
 package sandbox_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"testing"
 
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
+	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/sandbox"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
@@ -29,6 +31,9 @@ func TestAProxyThatServesStaysReadyWithoutItsAgentOrControl(t *testing.T) {
 		expect.NoError(t, m.Stop(t.Context(), part, ""))
 		reports(part, 0)
 		m.Get("proxy/node-1", "http://127.0.0.1:15021/healthz/ready")
+		var held dump.Dump
+		expect.NoError(t, json.Unmarshal([]byte(m.Get("proxy/node-1", "http://127.0.0.1:15000/config_dump")), &held))
+		expect.Equal(t, "what the dump says", held.Disconnected, dump.Disconnected{Agent: true, Control: part == sandbox.Control})
 		expect.NoError(t, m.Ping("shop/web", m.Addr("shop/db", upgradeEcho)))
 		expect.Equal(t, "connections", len(db.Clients()), i+1)
 	}

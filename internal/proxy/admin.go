@@ -38,7 +38,8 @@ func (p *Proxy) serveAdmin(ctx context.Context, quit func()) error {
 	}
 	return admin.New(admin.Options{
 		Config: p.config, Store: p.store, Logs: p.logs, Traffic: p.traffic, Registry: p.registry,
-		Certificates: p.certs.Dump, Pods: p.dumpPods, Pending: p.pending, Live: p.live, Quit: quit,
+		Certificates: p.certs.Dump, Pods: p.dumpPods, Disconnected: p.disconnected,
+		Pending: p.pending, Live: p.live, Quit: quit,
 	}).Run(ctx, listeners)
 }
 
@@ -60,6 +61,11 @@ func (p *Proxy) pending() []string {
 func (p *Proxy) agentConnected() bool {
 	agent := p.agent.Load()
 	return agent != nil && agent.Ready() == nil
+}
+
+func (p *Proxy) disconnected() dump.Disconnected {
+	asksAgent := p.agent.Load() != nil
+	return dump.Disconnected{Agent: asksAgent && !p.agentConnected(), Control: p.xds != nil && !p.xds.Connected()}
 }
 
 // live checks that every event loop still turns.

@@ -48,6 +48,8 @@ const (
 	// The mesh also knows a pod at the peer's second address.
 	remoteID = "spiffe://cluster.local/ns/shop/sa/cache"
 	remoteIP = "10.9.0.3"
+	// That pod is also the gateway to a service on another network.
+	farIP = "10.96.0.1"
 )
 
 func TestMain(m *testing.M) {
@@ -105,6 +107,7 @@ func runChild(dir string) error {
 				Addresses: [][]byte{netip.MustParseAddr(ip).AsSlice()},
 			}))
 		}
+		err = errors.Join(err, addFarService(tx))
 	})
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
@@ -115,6 +118,22 @@ func runChild(dir string) error {
 		go pace.Every(running, 2*time.Millisecond, p.shuffle)
 	}
 	return errors.Join(err, p.Run(ctx))
+}
+
+func addFarService(tx *mesh.Tx) error {
+	address := func(ip string) *workload.NetworkAddress {
+		return &workload.NetworkAddress{Address: netip.MustParseAddr(ip).AsSlice()}
+	}
+	return errors.Join(
+		tx.PutService("1", &workload.Service{
+			Name: "far", Namespace: "shop", Hostname: "far.example", SubjectAltNames: []string{remoteID}, Addresses: []*workload.NetworkAddress{address(farIP)},
+			Ports: []*workload.Port{{ServicePort: 80, TargetPort: 80}, {ServicePort: 81, TargetPort: 81}},
+		}),
+		tx.PutWorkload("1", &workload.Workload{
+			Uid: "far", Name: "far", Namespace: "shop", ServiceAccount: "cache", Network: "east", TunnelProtocol: workload.TunnelProtocol_HBONE,
+			Services:       map[string]*workload.PortList{"shop/far.example": {}},
+			NetworkGateway: &workload.GatewayAddress{Destination: &workload.GatewayAddress_Address{Address: address(remoteIP)}, HboneMtlsPort: 15008},
+		}))
 }
 
 // node has an agent's ZDS socket, a pod with an echo server, and a remote peer.

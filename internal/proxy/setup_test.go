@@ -18,6 +18,7 @@ import (
 
 	"github.com/ambientd/ambientd/hbone"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
+	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
@@ -61,6 +62,12 @@ func (n *node) waitDial() {
 	})
 }
 
+func (n *node) must(conn net.Conn, err error) net.Conn {
+	n.t.Helper()
+	expect.NoError(n.t, err)
+	return conn
+}
+
 func inBackground(open func() (net.Conn, error)) <-chan error {
 	done := make(chan error, 1)
 	go func() { _, err := open(); done <- err }()
@@ -99,7 +106,7 @@ func TestDialsInProgressMoveAndHoldNothingBack(t *testing.T) {
 			release := n.slowPort()
 			p := n.start(stubborn...).waitReady()
 			d := n.dialer(n.peer)
-			inbound, outbound := expect.Must(n.tunnelled(d)), expect.Must(n.outbound(echoAddress))
+			inbound, outbound := n.must(n.tunnelled(d)), n.must(n.outbound(echoAddress))
 			slow := inBackground(func() (net.Conn, error) { return open(n, d) })
 			n.waitDial()
 			n.replace(n.replace(p))
@@ -111,7 +118,8 @@ func TestDialsInProgressMoveAndHoldNothingBack(t *testing.T) {
 }
 
 // slowPeer is the remote pod's proxy. It answers a request for port 81 with the
-// next status from answers, and any other at once.
+// next status from answers, and any other at once. As the gateway of double
+// HBONE it passes the inner tunnel on to itself.
 type slowPeer struct {
 	answers chan int
 	asked   atomic.Int32
@@ -121,6 +129,7 @@ func (n *node) startSlowPeer() *slowPeer {
 	peer := &slowPeer{answers: make(chan int)}
 	server := &hbone.Server{TLS: n.ca.Config(remoteID), Handler: func(r *hbone.Request) {
 		status := http.StatusOK
+		outer := strings.HasPrefix(r.Authority, "far.") && r.Header.Values(telemetry.NetworkHeader) == nil
 		if strings.HasSuffix(r.Authority, ":81") {
 			peer.asked.Add(1)
 			select {
@@ -133,7 +142,11 @@ func (n *node) startSlowPeer() *slowPeer {
 			r.Refuse(status)
 		} else if s, err := r.Accept(nil); err == nil {
 			defer s.Close()
-			_, _ = io.Copy(s, s)
+			if outer {
+				n.loopBack(s)
+			} else {
+				_, _ = io.Copy(s, s)
+			}
 		}
 	}}
 	l := nstest.Listen(n.t, n.peer, remoteIP+":15008")
@@ -141,8 +154,19 @@ func (n *node) startSlowPeer() *slowPeer {
 	return peer
 }
 
-func (peer *slowPeer) ask(n *node) <-chan error {
-	done := inBackground(func() (net.Conn, error) { return n.outbound(remoteIP + ":81") })
+func (n *node) loopBack(s *hbone.Stream) {
+	conn, err := nstest.Dial(n.t.Context(), n.peer, "tcp", remoteIP+":15008")
+	if err != nil {
+		n.t.Error(err)
+		return
+	}
+	defer conn.Close()
+	go func() { _, _ = io.Copy(s, conn) }()
+	_, _ = io.Copy(conn, s)
+}
+
+func (peer *slowPeer) ask(n *node, ip string) <-chan error {
+	done := inBackground(func() (net.Conn, error) { return n.outbound(ip + ":81") })
 	expect.Eventually(n.t, "the request", func() bool { return peer.asked.Load() == 1 })
 	return done
 }
@@ -154,8 +178,8 @@ func TestAnUnansweredRequestMovesAndIsNotSentTwice(t *testing.T) {
 			n := newNode(t)
 			peer := n.startSlowPeer()
 			p := n.start(stubborn...).waitReady()
-			healthy := expect.Must(n.outbound(remoteIP + ":80"))
-			slow := peer.ask(n)
+			healthy := n.must(n.outbound(remoteIP + ":80"))
+			slow := peer.ask(n, remoteIP)
 			p = n.replace(n.replace(p))
 			expect.NoError(t, echo(healthy, "healthy"))
 			peer.answers <- status
@@ -168,6 +192,21 @@ func TestAnUnansweredRequestMovesAndIsNotSentTwice(t *testing.T) {
 			expect.Equal(t, "requests", peer.asked.Load(), 1)
 		})
 	}
+}
+
+func TestBothRequestsOfDoubleHBONECanMoveUnanswered(t *testing.T) {
+	n := newNode(t)
+	peer := n.startSlowPeer()
+	p := n.start(stubborn...).waitReady()
+	healthy := n.must(n.outbound(farIP + ":80"))
+	slow := peer.ask(n, farIP)
+	for request := range int32(2) {
+		expect.Eventually(t, "a request", func() bool { return peer.asked.Load() == request+1 })
+		p = n.replace(p)
+		peer.answers <- http.StatusOK
+	}
+	expect.NoError(t, errors.Join(<-slow, echo(healthy, "healthy")))
+	expect.Equal(t, "requests", peer.asked.Load(), 2)
 }
 
 func TestAClientThatWaitsForATunnelMoves(t *testing.T) {
@@ -211,8 +250,8 @@ func TestASuccessorOfTheFirstRevisionGetsEachConnectionOnceItIsSetUp(t *testing.
 	release, peer := n.slowPort(), n.startSlowPeer()
 	old := n.start(stubborn...).waitReady()
 	d := n.dialer(n.peer)
-	inbound, outbound := expect.Must(n.tunnelled(d)), expect.Must(n.outbound(remoteIP+":80"))
-	slowIn, slowOut := inBackground(func() (net.Conn, error) { return n.slowStream(d) }), peer.ask(n)
+	inbound, outbound := n.must(n.tunnelled(d)), n.must(n.outbound(remoteIP+":80"))
+	slowIn, slowOut := inBackground(func() (net.Conn, error) { return n.slowStream(d) }), peer.ask(n, remoteIP)
 	n.waitDial()
 	w, successor := intercept(n)
 	w.carry("0", func(_ *wireMessage, p *handover.Parcel) {
@@ -233,8 +272,8 @@ func TestASuccessorOfTheFirstRevisionGetsEachConnectionOnceItIsSetUp(t *testing.
 func TestADeclinedParcelHoldsNoOtherBack(t *testing.T) {
 	n := newNode(t)
 	old := n.start(stubborn...).waitReady()
-	expect.Must(n.tunnelled(n.dialer(n.peer)))
-	relayed := expect.Must(n.relayed())
+	n.must(n.tunnelled(n.dialer(n.peer)))
+	relayed := n.must(n.relayed())
 	w, successor := intercept(n)
 	w.carry("1", func(offer *wireMessage, p *handover.Parcel) {
 		if p.Link != nil {
@@ -249,10 +288,10 @@ func TestADeclinedParcelHoldsNoOtherBack(t *testing.T) {
 func TestAPodWhoseNetnsTheAgentHasLostMoves(t *testing.T) {
 	n := newNode(t)
 	old := n.start(stubborn...).waitReady()
-	conn := expect.Must(n.tunnelled(n.dialer(n.peer)))
+	conn := n.must(n.tunnelled(n.dialer(n.peer)))
 	n.stopAgent()
 	n.startAgent(func(agent *ztunnelapi.Server) { agent.Keep("uid") })
 	n.replace(n.replace(old))
 	expect.NoError(t, echo(conn, "moved"))
-	expect.Must(n.tunnelled(n.dialer(n.peer)))
+	n.must(n.tunnelled(n.dialer(n.peer)))
 }

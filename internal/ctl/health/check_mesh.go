@@ -61,7 +61,7 @@ func checkMesh(c *Check, f *Facts) {
 		f.passOn(c.fault, ControlDown)
 	}
 	// A rollout or a starting pod also causes these.
-	f.passOn(c.warn, NotEnrolled, StillCaptured, NotServed, ProxyDisconnected, ControlElsewhere)
+	f.passOn(c.warn, NotEnrolled, StillCaptured, NotServed, ProxyDisconnected, ProxyWithoutAgent, ControlElsewhere)
 }
 
 func (f *Facts) passOn(advise func(remedy, layout string, args ...any), codes ...Code) {

@@ -14,6 +14,7 @@ const (
 	ProxyDown         Code = "ProxyDown"
 	ProxySilent       Code = "ProxySilent"
 	ProxyNotReady     Code = "ProxyNotReady"
+	ProxyWithoutAgent Code = "ProxyWithoutAgent"
 	ProxyDisconnected Code = "ProxyDisconnected"
 	ConfigRefused     Code = "ConfigRefused"
 	ControlDown       Code = "ControlDown"

@@ -128,8 +128,15 @@ func (r *Report) judgeNodes(f *Facts) {
 	for _, node := range r.Nodes {
 		if node.Agent == nil || node.Proxy == nil {
 			r.find(Problem, PartMissing, "node "+node.Name, "it has only one of an agent and a proxy", sameNodes)
+		} else if node.lacksItsAgent() {
+			r.find(Problem, ProxyWithoutAgent, "node "+node.Name, "the proxy is not connected to the agent, so it gets no new pods", logsOf(*node.Proxy))
 		}
 	}
+}
+
+// lacksItsAgent is true if the proxy cannot reach the agent, although both run.
+func (n *Node) lacksItsAgent() bool {
+	return n.Agent.Running && n.Proxy.Ready && n.held != nil && n.held.Disconnected.Agent
 }
 
 const sameNodes = "Give both DaemonSets the same node selector and tolerations."
@@ -164,7 +171,8 @@ func (r *Report) judgeSubscribers(f *Facts) {
 		}
 	}
 	for _, p := range live.Serving(f.Proxies) {
-		if allAnswered && p.Running && !connected[p.Node] {
+		unknownToControl := allAnswered && !connected[p.Node]
+		if p.Running && (unknownToControl || p.Value.Disconnected.Control) {
 			r.find(Problem, ProxyDisconnected, "node "+p.Node, "the proxy is not connected to control, so it gets no changes", logsOf(p.Instance))
 		}
 	}

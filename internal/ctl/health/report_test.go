@@ -122,6 +122,11 @@ var cases = []struct {
 		m.Proxies = []live.Answer[dump.Local]{{Instance: live.Instance{Part: live.Proxy, Node: "a", Running: true}}, *m.proxy}
 	}},
 	{name: "the proxy is not subscribed", change: func(m *small) { m.control.Value = nil }, problems: codes{ProxyDisconnected}, doctor: "warn"},
+	{name: "the proxy has lost the agent", change: func(m *small) { m.proxy.Value.Disconnected.Agent = true }, problems: codes{ProxyWithoutAgent}, doctor: "warn"},
+	{name: "the proxy outlasts the agent", change: func(m *small) { stop(m.agent); m.proxy.Value.Disconnected.Agent = true }, problems: codes{AgentDown}},
+	{name: "the proxy has lost istiod", change: func(m *small) {
+		m.control.Value, m.control.Err, m.proxy.Value.Disconnected.Control = nil, live.ErrIstio, true
+	}, problems: codes{ProxyDisconnected}, doctor: "warn"},
 	{name: "istiod lists no subscribers", change: func(m *small) { m.control.Value, m.control.Err = nil, live.ErrIstio }},
 	{name: "the proxy refused a policy", change: func(m *small) { m.control.Value[0].Policies.Refusal = "bad" }, problems: codes{ConfigRefused}, doctor: "FAULT"},
 	{name: "control is down", change: func(m *small) { stop(m.control) }, problems: codes{ControlDown}},

@@ -25,6 +25,15 @@ type Local struct {
 	// Config has a different form in each product.
 	Config  json.RawMessage `json:"config"`
 	Version Version         `json:"version"`
+	// Disconnected is ours alone. It is empty for a proxy that does not say.
+	Disconnected Disconnected `json:"disconnected,omitzero"`
+}
+
+// Disconnected names the parts that a proxy is trying to reach. It stays ready
+// without them, and serves its pods with what it last heard.
+type Disconnected struct {
+	Agent   bool `json:"agent,omitempty"`
+	Control bool `json:"control,omitempty"`
 }
 
 // Product is our proxy's name for itself. ztunnel gives none.

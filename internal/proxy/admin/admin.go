@@ -45,7 +45,8 @@ type Options struct {
 
 	Certificates func() []dump.Identity
 	// Pods returns the proxy's pods by UID, in a new map.
-	Pods func() map[string]dump.Pod
+	Pods         func() map[string]dump.Pod
+	Disconnected func() dump.Disconnected
 	// Pending names what readiness is waiting for.
 	Pending func() []string
 	// Live returns an error if the proxy needs a restart. It gives up when ctx ends.

@@ -41,6 +41,7 @@ func options(t *testing.T) admin.Options {
 		Certificates: func() []dump.Identity {
 			return []dump.Identity{{Identity: "spiffe://cluster.local/ns/shop/sa/db", State: "Available", CertChain: cert, RootCerts: cert}}
 		},
+		Disconnected: func() dump.Disconnected { return dump.Disconnected{} },
 		Pods: func() map[string]dump.Pod {
 			return map[string]dump.Pod{"uid": {
 				State: dump.Up, Info: dump.PodInfo{Name: "db-1", Namespace: "shop", ServiceAccount: "db"},

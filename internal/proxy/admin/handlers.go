@@ -45,7 +45,7 @@ func (s *Server) configDump(w http.ResponseWriter, _ *http.Request) {
 	config, err := json.Marshal(s.opts.Config)
 	if err == nil {
 		err = dump.Write(w, s.opts.Store.Snapshot(), dump.Local{
-			Certificates: s.opts.Certificates(), Pods: s.opts.Pods(), Config: config,
+			Certificates: s.opts.Certificates(), Pods: s.opts.Pods(), Config: config, Disconnected: s.opts.Disconnected(),
 			Version: dump.Version{Product: dump.Product, Version: version.String(), Go: runtime.Version()},
 		})
 	}
