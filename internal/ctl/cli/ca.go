@@ -7,17 +7,10 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/ambientd/ambientd/internal/control/ca"
 	"github.com/ambientd/ambientd/internal/control/ca/kubeca"
-	"github.com/ambientd/ambientd/internal/ctl/live"
-	"github.com/ambientd/ambientd/internal/kube"
-	"github.com/ambientd/ambientd/internal/kube/resource"
 )
-
-// mountDelay is about the longest that kubelet takes to update a mounted Secret.
-const mountDelay = 2 * time.Minute
 
 func newCACommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{Use: "ca", Short: "Manage the mesh's certificate authority"}
@@ -55,7 +48,11 @@ It is safe to stop at any time. Run the command again to resume.`,
 					return fmt.Errorf("--to %s: there is no %s and no %s", to, ca.CertFile, ca.KeyFile)
 				}
 			}
-			if err := findCA(ctx, g, controlNamespace, secret, &rotation); err != nil {
+			mesh, err := g.mesh(ctx)
+			if err != nil {
+				return err
+			}
+			if err := mesh.FindCA(ctx, controlNamespace, secret, &rotation); err != nil {
 				return err
 			}
 			rotation.Progress = func(step ca.Step, waits []string) { printRotation(cmd.OutOrStdout(), step, waits) }
@@ -73,39 +70,6 @@ It is safe to stop at any time. Run the command again to resume.`,
 	flags.StringVar(&controlNamespace, "control-namespace", "istio-system", "the `namespace` in which control runs")
 	flags.StringVar(&secret, "ca-secret", kubeca.PluggedInSecret, "the `Secret` that control mounts for a CA of your own, if it exists")
 	return cmd
-}
-
-// findCA points a rotation at the CA that control uses.
-func findCA(ctx context.Context, g *globals, namespace, pluggedIn string, rotation *ca.Rotation) error {
-	if sb := g.sandbox(); sb != nil {
-		info, err := sb.Info(ctx)
-		if err != nil {
-			return err
-		}
-		rotation.Store = ca.StateDir(info.ClusterState)
-		return nil
-	}
-	client, err := kube.New(kube.Config{Kubeconfig: g.loading.ExplicitPath, Context: g.overrides.CurrentContext})
-	if err != nil {
-		return err
-	}
-	store := kubeca.Store{Cluster: client, Namespace: namespace, Secret: kubeca.SelfMadeSecret}
-	if _, err := kube.Get(ctx, client, resource.Secrets, namespace, pluggedIn); err == nil {
-		store.Secret, rotation.Settle = pluggedIn, mountDelay
-	} else if !apierrors.IsNotFound(err) {
-		return fmt.Errorf("look for Secret %s/%s: %w", namespace, pluggedIn, err)
-	}
-	rotation.Store = store
-	rotation.Replicas = func(ctx context.Context) (names []string, err error) {
-		pods, err := kube.List(ctx, client, resource.Pods, resource.Filter{Namespace: namespace, Labels: live.ControlSelector})
-		for _, pod := range pods {
-			if live.IsReady(pod) {
-				names = append(names, pod.Name)
-			}
-		}
-		return names, err
-	}
-	return nil
 }
 
 func printRotation(out io.Writer, step ca.Step, waits []string) {

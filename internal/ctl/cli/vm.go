@@ -2,28 +2,16 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
-	authenticationv1 "k8s.io/api/authentication/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
-	"github.com/ambientd/ambientd/internal/control/authn"
-	"github.com/ambientd/ambientd/internal/control/ca"
-	"github.com/ambientd/ambientd/internal/control/ca/kubeca"
 	"github.com/ambientd/ambientd/internal/ctl/bundle"
-	"github.com/ambientd/ambientd/internal/kube"
-	"github.com/ambientd/ambientd/internal/kube/resource"
-	"github.com/ambientd/ambientd/internal/sandbox"
 )
 
 func newVMCommand(g *globals) *cobra.Command {
@@ -63,13 +51,13 @@ to be valid only at the first start.`,
 			if err != nil {
 				return err
 			}
-			if err := r.readGroup(cmd.Context(), m.Cluster); err != nil {
+			if err := r.ReadGroup(cmd.Context(), m.Cluster); err != nil {
 				return err
 			}
-			if sb := g.sandbox(); sb != nil {
-				err = r.fromSandbox(cmd.Context(), sb)
+			if m.StateDir != "" {
+				err = r.FromStateDir(m.StateDir, r.tokenTTL)
 			} else {
-				err = r.fromCluster(cmd.Context(), m.Cluster)
+				err = r.FromCluster(cmd.Context(), m.Cluster, r.controlNamespace, r.audience, r.tokenTTL)
 			}
 			if err != nil {
 				return err
@@ -129,54 +117,5 @@ func (r *bundleRequest) readFlags() error {
 		}
 		r.Extra[name] = value
 	}
-	return nil
-}
-
-func (r *bundleRequest) readGroup(ctx context.Context, client *kube.Client) error {
-	group, err := kube.Get(ctx, client, resource.WorkloadGroups, r.Namespace, r.Group)
-	if err == nil {
-		err = group.SpecError
-	}
-	if err != nil {
-		return fmt.Errorf("read WorkloadGroup %s/%s: %w", r.Namespace, r.Group, err)
-	}
-	r.ServiceAccount = cmp.Or(group.Spec.GetTemplate().GetServiceAccount(), "default")
-	r.Network = group.Spec.GetTemplate().GetNetwork()
-	return nil
-}
-
-func (r *bundleRequest) fromSandbox(ctx context.Context, sb *sandbox.Sandbox) error {
-	info, err := sb.Info(ctx)
-	if err != nil {
-		return err
-	}
-	r.Roots, err = os.ReadFile(filepath.Join(info.ClusterState, ca.RootsFile))
-	if err != nil || r.tokenTTL == 0 {
-		return err
-	}
-	r.Token, err = authn.MintToken(info.ClusterState, authn.Caller{Namespace: r.Namespace, ServiceAccount: r.ServiceAccount}, r.tokenTTL)
-	return err
-}
-
-func (r *bundleRequest) fromCluster(ctx context.Context, client *kube.Client) error {
-	roots, err := kube.Get(ctx, client, resource.ConfigMaps, r.controlNamespace, kubeca.RootsConfigMap)
-	if err != nil {
-		return fmt.Errorf("read the mesh's root (is control running in namespace %s?): %w", r.controlNamespace, err)
-	}
-	r.Roots = []byte(roots.Data[ca.RootsFile])
-	if r.tokenTTL == 0 {
-		return nil
-	}
-	core, err := corev1client.NewForConfig(client.REST())
-	if err != nil {
-		return err
-	}
-	token, err := core.ServiceAccounts(r.Namespace).CreateToken(ctx, r.ServiceAccount, &authenticationv1.TokenRequest{
-		Spec: authenticationv1.TokenRequestSpec{Audiences: []string{r.audience}, ExpirationSeconds: new(int64(r.tokenTTL / time.Second))},
-	}, metav1.CreateOptions{})
-	if err != nil {
-		return fmt.Errorf("get a token for service account %s/%s: %w", r.Namespace, r.ServiceAccount, err)
-	}
-	r.Token = token.Status.Token
 	return nil
 }

@@ -42,6 +42,8 @@ type Mesh struct {
 	// Cluster reads and writes the mesh's objects.
 	Cluster *kube.Client
 	Access  Access
+	// StateDir is where the sandbox keeps what a cluster would hold in Secrets. It is empty for a cluster.
+	StateDir string
 }
 
 // Access is what differs between a cluster and the sandbox.

@@ -31,7 +31,7 @@ func InSandbox(ctx context.Context, sb *sandbox.Sandbox) (*Mesh, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Mesh{Cluster: client, Access: sandboxAccess{sb}}, nil
+	return &Mesh{Cluster: client, Access: sandboxAccess{sb}, StateDir: info.ClusterState}, nil
 }
 
 type sandboxAccess struct{ sb *sandbox.Sandbox }
