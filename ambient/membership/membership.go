@@ -58,7 +58,7 @@ type Policy struct {
 	// SystemNamespace is where pods labelled app=ztunnel are node proxies.
 	SystemNamespace string `json:"systemNamespace"`
 	// EnrollByDefault also admits every pod that no selector matches, unless
-	// the pod or its namespace has ModeLabel set to ModeNone.
+	// the pod or its namespace has ModeLabel set to ModeNone, or it is cluster DNS.
 	EnrollByDefault bool `json:"enrollByDefault,omitempty"`
 	// Revision, when set, admits only pods whose RevisionLabel, or else their
 	// namespace's, has this value. No label counts as "default".
@@ -111,6 +111,8 @@ func (p Policy) decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
 		return out(OptedOut, "the pod is labelled "+ModeLabel+"="+ModeNone)
 	case namespace.Labels[ModeLabel] == ModeNone:
 		return out(OptedOut, "the namespace is labelled "+ModeLabel+"="+ModeNone)
+	case p.EnrollByDefault && isClusterDNS(pod):
+		return out(NotSelected, "cluster DNS is not enrolled by default, since proxies need it to find control")
 	case p.EnrollByDefault:
 		return Decision{Member: true, Reason: EnrolledByDefault, Detail: "pods are enrolled by default"}
 	}
@@ -119,6 +121,12 @@ func (p Policy) decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
 
 func out(reason Reason, detail string) Decision {
 	return Decision{Reason: reason, Detail: detail}
+}
+
+// isClusterDNS knows the labels of kubeadm's manifests, CoreDNS's chart and OpenShift's operator.
+func isClusterDNS(pod *corev1.Pod) bool {
+	app := pod.Labels["k8s-app"]
+	return app == "kube-dns" || app == "coredns" || pod.Labels["dns.operator.openshift.io/daemonset-dns"] != ""
 }
 
 func revisionOf(pod *corev1.Pod, namespace *corev1.Namespace) string {

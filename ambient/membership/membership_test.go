@@ -167,3 +167,18 @@ func TestAPolicyDecidesAlikeAfterATripThroughJSON(t *testing.T) {
 		}
 	}
 }
+
+func TestClusterDNSIsEnrolledOnlyByName(t *testing.T) {
+	policy := Default()
+	policy.EnrollByDefault = true
+	for _, label := range []string{"k8s-app=kube-dns", "k8s-app=coredns", "dns.operator.openshift.io/daemonset-dns=default"} {
+		for mode, want := range map[string]Reason{"": NotSelected, ModeAmbient: Selected} {
+			pod, namespace := objects(mode, "")
+			key, value, _ := strings.Cut(label, "=")
+			pod.Labels[key] = value
+			if got := policy.Decide(pod, namespace); got.Reason != want {
+				t.Errorf("%s with the mode %q: got %+v, want %s", label, mode, got, want)
+			}
+		}
+	}
+}
