@@ -27,14 +27,14 @@ logFormat: text
 clusterID: Kubernetes
 clusterDomain: cluster.local
 trustDomain: cluster.local
-# Istio's revision. When set, the agent enrols only pods of this revision, and
-# without control the proxy connects to istiod-REVISION.
+# The control plane's revision. The proxy connects to istiod-REVISION, or control
+# ignores Istio's objects of other revisions. It takes no pod out of the mesh.
 revision: ""
 # Where istiod and ztunnel run, if they do.
 istioNamespace: istio-system
 
 # Definitions of Istio's kinds, such as AuthorizationPolicy. They are never deleted.
-#   auto    with control, create those that the cluster lacks; `helm template` renders none
+#   auto    with control, create those that the cluster lacks, and update them; `helm template` renders none
 #   always  render all of them, for GitOps tools on a cluster that has no Istio
 #   never
 crds: auto
@@ -57,8 +57,10 @@ agent:
   enabled: null
   # Each entry has a podSelector and a namespaceSelector. Unset: the label istio.io/dataplane-mode=ambient.
   selectors: null
-  # Enrol every pod that is not excluded or labelled istio.io/dataplane-mode=none.
+  # Enrol every pod that is not excluded, cluster DNS, or labelled istio.io/dataplane-mode=none.
   enrollByDefault: false
+  # Enrol only pods whose label istio.io/rev, or else their namespace's, has this value.
+  revision: ""
   # Pods here start without the agent. The release's namespace and istioNamespace are always added.
   excludeNamespaces: [kube-system]
   # nftables, ebpf, or auto for eBPF where it works. eBPF costs less for each packet, and has
@@ -95,12 +97,14 @@ agent:
     requests: {cpu: 50m, memory: 48Mi}
   priorityClassName: system-node-critical
   nodeSelector: {}
+  # Fargate's nodes and virtual kubelets are always left out.
   affinity: {}
   tolerations:
     - operator: Exists
   podLabels: {}
   podAnnotations: {}
   seccompProfile: {type: RuntimeDefault}
+  # Empty: the type spc_t, which may write the node's directories.
   seLinuxOptions: {}
   terminationGracePeriodSeconds: 30
   # The old agent always serves until the new one runs. Either number says how many nodes
@@ -126,12 +130,14 @@ proxy:
     requests: {cpu: 200m, memory: 128Mi}
   priorityClassName: system-node-critical
   nodeSelector: {}
+  # Fargate's nodes and virtual kubelets are always left out.
   affinity: {}
   tolerations:
     - operator: Exists
   podLabels: {}
   podAnnotations: {}
   seccompProfile: {type: RuntimeDefault}
+  # Empty: the type spc_t, which may write the node's directories.
   seLinuxOptions: {}
   terminationGracePeriodSeconds: 30
   # The new proxy must start beside the old one to take over its connections.

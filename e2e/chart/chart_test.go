@@ -102,6 +102,8 @@ func TestWithAnAPIServer(t *testing.T) {
 	}
 	t.Run("no rendered field changes when stored", func(t *testing.T) { checkNoDrift(t, c) })
 	t.Run("definitions are added but never replaced or removed", func(t *testing.T) { checkDefinitions(t, c) })
+	t.Run("a proxy that istiod does not trust is refused", func(t *testing.T) { checkTrust(t, c) })
+	t.Run("cleanup leaves out virtual nodes", func(t *testing.T) { checkCleanupNodes(t, c) })
 }
 
 func checkNoDrift(t *testing.T, c *lab.Cluster) {
@@ -167,8 +169,22 @@ func checkDefinitions(t *testing.T, c *lab.Cluster) {
 		if now := definitions(); now != installed {
 			t.Fatalf("helm %s changed the definitions from\n%sto\n%s", step[0], installed, now)
 		}
+		// Helm 3 refuses to roll back to an object that exists and is not in the present manifest.
+		if step[0] == "upgrade" {
+			if n := strings.Count(must(c.Helm(t.Context(), "get", "manifest", "ambientd", "-n", "mesh")), definition); n != 4 {
+				t.Errorf("the upgraded release holds %d definitions, not its 4", n)
+			}
+		}
+	}
+
+	// These are the labels that kubectl adds with Istio's own definition.
+	must(c.Kubectl(t.Context(), "label", "crd", "workloadgroups.networking.istio.io", "app=istio-pilot", "chart=istio"))
+	if n := strings.Count(must(c.Helm(t.Context(), "install", "ambientd", chart, "-n", "mesh", "--dry-run=server")), definition); n != 3 {
+		t.Errorf("with one replaced by Istio's, %d definitions are rendered, not 3", n)
 	}
 }
+
+const definition = "\nkind: CustomResourceDefinition\n"
 
 func TestPresetsAndSwitchesChooseTheParts(t *testing.T) {
 	for values, want := range map[string][]string{

@@ -6,7 +6,7 @@
 {{- $env := dict
   "DAEMONSET_NAME" "ambientd-agent"
   "SYSTEM_NAMESPACE" .Values.istioNamespace
-  "REVISION" .Values.revision
+  "REVISION" ($agent.revision | default "")
   "EXCLUDE_NAMESPACES" (concat ($agent.excludeNamespaces | default list) (list .Release.Namespace .Values.istioNamespace) | uniq | join ",")
   "AMBIENT_ENROLL_BY_DEFAULT" $agent.enrollByDefault
   "AMBIENT_BACKEND" $agent.backend

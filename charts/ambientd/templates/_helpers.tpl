@@ -10,6 +10,18 @@
 {{ .Values.proxy.name | default (include "ambientd.enabled" (list . "control") | empty | ternary "ztunnel" "ambientd-proxy") }}
 {{- end }}
 
+{{/* Fails if istiod is known to give an account no certificates for its node's pods. Takes (list DEPLOYMENT NAMESPACE/ACCOUNT). */}}
+{{- define "ambientd.requireTrust" -}}
+{{- $account := last . }}
+{{- range dig "spec" "template" "spec" "containers" list (first .) }}
+{{- range .env }}
+{{- if and (eq .name "CA_TRUSTED_NODE_ACCOUNTS") .value (not (has $account (splitList "," .value))) }}
+{{- fail (printf "istiod would give the proxy %s no certificates, since its CA_TRUSTED_NODE_ACCOUNTS is %s: install with that namespace as -n and that account as proxy.name, or add %[1]s there" $account .value) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* agent.cni with the platform's settings filled in, as YAML. */}}
 {{- define "ambientd.cni" -}}
 {{- $platforms := .Files.Get "files/platforms.yaml" | fromYaml }}

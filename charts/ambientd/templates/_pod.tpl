@@ -15,6 +15,24 @@ annotations:
   {{- merge (index . 4) $part.podAnnotations $scrape | toYaml | nindent 2 }}
 {{- end }}
 
+{{/* The labels of nodes that cannot run a DaemonSet's pod. */}}
+{{- define "ambientd.virtualNodes" -}}
+eks.amazonaws.com/compute-type: fargate
+type: virtual-kubelet
+{{- end }}
+
+{{/* Narrows an affinity to the other nodes. Its terms are alternatives, so each is narrowed. */}}
+{{- define "ambientd.onRealNodes" -}}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" list . | default (list dict) | deepCopy }}
+{{- range $term := $terms }}
+{{- range $label, $value := include "ambientd.virtualNodes" . | fromYaml }}
+{{- $_ := set $term "matchExpressions" (append ($term.matchExpressions | default list) (dict "key" $label "operator" "NotIn" "values" (list $value))) }}
+{{- end }}
+{{- end }}
+{{- merge (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms))) . | toYaml }}
+{{- end }}
+
 {{/* Takes (list $ PART EXTRA-TOLERATIONS). */}}
 {{- define "ambientd.scheduling" -}}
 {{- $values := (first .).Values }}
@@ -26,7 +44,11 @@ nodeSelector:
 {{- with $part.priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}
-{{- with $part.affinity }}
+{{- $affinity := $part.affinity }}
+{{- if ne (index . 1) "control" }}
+{{- $affinity = include "ambientd.onRealNodes" ($affinity | default dict) | fromYaml }}
+{{- end }}
+{{- with $affinity }}
 affinity:
   {{- toYaml . | nindent 2 }}
 {{- end }}
@@ -93,7 +115,8 @@ runAsUser: 0
 capabilities:
   drop: [ALL]
   add: {{ toJson (last .) }}
-{{- if $openshift }}{{ $seLinux = $seLinux | default (dict "type" "spc_t") }}{{ end }}
+{{- /* container_t may not write the node's directories. A runtime without SELinux ignores this. */}}
+{{- $seLinux = $seLinux | default (dict "type" "spc_t") }}
 {{- else }}
 runAsNonRoot: true
 {{- if not $openshift }}{{/* OpenShift assigns the ids. */}}

@@ -3,7 +3,12 @@
 {{- $nodes := .Values.cleanup.nodes }}
 {{- if not $nodes }}
 {{- range (lookup "v1" "Node" "" "").items }}
-{{- if eq (index .metadata.labels "kubernetes.io/os" | default "") "linux" }}{{ $nodes = append $nodes .metadata.name }}{{ end }}
+{{- $labels := .metadata.labels | default dict }}
+{{- $wanted := eq (get $labels "kubernetes.io/os") "linux" }}
+{{- range $label, $value := include "ambientd.virtualNodes" . | fromYaml }}
+{{- $wanted = and $wanted (ne (get $labels $label) $value) }}
+{{- end }}
+{{- if $wanted }}{{ $nodes = append $nodes .metadata.name }}{{ end }}
 {{- end }}
 {{- end }}
 {{- if not $nodes }}

@@ -4,7 +4,11 @@
 {{- $id := list . "proxy" $name }}
 {{- $server := printf "ambientd-control.%s.svc:15012" .Release.Namespace }}
 {{- if not (include "ambientd.enabled" (list . "control")) }}
-{{- $server = printf "%s.%s.svc:15012" (has .Values.revision (list "" "default") | ternary "istiod" (print "istiod-" .Values.revision)) .Values.istioNamespace }}
+{{- $istiod := has .Values.revision (list "" "default") | ternary "istiod" (print "istiod-" .Values.revision) }}
+{{- $server = printf "%s.%s.svc:15012" $istiod .Values.istioNamespace }}
+{{- if not $proxy.caAddress }}
+{{- include "ambientd.requireTrust" (list (lookup "apps/v1" "Deployment" .Values.istioNamespace $istiod) (print .Release.Namespace "/" $name)) }}
+{{- end }}
 {{- end }}
 {{- $fields := dict
   "POD_NAME" "metadata.name"
