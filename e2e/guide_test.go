@@ -78,7 +78,7 @@ func TestTheManualsCommandsFromDoctorToUninstall(t *testing.T) {
 	})
 	c.checkReplaced(ourPods, before)
 
-	g.run(g.block(install, "ambientctl uninstall"))
+	g.run(g.block(install, "ambientctl uninstall"), "would no longer be protected by PeerAuthentication")
 	c.awaitNoPods(system, ourPods)
 	g.awaitEnrolled(false)
 	g.checkLifeGoesOn()

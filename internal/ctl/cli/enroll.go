@@ -21,8 +21,8 @@ func newEnrollCommand(g *globals) *cobra.Command {
 certificates, and are known as such to every proxy. No pod restarts.
 
 First it lists what would break: a program on one of the proxy's ports, or a
-NetworkPolicy that blocks port 15008 or the kubelet's probes. If anything would,
-it changes nothing and exits with status 2.`,
+NetworkPolicy or CNI setting that blocks port 15008 or the kubelet's probes. If
+anything would, it changes nothing and exits with status 2.`,
 	})
 }
 
@@ -62,12 +62,9 @@ func enrollmentCommand(g *globals, join bool, cmd *cobra.Command) *cobra.Command
 		for _, text := range change.Notes {
 			p.linef("%s %s", p.warn("Note:"), text)
 		}
-		for _, text := range change.Breaks {
-			p.linef("%s %s", p.bad("Would break:"), text)
-		}
+		err = refuseBreaks(p, change.Breaks, *force)
 		switch {
-		case len(change.Breaks) > 0 && !*force:
-			err = refusal("nothing was changed; mend the above, or give --force")
+		case err != nil:
 		case *dryRun && join:
 			p.linef("Pods that would join the mesh: %d. Nothing was changed.", len(change.Moving))
 		case *dryRun:
@@ -86,6 +83,17 @@ func enrollmentCommand(g *globals, join bool, cmd *cobra.Command) *cobra.Command
 		return cmp.Or(err, p.err, out.print(cmd, change, func(*printer) {}))
 	}
 	return cmd
+}
+
+// refuseBreaks lists what a change would break, and refuses the change unless it is forced.
+func refuseBreaks(p *printer, breaks []string, force bool) error {
+	for _, text := range breaks {
+		p.linef("%s %s", p.bad("Would break:"), text)
+	}
+	if len(breaks) > 0 && !force {
+		return refusal("nothing was changed; mend the above, or give --force")
+	}
+	return nil
 }
 
 func printEnrolled(p *printer, change *enroll.Change, name, state string) {

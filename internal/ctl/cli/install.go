@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ambientd/ambientd/internal/ctl/enroll"
 	"github.com/ambientd/ambientd/internal/ctl/install"
 	"github.com/ambientd/ambientd/internal/ctl/live"
 )
@@ -22,20 +23,23 @@ type releaseCommand struct {
 	out              *format
 	request          install.Request
 	preset, revision string
+	force            bool
 }
 
 func newInstallCommand(g *globals, runner install.Runner) *cobra.Command {
 	c := newReleaseCommand(g, runner, install.Install, "Install the mesh in a cluster",
 		`Install the embedded chart as a Helm release, in istio-system unless -n is given.
 The platform and the preset follow from the nodes and from the parts of Istio
-that run. Values that you give overrule them.`)
+that run. Values that you give overrule them. A namespace with no level of Pod
+Security gets the level privileged.`)
 	c.addValueFlags()
 	return c.Command
 }
 
 func newUpgradeCommand(g *globals, runner install.Runner) *cobra.Command {
 	c := newReleaseCommand(g, runner, install.Upgrade, "Upgrade the mesh, or change its settings",
-		"Move the release to the embedded chart. Values that were set earlier stay.")
+		`Move the release to the embedded chart. Values that were set earlier stay. If a
+new pod cannot start, it says why and exits with status 2.`)
 	c.addValueFlags()
 	c.Flags().BoolVar(&c.request.ResetValues, "reset-values", false, "forget the values that were set or detected earlier")
 	return c.Command
@@ -44,7 +48,11 @@ func newUpgradeCommand(g *globals, runner install.Runner) *cobra.Command {
 func newUninstallCommand(g *globals, runner install.Runner) *cobra.Command {
 	c := newReleaseCommand(g, runner, install.Uninstall, "Take every pod out of the mesh, and remove the mesh",
 		`The agents first take their pods out of the mesh. The pods keep running, and talk
-in plaintext from then on. The root certificate and your policies stay.`)
+in plaintext from then on. The root certificate and your policies stay.
+
+First it lists the policies that would no longer protect their pods. If there
+are any, it changes nothing and exits with status 2.`)
+	c.Flags().BoolVar(&c.force, "force", false, "go ahead even if policies would stop protecting pods")
 	c.Flags().BoolVar(&c.request.NoHooks, "no-hooks", false, "do not remove the agents first, for when no pod can start")
 	return c.Command
 }
@@ -70,7 +78,7 @@ func (c *releaseCommand) addValueFlags() {
 	flags.StringArrayVar(&c.request.Set, "set", nil, "chart values, as KEY=VALUE,...")
 	flags.StringArrayVar(&c.request.SetString, "set-string", nil, "like --set, but each value is text")
 	flags.StringVar(&c.preset, "preset", "", "the parts to install: full, agent, proxy, dataplane or cleanup")
-	flags.StringVar(&c.revision, "revision", "", "the Istio revision to work with")
+	flags.StringVar(&c.revision, "revision", "", "the control plane's revision, which chooses among istiods")
 }
 
 func (c *releaseCommand) run(ctx context.Context) error {
@@ -98,15 +106,10 @@ func (c *releaseCommand) run(ctx context.Context) error {
 	if r.Defaults != nil {
 		fmt.Fprintln(c.ErrOrStderr(), "Detected, unless you set them:", strings.Join(r.Defaults, " "))
 	}
-	stop := showProgress(c.Command, func(ctx context.Context) string {
-		parts, err := mesh.Parts(ctx)
-		if err != nil {
-			return "the " + string(r.Action)
-		}
-		return fmt.Sprintf("the %s (ready: agents %s, proxies %s, control %s)", r.Action, readyShare(parts.Agents), readyShare(parts.Proxies), readyShare(parts.Controls))
-	})
-	result, err := c.runner(ctx, *r)
-	stop()
+	result, err := c.change(ctx, mesh)
+	if errors.As(err, new(live.Hopeless)) {
+		return refusal(fmt.Sprintf("the %s failed: %v\nNothing was undone. Mend that and run \"ambientctl upgrade\".", r.Action, err))
+	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		return refusal(fmt.Sprintf("gave up after %s; \"ambientctl doctor\" may tell why:\n%v", r.Timeout, err))
 	} else if err != nil {
@@ -115,7 +118,11 @@ func (c *releaseCommand) run(ctx context.Context) error {
 	return c.out.print(c.Command, result, func(p *printer) {
 		text := result.Manifest
 		if !r.DryRun {
-			p.linef("Release %s in %s is %s.", result.Release, result.Namespace, p.good(result.Status))
+			state := p.good(result.Status)
+			if !r.Wait && r.Action != install.Uninstall {
+				state = "applied, and its pods were not waited for"
+			}
+			p.linef("Release %s in %s is %s.", result.Release, result.Namespace, state)
 			if r.Action != install.Install {
 				return
 			}
@@ -127,6 +134,42 @@ func (c *releaseCommand) run(ctx context.Context) error {
 	})
 }
 
-func readyShare(instances []live.Instance) string {
-	return fmt.Sprintf("%d/%d", live.CountReady(instances), len(instances))
+func (c *releaseCommand) change(ctx context.Context, mesh *live.Mesh) (install.Result, error) {
+	r := c.request
+	rollout := install.Rollout{Mesh: mesh, Request: &r}
+	r.AwaitRollout = func() error { return await(c.Command, r.Timeout, rollout.WaitingFor) }
+	notes := newPrinter(c.ErrOrStderr())
+	switch {
+	case r.Action == install.Uninstall:
+		if err := c.checkPolicies(ctx, mesh, notes); err != nil {
+			return install.Result{}, err
+		}
+		defer showProgress(c.Command, func(context.Context) string { return "the agents to free their nodes, and the parts to stop" })()
+	case r.Action == install.Install && !r.DryRun:
+		// An install that Helm will refuse must leave the namespace as it is.
+		trial := r
+		trial.DryRun = true
+		if result, err := c.runner(ctx, trial); err != nil {
+			return result, err
+		}
+		changed, err := r.AdmitPods(ctx, mesh)
+		if err != nil {
+			notes.linef("%s namespace %s did not get the label %s=privileged: %v", notes.warn("Note:"), r.Namespace, install.PodSecurityLabel, err)
+		} else if changed {
+			notes.linef("Labelled namespace %s with %s=privileged.", r.Namespace, install.PodSecurityLabel)
+		}
+	}
+	return c.runner(ctx, r)
+}
+
+func (c *releaseCommand) checkPolicies(ctx context.Context, mesh *live.Mesh, p *printer) error {
+	var breaks []string
+	unenrolls, err := c.request.Unenrolls(ctx, mesh)
+	if unenrolls {
+		breaks, err = enroll.UninstallBreaks(ctx, mesh)
+	}
+	if err != nil && !c.force {
+		return fmt.Errorf("looking for policies that protect pods (--force goes on without them): %w", err)
+	}
+	return refuseBreaks(p, breaks, c.force)
 }

@@ -64,14 +64,18 @@ func (oneNode) Get(context.Context, live.Instance, int, string) ([]byte, error) 
 	return []byte(`{"workloads": [{"namespace": "shop", "name": "web", "protocol": "TCP"}]}`), nil
 }
 
-func plan(t *testing.T, node oneNode, command string) (*Change, error) {
+func meshOf(t *testing.T, node oneNode, more ...string) *live.Mesh {
 	t.Helper()
 	dir := t.TempDir()
-	expect.NoError(t, os.WriteFile(filepath.Join(dir, "mesh.yaml"), []byte(manifests), 0o600))
-	cluster := expect.Must(kube.New(kube.Config{Manifests: dir, StateDir: t.TempDir()}))
+	expect.NoError(t, os.WriteFile(filepath.Join(dir, "mesh.yaml"), []byte(strings.Join(append(more, manifests), "\n---\n")), 0o600))
+	return &live.Mesh{Cluster: expect.Must(kube.New(kube.Config{Manifests: dir, StateDir: t.TempDir()})), Access: node}
+}
+
+func plan(t *testing.T, node oneNode, command string, more ...string) (*Change, error) {
+	t.Helper()
 	verb, name, _ := strings.Cut(command, " ")
 	namespace, pod, _ := strings.Cut(name, "/")
-	view := expect.Must(explain.Observe(t.Context(), &live.Mesh{Cluster: cluster, Access: node}))
+	view := expect.Must(explain.Observe(t.Context(), meshOf(t, node, more...)))
 	return Plan(t.Context(), view, health.Scope{Namespace: namespace, Pod: pod}, verb == "enroll")
 }
 
@@ -141,4 +145,22 @@ func TestAChangeIsTrueOnceItsPodsAndEveryProxyAgree(t *testing.T) {
 	expect.Equal(t, "joining", expect.Must(change.proxyBehind(t.Context(), moved)), "the proxy on a to hear of shop/web")
 	change.join = false
 	expect.Equal(t, "leaving", expect.Must(change.proxyBehind(t.Context(), moved)), "")
+}
+
+func TestEnrollStopsForASharedGateway(t *testing.T) {
+	const node = `{apiVersion: v1, kind: Node, metadata: {name: a, annotations: {k8s.ovn.org/l3-gateway-config: '{"default":{"mode":"shared"}}'}}}`
+	for command, stops := range map[string]bool{"enroll shop": true, "enroll empty": true, "enroll bank": false, "unenroll shop": false} {
+		breaks := fmt.Sprint(expect.Must(plan(t, oneNode{}, command, node)).Breaks)
+		expect.Equal(t, command+" stops", strings.Contains(breaks, "routingViaHost"), stops)
+	}
+}
+
+func TestAnUninstallNamesEachPolicyThatProtectsAnEnrolledPod(t *testing.T) {
+	m := meshOf(t, oneNode{},
+		`{apiVersion: v1, kind: Pod, metadata: {namespace: bank, name: vault, annotations: {ambient.istio.io/redirection: enabled}}, spec: {nodeName: a}, status: {podIP: 10.0.0.4}}`,
+		`{apiVersion: security.istio.io/v1, kind: PeerAuthentication, metadata: {namespace: bank, name: strict}, spec: {mtls: {mode: STRICT}}}`,
+		`{apiVersion: security.istio.io/v1, kind: AuthorizationPolicy, metadata: {namespace: shop, name: idle}, spec: {}}`)
+	expect.Equal(t, "the breaks", strings.Join(expect.Must(UninstallBreaks(t.Context(), m)), "\n"),
+		"pod bank/db (and 1 more) would no longer be protected by AuthorizationPolicy bank/closed\n"+
+			"pod bank/db (and 1 more) would no longer be protected by PeerAuthentication bank/strict")
 }

@@ -102,16 +102,42 @@ func (c *Change) planMoves() error {
 	return nil
 }
 
+const unprotected = "pod %s would no longer be protected by %s"
+
+func policiesOf(v *explain.View, pod *corev1.Pod) []string {
+	if w := v.Workload(pod); w != nil {
+		return v.PoliciesOf(w)
+	}
+	return nil
+}
+
+// UninstallBreaks names each policy that protects a pod of the mesh. It changes nothing.
+func UninstallBreaks(ctx context.Context, m *live.Mesh) (breaks []string, err error) {
+	v, err := explain.Observe(ctx, m)
+	if err != nil {
+		return nil, err
+	}
+	protected := map[string][]string{}
+	for w := range v.Snapshot.Workloads() {
+		if pod := v.Pod(w.String()); pod != nil && pod.Annotations[status.Annotation] != "" {
+			for _, policy := range policiesOf(v, pod) {
+				protected[policy] = append(protected[policy], w.String())
+			}
+		}
+	}
+	for _, policy := range slices.Sorted(maps.Keys(protected)) {
+		slices.Sort(protected[policy])
+		breaks = append(breaks, fmt.Sprintf(unprotected, explain.FirstOf(protected[policy]), policy))
+	}
+	return breaks, nil
+}
+
 func (c *Change) planPolicies() {
 	for _, pod := range c.moving {
-		w := c.view.Workload(pod)
-		if w == nil {
-			continue
-		}
-		if policies := strings.Join(c.view.PoliciesOf(w), ", "); policies != "" && c.join {
+		if policies := strings.Join(policiesOf(c.view, pod), ", "); policies != "" && c.join {
 			c.Notes = append(c.Notes, fmt.Sprintf("pod %s will be subject to %s", pod.Name, policies))
 		} else if policies != "" {
-			c.Breaks = append(c.Breaks, fmt.Sprintf("pod %s would no longer be protected by %s", pod.Name, policies))
+			c.Breaks = append(c.Breaks, fmt.Sprintf(unprotected, pod.Name, policies))
 		}
 	}
 	if c.join || len(c.moving) == 0 {
@@ -166,7 +192,13 @@ func (c *Change) planJoin(ctx context.Context) error {
 		}
 	}
 	c.planPeers(ctx)
-	return nil
+	nodes, err := kube.List(ctx, c.view.Mesh.Cluster, resource.Nodes, resource.Filter{})
+	// A namespace with no pod yet will have some.
+	mayMove := len(c.moving) > 0 || len(c.pods) == 0
+	if mayMove && slices.ContainsFunc(nodes, health.HasSharedGateway) {
+		c.Breaks = append(c.Breaks, health.SharedGatewayProblem+". "+health.SharedGatewayRemedy)
+	}
+	return err
 }
 
 // planPeers checks the NetworkPolicies of enrolled pods, whose traffic with the new ones moves to port 15008 too.

@@ -2,6 +2,7 @@ package health
 
 import (
 	"cmp"
+	"encoding/json"
 	"slices"
 	"strconv"
 	"strings"
@@ -40,9 +41,33 @@ func checkCNI(c *Check, f *Facts) {
 			checkAWS(c, pod)
 		}
 	}
-	if c.Seen == nil {
-		c.saw("not Cilium, Calico or the AWS VPC CNI, whose traps are known")
+	for _, node := range f.Nodes {
+		if node.Annotations[ovnGateway] != "" {
+			c.saw("OVN-Kubernetes")
+		}
+		if HasSharedGateway(node) {
+			c.fault(SharedGatewayRemedy, SharedGatewayProblem)
+		}
 	}
+	if c.Seen == nil {
+		c.saw("not Cilium, Calico, OVN-Kubernetes or the AWS VPC CNI, whose traps are known")
+	}
+}
+
+const ovnGateway = "k8s.ovn.org/l3-gateway-config"
+
+// What to say of a node that HasSharedGateway.
+const (
+	SharedGatewayProblem = "OVN-Kubernetes' shared gateway mode breaks the kubelet's probes of enrolled pods"
+	SharedGatewayRemedy  = "Use its local gateway mode: on OpenShift, set gatewayConfig.routingViaHost=true in the network operator."
+)
+
+// HasSharedGateway reports whether OVN-Kubernetes routes a node's pods past the
+// host, so that their answers to the probes' link-local address are lost.
+func HasSharedGateway(node *corev1.Node) bool {
+	var gateways struct{ Default struct{ Mode string } }
+	err := json.Unmarshal([]byte(node.Annotations[ovnGateway]), &gateways)
+	return err == nil && gateways.Default.Mode == "shared"
 }
 
 func checkCilium(c *Check, f *Facts, config map[string]string) {

@@ -3,6 +3,7 @@ package health
 import (
 	"context"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/version"
@@ -20,6 +21,18 @@ func kernelOf(node *corev1.Node) string {
 func isLinux(node *corev1.Node) bool {
 	system := node.Status.NodeInfo.OperatingSystem
 	return system == "" || system == "linux"
+}
+
+// Unfit says why no agent can work on a node, or returns "".
+func Unfit(node *corev1.Node) string {
+	talos, isTalos := strings.CutPrefix(node.Status.NodeInfo.OSImage, "Talos (")
+	switch {
+	case strings.HasPrefix(node.Name, "gk3-"):
+		return node.Name + " belongs to GKE Autopilot, which refuses the agent's privileges"
+	case isTalos && older(talos, "1.9"):
+		return node.Name + " runs Talos before 1.9, whose kernel lacks CONFIG_INET_DIAG"
+	}
+	return ""
 }
 
 // TryKernels runs a pod on one node of each kernel and system image, a ready one if there is one.
@@ -53,6 +66,10 @@ func checkNodes(c *Check, f *Facts) {
 		}
 		if older(info.KubeletVersion, "1.30") {
 			c.fault("Upgrade it to Kubernetes 1.30 or later.", "%s runs Kubernetes %s", node.Name, info.KubeletVersion)
+		}
+		if why := Unfit(node); why != "" {
+			c.fault("Run the mesh's pods on other nodes.", "%s", why)
+			continue
 		}
 		if byAgent[node.Name] || byPod[kernelOf(node)] {
 			continue

@@ -176,3 +176,22 @@ func TestVersionSkew(t *testing.T) {
 	f.Parts.Controls[0].Istio = true
 	wantLines(t, checkVersions, f, "v2", "those of Istio's parts are not compared")
 }
+
+func TestOVNKubernetesNeedsItsLocalGateway(t *testing.T) {
+	ovn := func(mode string) (f Facts) {
+		f.Nodes = parse[*corev1.Node](t, `{metadata: {annotations: {k8s.ovn.org/l3-gateway-config:
+			'{"default":{"mode":"`+mode+`","bridge-id":"br-ex","ip-addresses":["10.0.0.4/24"],"node-port-enable":"true"}}'}}}`)
+		return f
+	}
+	wantLines(t, checkCNI, ovn("shared"), "FAULT.*probes.*routingViaHost=true", "OVN-Kubernetes")
+	wantLines(t, checkCNI, ovn("local"), "OVN-Kubernetes")
+}
+
+func TestUnfitNodesAreNamed(t *testing.T) {
+	var f Facts
+	f.Nodes = parse[*corev1.Node](t, `
+		{metadata: {name: gk3-shop-pool-1-5d1c7e0a-x2lq}}, {metadata: {name: gke-shop-pool-1-5d1c7e0a-x2lq}},
+		{metadata: {name: old}, status: {nodeInfo: {osImage: Talos (v1.8.4)}}},
+		{metadata: {name: new}, status: {nodeInfo: {osImage: Talos (v1.10.0)}}}`)
+	wantLines(t, checkNodes, f, "FAULT gk3-.*GKE Autopilot", "FAULT old runs Talos.*CONFIG_INET_DIAG", "only the kernel's version is known on 2 of 4")
+}

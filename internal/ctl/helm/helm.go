@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"strings"
+	"time"
 
 	"helm.sh/helm/v4/pkg/action"
 	"helm.sh/helm/v4/pkg/chart/common/util"
@@ -78,6 +79,9 @@ func apply(ctx context.Context, config *action.Configuration, r install.Request)
 		// The chart looks up which definitions the cluster has.
 		dryRun = action.DryRunServer
 	}
+	if r.Wait {
+		config.KubeClient = rolloutClient{config.KubeClient, r.AwaitRollout}
+	}
 	stored, err := config.Releases.Last(r.Release)
 	if err != nil && !errors.Is(err, driver.ErrReleaseNotFound) {
 		return nil, fmt.Errorf("looking for the release: %w", err)
@@ -120,6 +124,30 @@ func uninstall(ctx context.Context, config *action.Configuration, r install.Requ
 		return nil, err
 	}
 	return response.Release, nil
+}
+
+// rolloutClient puts a wait before Helm's own, which cannot tell a slow rollout from a failed one.
+type rolloutClient struct {
+	kube.Interface
+	await func() error
+}
+
+func (c rolloutClient) GetWaiter(strategy kube.WaitStrategy) (kube.Waiter, error) {
+	waiter, err := c.Interface.GetWaiter(strategy)
+	return rolloutWaiter{waiter, c.await}, err
+}
+
+type rolloutWaiter struct {
+	kube.Waiter
+	await func() error
+}
+
+func (w rolloutWaiter) WaitWithJobs(resources kube.ResourceList, timeout time.Duration) error {
+	deadline := time.Now().Add(timeout)
+	if err := w.await(); err != nil {
+		return err
+	}
+	return w.Waiter.WaitWithJobs(resources, max(time.Until(deadline), time.Second))
 }
 
 func waitStrategy(r install.Request) kube.WaitStrategy {

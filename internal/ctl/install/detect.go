@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/ambientd/ambientd/internal/ctl/health"
 	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
@@ -39,11 +40,22 @@ func (r *Request) Choose(ctx context.Context, mesh *live.Mesh, preset string, re
 	if preset != "" {
 		return nil
 	}
+	for _, node := range nodes {
+		if why := health.Unfit(node); why != "" {
+			return fmt.Errorf("%s: to install on other nodes, give --preset, agent.nodeSelector and proxy.nodeSelector", why)
+		}
+	}
 	return err
 }
 
 // Platform returns the chart's platform for a cluster's nodes.
 func Platform(nodes []*corev1.Node) string {
+	// k3s has directories of its own only for its built-in flannel. Its servers list their arguments.
+	if slices.ContainsFunc(nodes, func(node *corev1.Node) bool {
+		return strings.Contains(node.Annotations["k3s.io/node-args"], `"--flannel-backend","none"`)
+	}) {
+		return "default"
+	}
 	for _, node := range nodes {
 		has := func(label string) bool { _, ok := node.Labels[label]; return ok }
 		kubelet := node.Status.NodeInfo.KubeletVersion

@@ -52,3 +52,17 @@ func TestPresetLeavesIstiosPartsTheirWork(t *testing.T) {
 		}
 	}
 }
+
+func TestK3sWithAnotherCNIHasTheUsualDirectories(t *testing.T) {
+	for backend, want := range map[string]string{"none": "default", "wireguard-native": "k3s"} {
+		var nodes []*corev1.Node
+		for _, args := range []string{`["agent"]`, `["server","--flannel-backend","` + backend + `","--disable-network-policy"]`} {
+			node := &corev1.Node{}
+			node.Annotations, node.Status.NodeInfo.KubeletVersion = map[string]string{"k3s.io/node-args": args}, "v1.34.0+k3s1"
+			nodes = append(nodes, node)
+		}
+		if got := Platform(nodes); got != want {
+			t.Errorf("the backend %s gave %s", backend, got)
+		}
+	}
+}

@@ -27,6 +27,8 @@ type Request struct {
 	ResetValues           bool
 	DryRun, Wait, NoHooks bool
 	Timeout               time.Duration
+	// AwaitRollout is called once an install or upgrade with Wait has written its objects. Its error fails the change.
+	AwaitRollout func() error
 }
 
 // Result is the release after a change, or as a dry run would leave it.
