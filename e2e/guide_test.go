@@ -78,7 +78,9 @@ func TestTheManualsCommandsFromDoctorToUninstall(t *testing.T) {
 	})
 	c.checkReplaced(ourPods, before)
 
-	g.run(g.block(install, "ambientctl uninstall"), "would no longer be protected by PeerAuthentication")
+	uninstall := strings.TrimSpace(g.block(install, "ambientctl uninstall"))
+	g.run("! "+uninstall, "would no longer be protected by PeerAuthentication")
+	g.run(uninstall + " --force")
 	c.awaitNoPods(system, ourPods)
 	g.awaitEnrolled(false)
 	g.checkLifeGoesOn()
