@@ -21,14 +21,19 @@ func newKernelCommand() *cobra.Command {
 			if err != nil {
 				return fmt.Errorf("making a scratch namespace: %w", err)
 			}
+			_, listErr := scratch.Listeners()
 			scratch.Close()
 			failures := map[redirect.Backend]string{}
 			for _, backend := range []redirect.Backend{redirect.NFTables, redirect.EBPF} {
-				if r, err := redirect.New(backend); err != nil {
+				r, err := redirect.New(backend)
+				if err != nil {
 					failures[backend] = err.Error()
-				} else {
-					failures[backend] = ""
-					r.Close()
+					continue
+				}
+				r.Close()
+				failures[backend] = ""
+				if listErr != nil {
+					failures[backend] = "the agent needs CONFIG_INET_DIAG: " + listErr.Error()
 				}
 			}
 			return json.NewEncoder(cmd.OutOrStdout()).Encode(failures)

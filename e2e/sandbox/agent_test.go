@@ -130,23 +130,49 @@ func TestTheMeshRunsWhereIPv6SocketsCannotBeMade(t *testing.T) {
 	}
 }
 
-// withoutIPv6Env makes the test binary run the program that it names, with
-// every IPv6 socket refused as a kernel booted with ipv6.disable=1 refuses it.
-const withoutIPv6Env = "AMBIENTD_TEST_WITHOUT_IPV6"
+func TestAKernelTrialFailsWithoutSocketDiagnostics(t *testing.T) {
+	t.Parallel()
+	if os.Geteuid() != 0 {
+		t.Skip("the trial needs root")
+	}
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	cmd := exec.Command(self, "kernel")
+	cmd.Env = []string{withoutDiagEnv + "=" + filepath.Join(harness.Binaries(t), "ambientd")}
+	if got := harness.Run(t, cmd); !strings.Contains(got.Stdout, `"nftables":"the agent needs CONFIG_INET_DIAG`) {
+		t.Errorf("got %+v", got)
+	}
+}
+
+// Each makes the test binary run the program that it names, with some sockets refused:
+// as by a kernel booted with ipv6.disable=1, or by one that has no socket diagnostics.
+const (
+	withoutIPv6Env = "AMBIENTD_TEST_WITHOUT_IPV6"
+	withoutDiagEnv = "AMBIENTD_TEST_WITHOUT_DIAG"
+)
 
 func init() {
-	program := os.Getenv(withoutIPv6Env)
-	if program == "" {
-		return
+	const family, protocol = 0, 2
+	if program := os.Getenv(withoutIPv6Env); program != "" {
+		execRefusingSockets(program, family, unix.AF_INET6, unix.EAFNOSUPPORT)
 	}
+	if program := os.Getenv(withoutDiagEnv); program != "" {
+		execRefusingSockets(program, protocol, unix.NETLINK_SOCK_DIAG, unix.EPROTONOSUPPORT)
+	}
+}
+
+// execRefusingSockets becomes a program for which socket(2) fails if one of its arguments has a value.
+func execRefusingSockets(program string, argument, value uint32, refusal unix.Errno) {
 	const load, jumpIfEqual, verdict = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_JEQ, unix.BPF_RET
 	const callNumber, firstArgument = 0, 16
 	filter := []unix.SockFilter{
 		{Code: load, K: callNumber},
 		{Code: jumpIfEqual, K: unix.SYS_SOCKET, Jf: 3},
-		{Code: load, K: firstArgument},
-		{Code: jumpIfEqual, K: unix.AF_INET6, Jf: 1},
-		{Code: verdict, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EAFNOSUPPORT)},
+		{Code: load, K: firstArgument + 8*argument},
+		{Code: jumpIfEqual, K: value, Jf: 1},
+		{Code: verdict, K: unix.SECCOMP_RET_ERRNO | uint32(refusal)},
 		{Code: verdict, K: unix.SECCOMP_RET_ALLOW},
 	}
 	runtime.LockOSThread()

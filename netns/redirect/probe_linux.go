@@ -25,9 +25,6 @@ func (r *Redirector) probe(backend Backend) error {
 	}
 	if err == nil {
 		defer scratch.Close()
-		if _, err := scratch.Listeners(); err != nil {
-			return fmt.Errorf("capture is %w without CONFIG_INET_DIAG: %w", ErrNotSupported, err)
-		}
 		err = r.visit(scratch, "try it", func(v *visit) error {
 			c := Config{IPv6: true, DNS: true}
 			if err := addRoutes(v.rt, c); err != nil {

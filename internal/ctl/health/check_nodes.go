@@ -133,7 +133,7 @@ func judgeTrials(c *Check, f *Facts) map[string]bool {
 		case ebpf == "":
 			c.warn("Install with --set agent.backend=ebpf.", "on %s only eBPF works: %s", subject, nftables)
 		default:
-			c.fault("Use a kernel that has nftables with NAT, and let it load those modules.", "%s cannot capture: %s", subject, nftables)
+			c.fault("Use a kernel that has nftables with NAT and socket diagnostics, and let it load those modules.", "%s cannot capture: %s", subject, nftables)
 		}
 	}
 	return tried
