@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -9,7 +10,7 @@ import (
 )
 
 // A Platform names the parts that nodes run in place of the default ones, joined
-// by "+", as in "containerd2+flannel". The empty one is the machine's containerd with
+// by "+", as in "crio+flannel". The empty one is the machine's containerd with
 // the bridge plugin.
 type Platform string
 
@@ -22,8 +23,12 @@ type part struct {
 }
 
 var parts = map[string]part{
-	"containerd2": {"RUNTIME", "CONTAINERD2_DIR", []string{"containerd", "containerd-shim-runc-v2", "ctr"}, nil},
-	"flannel":     {"CNI", "FLANNEL_DIR", []string{"flanneld", "flannel"}, nil},
+	"containerd2":  {"RUNTIME", "CONTAINERD2_DIR", []string{"containerd", "containerd-shim-runc-v2", "ctr"}, nil},
+	"crio":         {"RUNTIME", "CRIO_DIR", []string{"crio", "pinns"}, []string{"conmon", "skopeo"}},
+	"flannel":      {"CNI", "FLANNEL_DIR", []string{"flanneld", "flannel"}, nil},
+	"calico":       {"CNI", "CALICO_DIR", []string{"calico-node", "calico", "crds"}, []string{"ipset"}},
+	"multus-thick": {"MULTUS", "MULTUS_DIR", []string{"multus-daemon", "multus-shim"}, nil},
+	"multus-thin":  {"MULTUS", "MULTUS_DIR", []string{"thin_entrypoint", "multus"}, nil},
 }
 
 func (p Platform) names() []string {
@@ -72,6 +77,10 @@ func (p Platform) programs() ([]string, error) {
 		}
 		programs = append(programs, part.system...)
 	}
+	if chosen["MULTUS"] != "" && chosen["CNI"] == "" {
+		// On DEL, Multus 4.3 leaves out the address ranges that the bridge plugin needs.
+		return nil, fmt.Errorf("%s needs another network than the default one, as in flannel+%[1]s", chosen["MULTUS"])
+	}
 	return programs, nil
 }
 
@@ -83,4 +92,34 @@ func (p Platform) settings() string {
 		settings += fmt.Sprintf("%s=%s PATH=%s:$PATH\n", part.role, name, quote(os.Getenv(part.variable)))
 	}
 	return settings
+}
+
+// Multus reads this kind, and its thick form does not start without it.
+const attachmentDefinition = `
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: network-attachment-definitions.k8s.cni.cncf.io}
+spec:
+  group: k8s.cni.cncf.io
+  scope: Namespaced
+  names: {kind: NetworkAttachmentDefinition, plural: network-attachment-definitions}
+  versions:
+    - {name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
+`
+
+// defineKinds creates the kinds that the platform's daemons need at their start.
+func (c *Cluster) defineKinds(ctx context.Context, p Platform) error {
+	for _, name := range p.names() {
+		var err error
+		switch name {
+		case "calico":
+			_, err = c.Kubectl(ctx, "create", "--validate=false", "-f", filepath.Join(os.Getenv(parts[name].variable), "crds"))
+		case "multus-thick", "multus-thin":
+			err = c.Apply(ctx, attachmentDefinition)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -122,6 +122,9 @@ func (c *Cluster) start(ctx context.Context, opts Options) error {
 	if err := os.WriteFile(filepath.Join(c.Dir, "api-ready"), nil, 0o600); err != nil || opts.APIOnly {
 		return err
 	}
+	if err := c.defineKinds(ctx, opts.Platform); err != nil {
+		return err
+	}
 	return c.startNodes(ctx)
 }
 

@@ -16,7 +16,7 @@ func main() {
 	opts := lab.Options{Keep: true}
 	flag.BoolVar(&opts.APIOnly, "api-only", false, "start only etcd and the API server")
 	flag.StringVar(&opts.ProxyMode, "proxy-mode", "nftables", "kube-proxy's mode: nftables or iptables")
-	flag.StringVar((*string)(&opts.Platform), "platform", "", "the nodes' runtime and pod network, such as containerd2+flannel")
+	flag.StringVar((*string)(&opts.Platform), "platform", "", "the nodes' runtime and pod network, such as crio+flannel")
 	flag.StringVar(&opts.Dir, "dir", "", "the state directory to create (default: a temporary one)")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)

@@ -9,7 +9,7 @@
 
 add_program() { cp "$(type -P "$2")" "$1/lab/bin/"; }              # ROOT NAME
 add_plugin() { cp "$(type -P "$2")" "$1/opt/cni/bin/${3:-$2}"; }   # ROOT NAME [AS]
-# Like its installer, flannel writes its configuration at every boot.
+# Like their installers, flannel and Calico write their configuration at every boot.
 write_network() { cat >"/etc/cni/net.d/$1.new"; mv "/etc/cni/net.d/$1"{.new,}; } # FILE
 PORTMAP='{"type": "portmap", "capabilities": {"portMappings": true}}'
 
@@ -57,3 +57,55 @@ flannel_boot() {
 E
 	NODE_NAME=$1 daemon flanneld --kube-subnet-mgr --ip-masq --iface eth0 --net-config-path /lab/flannel.json
 }
+
+calico_prepare() {
+	add_program "$1" calico-node; add_plugin "$1" calico; add_plugin "$1" calico calico-ipam
+	cp "$LAB_DIR/pki/admin.conf" "$1/lab/"
+	mkdir "$1/var/lib/calico"
+}
+calico_boot() {
+	pod_credentials
+	mkdir /run/calico
+	# A pod's gateway is this address, and the node answers ARP for it only if it has a route there.
+	ip route add 169.254.1.1 dev eth0
+	write_network 10-calico.conflist <<E
+{"cniVersion": "0.3.1", "name": "lab", "plugins": [
+  {"type": "calico", "datastore_type": "kubernetes", "nodename": "$1", "policy": {"type": "k8s"},
+   "kubernetes": {"kubeconfig": "/lab/admin.conf"}, "ipam": {"type": "calico-ipam", "assign_ipv6": "true"}},
+  $PORTMAP]}
+E
+	daemon felix "$1"
+}
+felix() { # NODE
+	local i=${1#node}
+	export DATASTORE_TYPE=kubernetes WAIT_FOR_DATASTORE=true NODENAME=$1 CALICO_NETWORKING_BACKEND=vxlan \
+		IP=10.200.0.1$i/24 CALICO_IPV4POOL_CIDR=${PODS%,*} CALICO_IPV4POOL_IPIP=Never CALICO_IPV4POOL_VXLAN=Always \
+		IP6=fd10:200::1$i/64 CALICO_IPV6POOL_CIDR=${PODS#*,} CALICO_IPV6POOL_VXLAN=Always CALICO_IPV6POOL_NAT_OUTGOING=true \
+		FELIX_DEFAULTENDPOINTTOHOSTACTION=ACCEPT FELIX_XDPENABLED=false FELIX_LOGSEVERITYSYS=none FELIX_LOGFILEPATH=none
+	# Nothing may call Calico's makers or a cloud's metadata service.
+	export FELIX_USAGEREPORTINGENABLED=false FELIX_AWSSRCDSTCHECK=DoNothing FELIX_METADATAADDR=none AWS_EC2_METADATA_DISABLED=true
+	# A new node has no eBPF state to remove, and a Felix built without cgo cannot look for it.
+	export FELIX_DebugSkipCTLBCleanup=true
+	calico-node -startup && calico-node -allocate-tunnel-addrs -allocate-tunnel-addrs-run-once && exec calico-node -felix
+}
+
+# Both forms of Multus take the first other file of the directory as the pods' network.
+multus-thick_prepare() {
+	add_program "$1" multus-daemon; add_plugin "$1" multus-shim
+	cat >"$1/lab/multus.json" <<E
+{"cniVersion": "0.3.1", "multusConfigFile": "auto", "multusAutoconfigDir": "/etc/cni/net.d",
+ "cniConfigDir": "/etc/cni/net.d", "socketDir": "/run/multus/", "logLevel": "verbose", "logToStderr": true}
+E
+}
+multus-thick_boot() {
+	pod_credentials
+	MULTUS_NODE_NAME=$1 daemon multus multus-daemon -config /lab/multus.json
+}
+
+multus-thin_prepare() { add_program "$1" thin_entrypoint; add_plugin "$1" multus; }
+multus-thin_boot() {
+	pod_credentials
+	daemon multus thin_entrypoint --skip-multus-binary-copy --multus-bin-file /opt/cni/bin/multus --cni-bin-dir /opt/cni/bin \
+		--cni-conf-dir /etc/cni/net.d --multus-autoconfig-dir /etc/cni/net.d --multus-cni-conf-dir /etc/cni/multus/net.d
+}
+multus() { exec "$@"; } # gives both daemons one name
