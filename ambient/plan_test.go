@@ -93,10 +93,10 @@ func summary(o observation, actionErr error) string {
 }
 
 var (
-	kernelRefuses = errors.New("operation not permitted")
-	noProxy       = fmt.Errorf("%w: %w", errPending, ztunnelapi.ErrNoProxy)
-	proxyIsSlow   = fmt.Errorf("%w: %w", errPending, errors.New("deadline exceeded"))
-	proxyRefuses  = fmt.Errorf("%w: %w", errPending, &ztunnelapi.RefusedError{})
+	errKernelRefuses = errors.New("operation not permitted")
+	errNoProxy       = fmt.Errorf("%w: %w", errPending, ztunnelapi.ErrNoProxy)
+	errProxyIsSlow   = fmt.Errorf("%w: %w", errPending, errors.New("deadline exceeded"))
+	errProxyRefuses  = fmt.Errorf("%w: %w", errPending, &ztunnelapi.RefusedError{})
 
 	bare, damaged = withRules(rulesAbsent), withRules(rulesDamaged)
 )
@@ -122,14 +122,14 @@ var transitions = []struct {
 	{"netns ended with its pod", []given{withNetns(netnsNone), changedNetns, isTerminating}, nil, "NoNetns [switchNetns] Waiting/enabled"},
 
 	{"ADD", []given{wasOutside, isStarting, withRules(rulesUnread)}, nil, "Enrolled [capture] Enrolled/enabled"},
-	{"ADD with no proxy", []given{isStarting}, noProxy, "Pending [capture] Pending/pending NotServed retry"},
-	{"ADD fails", []given{isStarting}, kernelRefuses, "Uncaptured [capture] Failed/ Unwritable retry"},
+	{"ADD with no proxy", []given{isStarting}, errNoProxy, "Pending [capture] Pending/pending NotServed retry"},
+	{"ADD fails", []given{isStarting}, errKernelRefuses, "Uncaptured [capture] Failed/ Unwritable retry"},
 	{"ADD of an outsider", []given{isNonMember, wasOutside, isStarting, bare}, nil, "Outside [] Outside/"},
 
 	{"labelled", []given{wasOutside, bare}, nil, "Enrolled [captureRunning] Enrolled/enabled Enrolled"},
 	{"labelled and found", []given{wasOutside, bare, changedNetns}, nil, "Enrolled [switchNetns captureRunning] Enrolled/enabled Enrolled"},
-	{"labelled with no proxy", []given{wasOutside, bare}, noProxy, "Pending [captureRunning] Pending/pending NotServed retry"},
-	{"labelled, write fails", []given{wasOutside, bare}, kernelRefuses, "Uncaptured [captureRunning] Failed/ Unwritable retry"},
+	{"labelled with no proxy", []given{wasOutside, bare}, errNoProxy, "Pending [captureRunning] Pending/pending NotServed retry"},
+	{"labelled, write fails", []given{wasOutside, bare}, errKernelRefuses, "Uncaptured [captureRunning] Failed/ Unwritable retry"},
 	{"labelled, port taken", []given{wasOutside, bare, takesAPort}, nil, "Uncaptured [release] Failed/ PortTaken retry"},
 	{"labelled, ports unreadable", []given{wasOutside, bare, isUnreadable}, nil, "Uncaptured [] Failed/ Unreadable retry"},
 	{"plugin skipped", []given{bare, expecting(expectAdd), repairBy(RepairByDeleting)}, nil, "Enrolled [condemnConnections captureRunning] Enrolled/enabled CaptureRepaired"},
@@ -139,7 +139,7 @@ var transitions = []struct {
 	{"from istio-cni", []given{withRules(rulesIstio)}, nil, "Enrolled [capture] Enrolled/enabled Migrated"},
 	{"from legacy iptables", []given{withRules(rulesIstio), hasLegacy}, nil, "Enrolled [capture] Enrolled/enabled Migrated"},
 	{"new settings", []given{withRules(rulesOutdated), repairBy(RepairByDeleting)}, nil, "Enrolled [capture] Enrolled/enabled"},
-	{"new settings, write fails", []given{withRules(rulesOutdated)}, kernelRefuses, "Failed [capture] Failed/enabled Unwritable retry"},
+	{"new settings, write fails", []given{withRules(rulesOutdated)}, errKernelRefuses, "Failed [capture] Failed/enabled Unwritable retry"},
 	{"rules unreadable", []given{withRules(rulesUnread), isUnreadable, repairBy(RepairByDeleting)}, nil, "Failed [] Failed/enabled Unreadable retry"},
 
 	{"all well", nil, nil, "Enrolled [serve sharePorts markChecked] Enrolled/enabled"},
@@ -148,15 +148,15 @@ var transitions = []struct {
 	{"joined and annotated", []given{withPlaintext(uncounted)}, nil, "Enrolled [serve sharePorts countConnections markChecked] Enrolled/enabled"},
 	{"old connections to reset", []given{withPlaintext(2), func(o *observation) { o.resetExisting = true }}, nil, "Enrolled [serve sharePorts resetConnections markChecked] Enrolled/enabled"},
 	{"condemned connections", []given{withPlaintext(2), func(o *observation) { o.memory.condemned = true }}, nil, "Enrolled [serve sharePorts resetConnections markChecked] Enrolled/enabled"},
-	{"counting fails", []given{withPlaintext(2)}, unreadable("list", kernelRefuses), "Enrolled [serve sharePorts countConnections markChecked] Enrolled/enabled Unreadable retry"},
+	{"counting fails", []given{withPlaintext(2)}, unreadable("list", errKernelRefuses), "Enrolled [serve sharePorts countConnections markChecked] Enrolled/enabled Unreadable retry"},
 
 	{"new proxy", []given{isUnserved}, nil, "Enrolled [serve lookAgain] Enrolled/enabled"},
-	{"proxy away", []given{isUnserved, repairBy(RepairByDeleting)}, noProxy, "Enrolled [serve lookAgain] Enrolled/enabled"},
-	{"proxy slow", []given{isUnserved}, proxyIsSlow, "Enrolled [serve lookAgain] Enrolled/enabled NotServed retry"},
-	{"proxy refuses", []given{isUnserved}, proxyRefuses, "Pending [serve lookAgain] Pending/pending NotServed retry"},
+	{"proxy away", []given{isUnserved, repairBy(RepairByDeleting)}, errNoProxy, "Enrolled [serve lookAgain] Enrolled/enabled"},
+	{"proxy slow", []given{isUnserved}, errProxyIsSlow, "Enrolled [serve lookAgain] Enrolled/enabled NotServed retry"},
+	{"proxy refuses", []given{isUnserved}, errProxyRefuses, "Pending [serve lookAgain] Pending/pending NotServed retry"},
 
 	{"rules damaged", []given{damaged}, nil, "Enrolled [capture] Enrolled/enabled CaptureRepaired"},
-	{"repair fails", []given{damaged}, kernelRefuses, "Uncaptured [capture] Failed/ Unwritable retry"},
+	{"repair fails", []given{damaged}, errKernelRefuses, "Uncaptured [capture] Failed/ Unwritable retry"},
 	{"damage seen once", []given{damaged, repairBy(RepairOff)}, nil, "MaybeBroken [lookAgain] Waiting/ Drifted"},
 	{"damage seen too soon", []given{damaged, repairBy(RepairByLabeling), suspected(causeRules, confirmAfter/2)}, nil, "MaybeBroken [lookAgain] Waiting/ Drifted"},
 	{"damage after other drift", []given{damaged, repairBy(RepairByLabeling), suspected(causeListeners, time.Hour)}, nil, "MaybeBroken [lookAgain] Waiting/ Drifted"},
@@ -171,7 +171,7 @@ var transitions = []struct {
 	{"no listeners, to evict", []given{isDeaf, suspected(causeListeners, confirmAfter), repairBy(RepairByDeleting)}, nil, "Deaf [serve] Broken/enabled Drifted drift:listeners"},
 
 	{"unlabelled", []given{isNonMember, withRules(rulesOutdated)}, nil, "Outside [free] Outside/ Unenrolled"},
-	{"removal fails", []given{isNonMember, withRules(rulesIstio)}, kernelRefuses, "Failed [free] Failed/enabled Unwritable retry"},
+	{"removal fails", []given{isNonMember, withRules(rulesIstio)}, errKernelRefuses, "Failed [free] Failed/enabled Unwritable retry"},
 	{"removal half done", []given{isNonMember, bare}, nil, "Outside [free] Outside/"},
 	{"leaver unreadable", []given{isNonMember, withRules(rulesUnread), isUnreadable}, nil, "Failed [] Failed/enabled Unreadable retry"},
 	{"annotated sidecar", []given{hasSidecar, bare}, nil, "Outside [release] Outside/"},

@@ -269,10 +269,10 @@ func TestTheAgentSurgesWhateverItsValuesSay(t *testing.T) {
 
 func TestBadValuesAreRefusedByName(t *testing.T) {
 	for setting, name := range map[string]string{
-		"preset=all":                                    "preset",
-		"agent.dnsCaptur=false":                         "dnsCaptur",
-		"agent.cni.binDir=relative":                     "binDir",
-		"control.replicas=0":                            "replicas",
+		"preset=all":                "preset",
+		"agent.dnsCaptur=false":     "dnsCaptur",
+		"agent.cni.binDir=relative": "binDir",
+		"control.replicas=0":        "replicas",
 		"agent.updateStrategy.rollingUpdate.maxSurge=true": "maxSurge",
 	} {
 		if out, err := helmTemplate("--set", setting); err == nil || !strings.Contains(out, name) {
