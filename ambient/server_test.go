@@ -1,6 +1,7 @@
 package ambient
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/netip"
@@ -31,14 +32,15 @@ func TestTheStatusSocketReportsWhatTheKernelHolds(t *testing.T) {
 		node, err = status.Fetch(t.Context(), n.args.StatusSocket)
 		return err == nil && node.Pods[0].Annotation != ""
 	})
-	want := &status.Node{Name: "node", Version: node.Version, Backend: "nftables", RepairMode: "repair", Ready: true, Proxies: 1, Pods: []status.Pod{{
+	want := &status.Node{Name: "node", Version: node.Version, Backend: "nftables", RepairMode: "repair", Membership: &n.args.Membership, Ready: true, Proxies: 1, Pods: []status.Pod{{
 		Namespace: "mesh", Name: "web", UID: p.uid, IPs: []netip.Addr{p.ip},
 		Membership: membership.Decision{Member: true, Reason: membership.Selected, Detail: node.Pods[0].Membership.Detail},
 		State:      status.StateEnrolled, Annotation: status.Enabled, Netns: p.ns.String(),
 		Rules: status.RulesCorrect, Backend: "nftables", Listening: true, Served: true,
 		Listeners: []string{"tcp 127.0.0.1:15053", "tcp [::]:15001", "tcp [::]:15006", "tcp [::]:15008", "udp 127.0.0.1:15053"},
 	}}}
-	if diff := cmp.Diff(want, node, cmpopts.EquateComparable(netip.Addr{})); diff != "" {
+	sameSelectors := cmp.Transformer("JSON", func(s membership.Selectors) string { return string(expect.Must(json.Marshal(s))) })
+	if diff := cmp.Diff(want, node, cmpopts.EquateComparable(netip.Addr{}), sameSelectors); diff != "" {
 		t.Fatal(diff)
 	}
 	info, err := os.Stat(n.args.StatusSocket)

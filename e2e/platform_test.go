@@ -44,7 +44,7 @@ func TestPlatformFromInstallToUninstall(t *testing.T) {
 
 			t.Log("reboot")
 			seen := a.reboot()
-			if strings.Contains(string(platform), "multus") {
+			if strings.Contains(string(platform), "multus-thin") {
 				// Our entry is in a file that its owner writes again at boot, so pods can start before it is back.
 				t.Log("plaintext until the agent had repaired the pods:", seen.Plaintext)
 			} else {

@@ -197,8 +197,8 @@ func (in *Installer) installConfig() (skipped []error, err error) {
 		err = in.removeFiles(p.remove)
 	}
 	for _, f := range n.files {
-		// An entry in Multus's own file is one too many once its delegate has ours.
-		if err == nil && f.delegate() == p.target {
+		// The Multus daemon must be able to delete its own file, so that gets its name back once another has our entry.
+		if err == nil && f.isThickMultus() && f.name != p.target && !n.created(f) && (p.mode == Owned || f.delegate() == p.target) {
 			err = in.removeEntry(n, f)
 		}
 	}
@@ -278,10 +278,9 @@ func (in *Installer) readNode() (node, error) {
 		return node{}, fmt.Errorf("reading the CNI configuration: %w", err)
 	}
 	n := node{files: files, istioBinary: exists(filepath.Join(in.config.BinDir, istioPlugin))}
-	for _, name := range []string{"multus", "multus-shim"} {
-		if info, err := os.Stat(filepath.Join(in.config.BinDir, name)); err == nil {
-			n.multusBinary, n.multusStarting = true, n.multusStarting || time.Since(info.ModTime()) < multusStartTime
-		}
+	n.shimBinary = exists(filepath.Join(in.config.BinDir, multusShim))
+	if info, err := os.Stat(filepath.Join(in.config.BinDir, "multus")); err == nil {
+		n.thinBinary, n.thinStarting = true, time.Since(info.ModTime()) < multusStartTime
 	}
 	if in.installed.mode != Chained {
 		n.wrote = in.installed.target

@@ -34,11 +34,10 @@ func (f file) origin() origin {
 // node is what the planner knows of the machine.
 type node struct {
 	// files are sorted by name, which is the order in which a runtime tries them.
-	files        []file
-	istioBinary  bool
-	multusBinary bool
-	// multusStarting says that its binary is new. Multus copies it at each start, and never removes it.
-	multusStarting bool
+	files       []file
+	istioBinary bool
+	// These are about thick and thin Multus, which copy their binaries at each start and never remove them.
+	shimBinary, thinBinary, thinStarting bool
 	// wrote is a file that this process made. It stays ours even if someone
 	// strips the entry that says so.
 	wrote string
@@ -53,7 +52,7 @@ func (n node) file(name string) (file, bool) {
 
 func (n node) created(f file) bool {
 	name := strings.TrimSuffix(f.name, backupSuffix)
-	return name == DefaultOwnedName || name == n.wrote || name == f.origin().Created
+	return name == DefaultOwnedName || name == besideThickMultus || name == n.wrote || name == f.origin().Created
 }
 
 func (n node) isPrimary(f file) bool {
@@ -117,6 +116,7 @@ func planStandalone(c Config, e entry, n node) (plan, error) {
 }
 
 func planChain(c Config, e entry, n node) (plan, error) {
+	c.OwnedName = n.ownedName(c)
 	networks, istioCopy, skipped, err := usableNetworks(c, n)
 	if err != nil {
 		return plan{}, err
@@ -135,7 +135,7 @@ func planChain(c Config, e entry, n node) (plan, error) {
 	// A copy that sorts first takes the place of the runtime's own choice, so it
 	// must be a copy of that choice.
 	var p plan
-	if c.Mode == Owned && primary.name == first.name && c.OwnedName < first.name && n.mayCopy(primary) {
+	if c.Mode == Owned && primary.name == first.name && c.OwnedName < first.name && n.mayCopy(primary, c.OwnedName) {
 		p = planOwned(c, e, n, primary)
 	} else {
 		p, err = planChained(c, e, n, primary)
@@ -189,7 +189,7 @@ func usableNetworks(c Config, n node) (networks []file, istioCopy string, skippe
 
 func choosePrimary(c Config, n node, networks []file) (file, error) {
 	name, namer := c.ConfName, "CNI_CONF_NAME"
-	if name == "" {
+	if name == "" && (c.Mode != Owned || c.OwnedName != besideThickMultus) {
 		name, namer = networks[0].delegate(), networks[0].name
 	}
 	if name == "" {

@@ -59,14 +59,25 @@ func (m *machine) wantMultusToCall(delegate string) {
 	expect.Equal(m.t, "the delegate's last plugin", list.Plugins[len(list.Plugins)-1].Network.Type, "ambient-cni")
 }
 
+// wantCopyOfMultus fails unless the runtime calls Multus and then us, and Multus's own file and choice are as they would be alone.
+func (m *machine) wantCopyOfMultus(delegate string) {
+	m.t.Helper()
+	m.wantChain(besideThickMultus + " multus-cni-network@0.3.1: multus-shim ambient-cni")
+	expect.Equal(m.t, "Multus's file", m.files()["00-multus.conf"], thickMultus(delegate))
+	expect.Equal(m.t, "what Multus would choose", m.firstFile("00-multus"), delegate)
+	expect.Equal(m.t, "the copy names the delegate", strings.Contains(m.files()[besideThickMultus], "/"+delegate), true)
+}
+
 func TestThickMultusThatAdoptedTheCopyIsLedToTheOriginal(t *testing.T) {
-	for _, owned := range []string{DefaultOwnedName, "02-mesh.conflist"} {
+	for owned, want := range map[string]func(*machine, string){
+		DefaultOwnedName: (*machine).wantCopyOfMultus, "02-mesh.conflist": (*machine).wantMultusToCall,
+	} {
 		m := newMachine(t, Config{OwnedName: owned}, files{"10-calico.conflist": calico})
 		in := m.install()
 		m.write("00-multus.conf", thickMultus(m.firstFile("00-multus")))
 		in.pass()
 		expect.NoError(t, in.Ready())
-		m.wantMultusToCall("10-calico.conflist")
+		want(m, "10-calico.conflist")
 
 		expect.NoError(t, in.Uninstall())
 		m.wantFiles(files{"00-multus.conf": thickMultus("10-calico.conflist"), "10-calico.conflist": calico})
@@ -90,7 +101,7 @@ func TestThickMultusThatNamesADeletedCopyIsMended(t *testing.T) {
 	}
 	m := newMachine(t, Config{}, broken)
 	expect.NoError(t, m.install().Ready())
-	m.wantMultusToCall("10-calico.conflist")
+	m.wantCopyOfMultus("10-calico.conflist")
 
 	m = newMachine(t, Config{}, broken)
 	expect.NoError(t, m.installer().Uninstall())
@@ -98,8 +109,27 @@ func TestThickMultusThatNamesADeletedCopyIsMended(t *testing.T) {
 }
 
 // The daemon deletes its file when it stops, and picks its delegate again when it starts.
-func TestThickMultusComesAndGoesAsItWouldAlone(t *testing.T) {
+func TestTheCopyFollowsThickMultusAndOutlastsRewritesAtBoot(t *testing.T) {
 	m := newMachine(t, Config{}, files{"00-multus.conf": thickMultus("10-calico.conflist"), "10-calico.conflist": calico})
+	m.addBinary("multus-shim")
+	in := m.install()
+	m.wantCopyOfMultus("10-calico.conflist")
+
+	expect.NoError(t, os.Remove(m.path("00-multus.conf")))
+	in.pass()
+	m.wantChain(besideThickMultus + " k8s-pod-network@0.3.1: calico portmap ambient-cni")
+	m.write("00-multus.conf", thickMultus(m.firstFile("00-multus")))
+	in.pass()
+	m.wantCopyOfMultus("10-calico.conflist")
+
+	// No agent runs yet.
+	m.write("10-calico.conflist", calico)
+	m.write("00-multus.conf", thickMultus(m.firstFile("00-multus")))
+	m.wantCopyOfMultus("10-calico.conflist")
+}
+
+func TestThickMultusComesAndGoesAsItWouldAlone(t *testing.T) {
+	m := newMachine(t, Config{Mode: Chained}, files{"00-multus.conf": thickMultus("10-calico.conflist"), "10-calico.conflist": calico})
 	m.addBinary("multus-shim")
 	in := m.install()
 	m.wantMultusToCall("10-calico.conflist")
@@ -119,6 +149,10 @@ func TestThickMultusComesAndGoesAsItWouldAlone(t *testing.T) {
 func TestAFileThatMultusNamesIsNeverRenamed(t *testing.T) {
 	initial := files{"00-multus.conf": thickMultus("10-flannel.conf"), "10-flannel.conf": flannel}
 	m := newMachine(t, Config{}, initial)
+	expect.NoError(t, m.install().Ready())
+	m.wantCopyOfMultus("10-flannel.conf")
+
+	m = newMachine(t, Config{Mode: Chained}, initial)
 	expect.NoError(t, m.install().Ready())
 	m.wantChain("00-multus.conflist multus-cni-network@0.3.1: multus-shim ambient-cni")
 	expect.Equal(t, "the delegate", m.files()["10-flannel.conf"], flannel)
@@ -245,11 +279,11 @@ func (m *machine) addBinary(name string) {
 
 func TestABinaryThatMultusLeftLongAgoDoesNotTurnOwnedModeOff(t *testing.T) {
 	m := newMachine(t, Config{}, files{"10-calico.conflist": calico})
-	m.addBinary("multus-shim")
+	m.addBinary("multus")
 	m.install()
 	m.wantChain(chainedCalico)
 
-	expect.NoError(t, os.Chtimes(filepath.Join(m.config.BinDir, "multus-shim"), longAgo, longAgo))
+	expect.NoError(t, os.Chtimes(filepath.Join(m.config.BinDir, "multus"), longAgo, longAgo))
 	m.install()
 	m.wantChain(chainedCalico)
 	m.write("10-calico.conflist", calico)

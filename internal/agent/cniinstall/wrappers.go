@@ -11,6 +11,13 @@ import (
 // first other one in the directory. An owned copy would become that file, and
 // would also hide the wrapper's from the runtime.
 
+const (
+	multusShim = "multus-shim"
+	// besideThickMultus sorts before the Multus daemon's file, and has a prefix that the daemon passes
+	// over. No list has both properties for thin Multus, which passes over only "00-multus.conf*".
+	besideThickMultus = "00-multus-ambientd.conflist"
+)
+
 // backupSuffix marks a file that an exclusive Cilium has hidden from the runtime.
 // Cilium itself still builds on it.
 const backupSuffix = ".cilium_bak"
@@ -27,17 +34,30 @@ func (f file) isChainedCilium() bool {
 	return slices.IndexFunc(f.list.plugins, plugin.isCilium) > 0 && strings.Contains(f.name, "cilium")
 }
 
-// mayCopy reports whether no wrapper would build on a copy of primary.
-func (n node) mayCopy(primary file) bool {
-	// Multus's file is missing while Multus starts, which is when it chooses. A copy
+func (f file) isThickMultus() bool { return f.isMultus() && f.list.plugins[0].kind == multusShim }
+
+// ownedName returns the name for the owned copy.
+func (n node) ownedName(c Config) string {
+	if c.OwnedName == DefaultOwnedName && (n.shimBinary || slices.ContainsFunc(n.files, file.isThickMultus)) {
+		return besideThickMultus
+	}
+	return c.OwnedName
+}
+
+// mayCopy reports whether no wrapper would build on a copy of primary that has this name.
+func (n node) mayCopy(primary file, name string) bool {
+	if primary.isThickMultus() {
+		return name == besideThickMultus
+	}
+	// Thin Multus's file is missing while it starts, which is when it chooses. A copy
 	// is then the lesser harm for a single plugin, whose file chaining would rename.
 	_, chained := primary.list.find(plugin.isOurs)
-	multusMayStart := (n.multusStarting || n.multusBinary && chained) && isListName(primary.name)
+	multusMayStart := (n.thinStarting || n.thinBinary && chained) && isListName(primary.name)
 	return !primary.isMultus() && !primary.isChainedCilium() && !multusMayStart
 }
 
 // delegate returns the list, in the same directory, that a Multus daemon reads
-// at each ADD, or "". Our entry belongs there and not in Multus's own file, which
+// at each ADD, or "". A chained entry belongs there and not in Multus's own file, which
 // the daemon must be able to delete when it stops.
 func (f file) delegate() string {
 	if !f.isMultus() {
