@@ -45,7 +45,7 @@ func TestInstallUpgradeAndUninstallMakeAnOrdinaryHelmRelease(t *testing.T) {
 	expect(1, "has no release", program, "upgrade")
 	expect(1, "dnsCaptur", program, "install", "--set", "agent.dnsCaptur=false")
 	expect(1, "not found", "kubectl", "get", "namespace", "istio-system")
-	expect(0, "were not waited for", program, "install", "--wait=false", "-f", file, "--revision", "1")
+	expect(0, "were not waited for", "sh", "-c", `cat "$1" | "$0" install --wait=false -f - --revision 1`, program, file)
 	expect(0, "pod-security.kubernetes.io/enforce=privileged", "kubectl", "get", "namespace", "istio-system", "--show-labels")
 	expect(1, "ambientctl upgrade", program, "install")
 	// No pod can start here, and control is not to be taken for another cluster's.

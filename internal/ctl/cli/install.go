@@ -146,17 +146,13 @@ func (c *releaseCommand) change(ctx context.Context, mesh *live.Mesh) (install.R
 		}
 		defer showProgress(c.Command, func(context.Context) string { return "the agents to free their nodes, and the parts to stop" })()
 	case r.Action == install.Install && !r.DryRun:
-		// An install that Helm will refuse must leave the namespace as it is.
-		trial := r
-		trial.DryRun = true
-		if result, err := c.runner(ctx, trial); err != nil {
-			return result, err
-		}
-		changed, err := r.AdmitPods(ctx, mesh)
-		if err != nil {
-			notes.linef("%s namespace %s did not get the label %s=privileged: %v", notes.warn("Note:"), r.Namespace, install.PodSecurityLabel, err)
-		} else if changed {
-			notes.linef("Labelled namespace %s with %s=privileged.", r.Namespace, install.PodSecurityLabel)
+		r.Prepare = func() {
+			changed, err := r.AdmitPods(ctx, mesh)
+			if err != nil {
+				notes.linef("%s namespace %s did not get the label %s=privileged: %v", notes.warn("Note:"), r.Namespace, install.PodSecurityLabel, err)
+			} else if changed {
+				notes.linef("Labelled namespace %s with %s=privileged.", r.Namespace, install.PodSecurityLabel)
+			}
 		}
 	}
 	return c.runner(ctx, r)

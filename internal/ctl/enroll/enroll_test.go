@@ -164,3 +164,17 @@ func TestAnUninstallNamesEachPolicyThatProtectsAnEnrolledPod(t *testing.T) {
 		"pod bank/db (and 1 more) would no longer be protected by AuthorizationPolicy bank/closed\n"+
 			"pod bank/db (and 1 more) would no longer be protected by PeerAuthentication bank/strict")
 }
+
+func TestAnUninstallDoesNotTakeUnknownMeshWidePoliciesForNone(t *testing.T) {
+	m := meshOf(t, oneNode{})
+	annotate := func(namespace, name string, value *string) {
+		pod := expect.Must(kube.Get(t.Context(), m.Cluster, resource.Pods, namespace, name))
+		expect.NoError(t, m.Cluster.PatchPod(t.Context(), namespace, name, pod.UID, kube.Metadata{Annotations: map[string]*string{status.Annotation: value}}))
+	}
+	annotate("bank", "db", nil)
+	expect.Equal(t, "breaks with no enrolled pod", len(expect.Must(UninstallBreaks(t.Context(), m))), 0)
+
+	annotate("shop", "web", new(status.Enabled))
+	_, err := UninstallBreaks(t.Context(), m)
+	expect.Error(t, err, "mesh-wide policies")
+}

@@ -117,13 +117,17 @@ func UninstallBreaks(ctx context.Context, m *live.Mesh) (breaks []string, err er
 	if err != nil {
 		return nil, err
 	}
-	protected := map[string][]string{}
+	protected, enrolled := map[string][]string{}, false
 	for w := range v.Snapshot.Workloads() {
 		if pod := v.Pod(w.String()); pod != nil && pod.Annotations[status.Annotation] != "" {
+			enrolled = true
 			for _, policy := range policiesOf(v, pod) {
 				protected[policy] = append(protected[policy], w.String())
 			}
 		}
+	}
+	if enrolled && len(protected) == 0 && v.Guessed != nil {
+		return nil, fmt.Errorf("control's root namespace, and so the mesh-wide policies, are not known: %w", v.Guessed)
 	}
 	for _, policy := range slices.Sorted(maps.Keys(protected)) {
 		slices.Sort(protected[policy])

@@ -69,7 +69,7 @@ func apply(ctx context.Context, config *action.Configuration, r install.Request)
 	if err != nil {
 		return nil, fmt.Errorf("reading the embedded chart: %w", err)
 	}
-	// A file of values may be standard input.
+	// A file of values may be standard input or a pipe, which can be read only once.
 	merged, err := pace.Abandonable(ctx, func() (map[string]any, error) { return mergeValues(r) })
 	if err != nil {
 		return nil, err
@@ -104,10 +104,19 @@ func apply(ctx context.Context, config *action.Configuration, r install.Request)
 	if exists {
 		return nil, fmt.Errorf("namespace %s already has the release %q: use \"ambientctl upgrade\"", r.Namespace, r.Release)
 	}
-	a := action.NewInstall(config)
-	a.Namespace, a.ReleaseName, a.CreateNamespace = r.Namespace, r.Release, true
-	a.DryRunStrategy, a.Timeout, a.WaitStrategy, a.WaitForJobs = dryRun, r.Timeout, waitStrategy(r), r.Wait
-	return a.RunWithContext(ctx, embedded, merged)
+	run := func(dryRun action.DryRunStrategy) (release.Releaser, error) {
+		a := action.NewInstall(config)
+		a.Namespace, a.ReleaseName, a.CreateNamespace = r.Namespace, r.Release, true
+		a.DryRunStrategy, a.Timeout, a.WaitStrategy, a.WaitForJobs = dryRun, r.Timeout, waitStrategy(r), r.Wait
+		return a.RunWithContext(ctx, embedded, merged)
+	}
+	if r.Prepare != nil {
+		if _, err := run(action.DryRunServer); err != nil {
+			return nil, err
+		}
+		r.Prepare()
+	}
+	return run(dryRun)
 }
 
 func uninstall(ctx context.Context, config *action.Configuration, r install.Request) (release.Releaser, error) {

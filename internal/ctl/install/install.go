@@ -27,6 +27,8 @@ type Request struct {
 	ResetValues           bool
 	DryRun, Wait, NoHooks bool
 	Timeout               time.Duration
+	// Prepare, if set, is called before an install, once a dry run has shown that Helm will not refuse it.
+	Prepare func()
 	// AwaitRollout is called once an install or upgrade with Wait has written its objects. Its error fails the change.
 	AwaitRollout func() error
 }
