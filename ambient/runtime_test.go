@@ -27,7 +27,9 @@ func TestAPodOfARuntimeClassWithItsOwnKernelStaysOutsideAndIsToldWhy(t *testing.
 		expect.Equal(t, "the reason", p.report().Membership.Reason, membership.OwnKernel)
 	}
 	n.enrolledPod("gpu", ofRuntimeClass("nvidia"))
-	n.enrolledPod("lookalike", ofRuntimeClass("katana"))
+	for _, lookalike := range []string{"katana", "no-gvisor", "runsc-hostnet"} {
+		n.enrolledPod(lookalike, ofRuntimeClass(lookalike))
+	}
 }
 
 // Each runtime does this to the interface after CNI ADD, and before the kubelet reports the pod's address.

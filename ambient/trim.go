@@ -32,6 +32,7 @@ func trimPod(pod *corev1.Pod) {
 	pod.Spec = corev1.PodSpec{
 		NodeName:           pod.Spec.NodeName,
 		RuntimeClassName:   pod.Spec.RuntimeClassName,
+		DNSPolicy:          pod.Spec.DNSPolicy,
 		HostNetwork:        pod.Spec.HostNetwork,
 		ServiceAccountName: pod.Spec.ServiceAccountName,
 	}

@@ -2,8 +2,8 @@ package membership
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 )
@@ -77,14 +77,18 @@ func Default() Policy {
 // Decide says whether pod belongs in the mesh. Only the labels of namespace are read.
 func (p Policy) Decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
 	decision := p.decide(pod, namespace)
-	if class := pod.Spec.RuntimeClassName; decision.Member && class != nil && ownKernel.MatchString(*class) {
+	if class := pod.Spec.RuntimeClassName; decision.Member && class != nil && hasOwnKernel(*class) {
 		return out(OwnKernel, "runtime class "+*class+" has a network stack of its own, whose traffic the mesh cannot see")
 	}
 	return decision
 }
 
-// ownKernel matches the usual names of gVisor's and Kata's runtime classes. The agent knows the others by their pods' interfaces.
-var ownKernel = regexp.MustCompile(`(^|[-.])(gvisor|runsc|kata)($|[-.])`)
+// hasOwnKernel knows the usual names of gVisor's and Kata's runtime classes. The agent knows the
+// others by their pods' interfaces. With host networking, gVisor uses the node's stack.
+func hasOwnKernel(class string) bool {
+	family, variant, _ := strings.Cut(class, "-")
+	return slices.Contains([]string{"gvisor", "runsc", "kata"}, family) && !strings.Contains(variant, "host")
+}
 
 func (p Policy) decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
 	_, hasSidecar := pod.Annotations[SidecarAnnotation]
@@ -123,10 +127,12 @@ func out(reason Reason, detail string) Decision {
 	return Decision{Reason: reason, Detail: detail}
 }
 
-// isClusterDNS knows the labels of kubeadm's manifests, CoreDNS's chart and OpenShift's operator.
+// isClusterDNS knows the labels of kubeadm's manifests, CoreDNS's chart and OpenShift's operator. An
+// application's own name server may have them too, but only the cluster's cannot use the cluster's.
 func isClusterDNS(pod *corev1.Pod) bool {
 	app := pod.Labels["k8s-app"]
-	return app == "kube-dns" || app == "coredns" || pod.Labels["dns.operator.openshift.io/daemonset-dns"] != ""
+	labelled := app == "kube-dns" || app == "coredns" || pod.Labels["dns.operator.openshift.io/daemonset-dns"] != ""
+	return labelled && pod.Spec.DNSPolicy == corev1.DNSDefault
 }
 
 func revisionOf(pod *corev1.Pod, namespace *corev1.Namespace) string {

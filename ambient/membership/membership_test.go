@@ -176,6 +176,10 @@ func TestClusterDNSIsEnrolledOnlyByName(t *testing.T) {
 			pod, namespace := objects(mode, "")
 			key, value, _ := strings.Cut(label, "=")
 			pod.Labels[key] = value
+			if got := policy.Decide(pod, namespace); !got.Member {
+				t.Errorf("an application's own name server with %s: got %+v", label, got)
+			}
+			pod.Spec.DNSPolicy = corev1.DNSDefault
 			if got := policy.Decide(pod, namespace); got.Reason != want {
 				t.Errorf("%s with the mode %q: got %+v, want %s", label, mode, got, want)
 			}
