@@ -7,8 +7,7 @@ spec:
   selector:
     matchLabels:
       {{- include "ambientd.selector" (list . "agent") | nindent 6 }}
-  {{- /* An agent that crashes soon after its start must not cost the node its old one. */}}
-  minReadySeconds: 2
+  {{- /* No minReadySeconds: in a surge the controller keeps one timer for it, and a rollout that misses that stalls. */}}
   updateStrategy:
     {{- $strategy := $agent.updateStrategy }}
     {{- with $strategy.rollingUpdate }}
