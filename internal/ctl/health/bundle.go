@@ -77,7 +77,9 @@ func (b *Bundle) Finish(ctx context.Context, mesh *live.Mesh, f *Facts) error {
 	events, err := kube.List(ctx, mesh.Cluster, resource.Events, resource.Filter{})
 	b.add("events.txt", describeEvents(events, f.Parts), err)
 	for _, agent := range f.Agents {
-		b.addJSON(fileOf(agent.Instance, "status.json"), agent.Value, agent.Err)
+		if !agent.Istio {
+			b.addJSON(fileOf(agent.Instance, "status.json"), agent.Value, agent.Err)
+		}
 	}
 	// ztunnel logs its settings too.
 	foreign := map[string]bool{}
