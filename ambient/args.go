@@ -30,7 +30,7 @@ const (
 	RepairByDeleting RepairMode = "delete"
 	// RepairByLabeling labels the pod, for someone else to act on.
 	RepairByLabeling RepairMode = "label"
-	// RepairOff only reports changes to a sandbox that this process has captured.
+	// RepairOff only reports changes to a network namespace that this process has captured.
 	RepairOff RepairMode = "off"
 )
 
