@@ -43,13 +43,7 @@ func TestPlatformFromInstallToUninstall(t *testing.T) {
 			a.checkUpgrade()
 
 			t.Log("reboot")
-			seen := a.reboot()
-			if strings.Contains(string(platform), "multus-thin") {
-				// Our entry is in a file that its owner writes again at boot, so pods can start before it is back.
-				t.Log("plaintext until the agent had repaired the pods:", seen.Plaintext)
-			} else {
-				a.must(seen.encrypted())
-			}
+			a.must(a.reboot().encrypted())
 
 			t.Log("uninstall")
 			c.uninstall()

@@ -36,8 +36,9 @@ type plugin struct {
 
 	kind         string
 	istioAmbient bool
-	// clusterNetwork is where Multus finds the primary CNI.
+	// clusterNetwork is where Multus finds the primary CNI. Without one, that is the first of its delegates.
 	clusterNetwork string
+	delegates      []json.RawMessage
 	origin         origin
 }
 
@@ -160,12 +161,16 @@ func parsePlugin(text []byte) (plugin, error) {
 	}
 	// Other plugins may give these keys any meaning, so errors do not count.
 	var extra struct {
-		Ambient        bool   `json:"ambient_enabled"`
-		ClusterNetwork string `json:"clusterNetwork"`
-		Origin         origin `json:"installer"`
+		Ambient        bool              `json:"ambient_enabled"`
+		ClusterNetwork string            `json:"clusterNetwork"`
+		Delegates      []json.RawMessage `json:"delegates"`
+		Origin         origin            `json:"installer"`
 	}
 	_ = json.Unmarshal(text, &extra)
-	return plugin{text: text, kind: typed.Type, istioAmbient: extra.Ambient, clusterNetwork: extra.ClusterNetwork, origin: extra.Origin}, nil
+	return plugin{
+		text: text, kind: typed.Type, istioAmbient: extra.Ambient,
+		clusterNetwork: extra.ClusterNetwork, delegates: extra.Delegates, origin: extra.Origin,
+	}, nil
 }
 
 func (p plugin) isOurs() bool   { return p.kind == cniserver.PluginType }
@@ -181,6 +186,18 @@ func (l conflist) bytes() []byte {
 		out = append(append(out, p.indent...), p.text...)
 	}
 	return append(out, l.tail...)
+}
+
+// network holds the keys that a list gives to each of its plugins.
+type network struct {
+	Name       string `json:"name"`
+	CNIVersion string `json:"cniVersion"`
+}
+
+// network leaves a key empty if it is missing or no string.
+func (l conflist) network() (n network) {
+	_ = json.Unmarshal(l.bytes(), &n)
+	return n
 }
 
 func (l conflist) find(match func(plugin) bool) (plugin, bool) {

@@ -97,7 +97,7 @@ func (e entry) plugin(o origin) plugin {
 }
 
 // marshal takes only types that always encode.
-func marshal[T string | origin | entry | cniserver.PluginConfig](value T) []byte {
+func marshal[T string | origin | entry | []json.RawMessage | cniserver.PluginConfig](value T) []byte {
 	data, _ := json.Marshal(value)
 	return data
 }

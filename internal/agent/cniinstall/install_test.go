@@ -44,7 +44,7 @@ func TestInstallThenUninstallRestoresEveryByte(t *testing.T) {
 			Config{ConfName: "87-podman.conflist"}, files{"10-flannel.conf": flannel, "87-podman.conflist": podman},
 			"10-flannel.conf cbr0@0.4.0: flannel", "the runtime uses 10-flannel.conf",
 		},
-		"Multus is never copied": {
+		"Multus without a delegate is not copied": {
 			Config{}, files{"00-multus.conf": multus + "\n"}, "00-multus.conflist multus-cni-network@0.3.1: multus ambient-cni", "",
 		},
 		"primary sorts before the owned name": {

@@ -196,9 +196,8 @@ func (in *Installer) installConfig() (skipped []error, err error) {
 	if err == nil {
 		err = in.removeFiles(p.remove)
 	}
-	for _, f := range n.files {
-		// The Multus daemon must be able to delete its own file, so that gets its name back once another has our entry.
-		if err == nil && f.isThickMultus() && f.name != p.target && !n.created(f) && (p.mode == Owned || f.delegate() == p.target) {
+	for _, f := range p.unchain {
+		if err == nil {
 			err = in.removeEntry(n, f)
 		}
 	}

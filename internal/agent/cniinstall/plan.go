@@ -1,6 +1,7 @@
 package cniinstall
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -27,7 +28,11 @@ type file struct {
 }
 
 func (f file) origin() origin {
-	ours, _ := f.list.find(plugin.isOurs)
+	list := f.list
+	if f.name == besideThinSingle && f.isMultus() {
+		list, _ = list.plugins[0].embedded()
+	}
+	ours, _ := list.find(plugin.isOurs)
 	return ours.origin
 }
 
@@ -52,7 +57,7 @@ func (n node) file(name string) (file, bool) {
 
 func (n node) created(f file) bool {
 	name := strings.TrimSuffix(f.name, backupSuffix)
-	return name == DefaultOwnedName || name == besideThickMultus || name == n.wrote || name == f.origin().Created
+	return slices.Contains([]string{DefaultOwnedName, besideThickMultus, besideThinList, besideThinSingle, n.wrote, f.origin().Created}, name)
 }
 
 func (n node) isPrimary(f file) bool {
@@ -85,6 +90,8 @@ type plan struct {
 	perm fs.FileMode
 	// remove is applied after the target is in place.
 	remove []string
+	// unchain are other CNIs' files that lose our entry, if they have it, after that.
+	unchain []file
 	// bypassed is set if the runtime will not use the target.
 	bypassed error
 	// skipped are the broken files that were passed over.
@@ -116,6 +123,7 @@ func planStandalone(c Config, e entry, n node) (plan, error) {
 }
 
 func planChain(c Config, e entry, n node) (plan, error) {
+	defaultName := c.OwnedName == DefaultOwnedName
 	c.OwnedName = n.ownedName(c)
 	networks, istioCopy, skipped, err := usableNetworks(c, n)
 	if err != nil {
@@ -125,6 +133,9 @@ func planChain(c Config, e entry, n node) (plan, error) {
 	primary, err := choosePrimary(c, n, networks)
 	if err != nil {
 		return plan{}, err
+	}
+	if defaultName && primary.isThinMultus() {
+		c.OwnedName = cmp.Or(c.thinCopyName(primary), c.OwnedName)
 	}
 
 	if f, taken := n.file(c.OwnedName); c.Mode == Owned && taken && !n.created(f) && f.name != istioCopy {
@@ -144,6 +155,7 @@ func planChain(c Config, e entry, n node) (plan, error) {
 		return plan{}, err
 	}
 
+	p.unchain = superseded(p, networks)
 	if istioCopy != "" && istioCopy < p.target {
 		p.remove = append(p.remove, istioCopy)
 	}
@@ -210,7 +222,10 @@ func choosePrimary(c Config, n node, networks []file) (file, error) {
 func stem(name string) string { return strings.TrimSuffix(name, filepath.Ext(name)) }
 
 func planOwned(c Config, e entry, n node, primary file) plan {
-	list := c.foreign(primary.list)
+	list, ours := c.foreign(primary.list), e.inChain(origin{Created: c.OwnedName, CopyOf: primary.name})
+	if c.OwnedName == besideThinSingle {
+		return plan{mode: Owned, target: c.OwnedName, data: c.embedding(list, ours)}
+	}
 	// An istio-cni that starts after us edits the first file, which is ours. It
 	// deletes its binary when it leaves, and the entry must not outlive that.
 	if _, has := list.find(plugin.isIstio); !has && n.istioBinary {
@@ -219,8 +234,7 @@ func planOwned(c Config, e entry, n node, primary file) plan {
 			list = list.with(sidecars)
 		}
 	}
-	list = list.with(e.inChain(origin{Created: c.OwnedName, CopyOf: primary.name}))
-	return plan{mode: Owned, target: c.OwnedName, data: list.bytes()}
+	return plan{mode: Owned, target: c.OwnedName, data: list.with(ours).bytes()}
 }
 
 func planChained(c Config, e entry, n node, primary file) (plan, error) {

@@ -179,7 +179,7 @@ func TestBinaryStaysWhileThinMultusEmbedsTheEntry(t *testing.T) {
 		embedding := thinMultus(m.files()[m.firstFile("00-multus")])
 		m.write("00-multus.conf", embedding)
 		in.pass()
-		m.wantChain("00-multus.conflist multus-cni-network@0.3.1: multus ambient-cni")
+		m.wantCalls(calicoInThin)
 
 		expect.NoError(t, in.Uninstall())
 		m.wantFiles(files{"00-multus.conf": embedding, "10-calico.conflist": calico})

@@ -13,8 +13,7 @@ import (
 
 const (
 	multusShim = "multus-shim"
-	// besideThickMultus sorts before the Multus daemon's file, and has a prefix that the daemon passes
-	// over. No list has both properties for thin Multus, which passes over only "00-multus.conf*".
+	// besideThickMultus sorts before the Multus daemon's file, and has a prefix that the daemon passes over.
 	besideThickMultus = "00-multus-ambientd.conflist"
 )
 
@@ -49,11 +48,34 @@ func (n node) mayCopy(primary file, name string) bool {
 	if primary.isThickMultus() {
 		return name == besideThickMultus
 	}
+	if primary.isThinMultus() {
+		return name == besideThinList || name == besideThinSingle
+	}
 	// Thin Multus's file is missing while it starts, which is when it chooses. A copy
 	// is then the lesser harm for a single plugin, whose file chaining would rename.
 	_, chained := primary.list.find(plugin.isOurs)
 	multusMayStart := (n.thinStarting || n.thinBinary && chained) && isListName(primary.name)
-	return !primary.isMultus() && !primary.isChainedCilium() && !multusMayStart
+	return !primary.isChainedCilium() && !multusMayStart
+}
+
+// superseded returns the files in which a chained entry does harm once p is carried out.
+func superseded(p plan, networks []file) (unchain []file) {
+	besideThin := p.mode == Owned && networks[0].isThinMultus()
+	master := slices.IndexFunc(networks, func(f file) bool { return !f.isMultus() })
+	for i, f := range networks {
+		switch {
+		case f.name == p.target:
+		case f.isMultus():
+			// Multus must be able to delete its own file, so that gets its name back.
+			if p.mode == Owned || f.isThickMultus() && f.delegate() == p.target {
+				unchain = append(unchain, f)
+			}
+		case besideThin && i == master && f.origin().Replaces == "":
+			// Multus would embed the entry at each start. It may watch the file, which must therefore keep its name.
+			unchain = append(unchain, f)
+		}
+	}
+	return unchain
 }
 
 // delegate returns the list, in the same directory, that a Multus daemon reads
