@@ -79,6 +79,8 @@ func (h *K8sHandlers) apply(ctx context.Context, a action, p *podRecord, pod mes
 		p.memory.reopenDue = o.now.Add(pace.Backoff{First: h.args.RepairInterval, Max: maxRepairWait}.Nth(p.memory.reopens))
 		p.memory.reopens++
 		return h.dataplane.reopen(ctx, pod)
+	case leave:
+		return h.dataplane.leave(ctx, pod)
 	case free:
 		return h.dataplane.free(ctx, pod)
 	case sharePorts:
@@ -175,7 +177,14 @@ func (p *podRecord) remember(o observation, steps podPlan, after outcome) {
 	case phaseMaybeBroken, phaseBroken, phaseMaybeDeaf, phaseDeaf:
 		p.memory.suspect = steps.drift
 	case phaseEnrolled, phasePending:
-		p.memory.suspect = nil
+		p.memory.suspect, p.memory.leaving, p.memory.withdrawnAt = nil, false, time.Time{}
+	case phaseLeaving:
+		p.expect, p.memory = expectRules, netnsMemory{leaving: true, withdrawnAt: p.memory.withdrawnAt}
+		if p.memory.withdrawnAt.IsZero() && !isAnnotated(o.pod) {
+			p.memory.withdrawnAt = o.now
+		}
+	case phaseDelivering:
+		p.memory.endedAt = cmp.Or(p.memory.endedAt, o.now)
 	}
 	after.plaintext = p.memory.plaintext
 	if after.plaintext == uncounted {

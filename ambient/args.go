@@ -112,6 +112,9 @@ type AmbientArgs struct {
 	Metrics *prometheus.Registry
 	// Logger is nil for silence.
 	Logger *slog.Logger
+
+	// withdrawalDelay is how long a pod that leaves goes on taking tunnels, for peers that have not heard yet.
+	withdrawalDelay time.Duration
 }
 
 // DefaultArgs returns the settings of an agent that runs directly on a node.
@@ -142,6 +145,7 @@ func (a *AmbientArgs) fillDefaults() {
 	a.NetnsDir = cmp.Or(a.NetnsDir, filepath.Join(a.HostRoot, "var/run/netns"))
 	a.Logger = cmp.Or(a.Logger, slog.New(slog.DiscardHandler))
 	a.Metrics = cmp.Or(a.Metrics, prometheus.NewRegistry())
+	a.withdrawalDelay = cmp.Or(a.withdrawalDelay, 5*time.Second)
 }
 
 func (a *AmbientArgs) validate() error {

@@ -73,7 +73,8 @@ func (h *K8sHandlers) add(ctx context.Context, call cniserver.Sandbox) error {
 	return nil
 }
 
-// Del answers CNI DEL. It ignores the late DEL of a sandbox that has been replaced.
+// Del answers CNI DEL, once the proxy has passed on what it has acknowledged in the sandbox. It ignores
+// the late DEL of a sandbox that has been replaced.
 func (h *K8sHandlers) Del(ctx context.Context, call cniserver.Sandbox) error {
 	pods := slices.DeleteFunc(h.pods.all(), func(p *podRecord) bool {
 		if call.PodUID != "" {
@@ -84,6 +85,10 @@ func (h *K8sHandlers) Del(ctx context.Context, call cniserver.Sandbox) error {
 	named, err := h.dataplane.open(call)
 	if err == nil {
 		defer named.close()
+		// No pod's lock is held, or a pass over the node would wait too.
+		if !h.dataplane.awaitDelivery(ctx, named) {
+			h.log.Warn("a pod's network goes before its peer has taken all that it sent", "pod", call.PodNamespace+"/"+call.PodName, "waited", deliveryLimit.String())
+		}
 	}
 	h.deleteNetns(ctx, pods, func(ns *podNetns) bool {
 		if ns.cni != nil {

@@ -158,32 +158,6 @@ func (d *MeshDataplane) resetConnection(pod meshPod, socket netns.Socket) error 
 	return nil
 }
 
-// free takes a running pod out of the mesh. The proxy stays until the
-// rules are seen to be gone, since rules without a proxy cut a pod off.
-func (d *MeshDataplane) free(ctx context.Context, pod meshPod) error {
-	pod.netns.forgetRules()
-	if err := d.rules.Remove(pod.netns.NS); err != nil {
-		return fmt.Errorf("remove capture rules: %w", err)
-	}
-	left, err := d.rules.Inspect(pod.netns.NS)
-	if err != nil {
-		return unreadable("confirm that the capture rules are gone", err)
-	}
-	if left.Backend != "" || left.Istio {
-		return errors.New("capture rules are still there after their removal")
-	}
-	return errors.Join(d.probes.remove(pod.UID), d.zds.Delete(ctx, pod.UID))
-}
-
-// release forgets a pod and leaves its rules, so that a pod that is being torn down sends no
-// plaintext. It needs no retry: both tables forget the pod at once, and the sweep and
-// the next snapshot bring the kernel and the proxy into line with them.
-func (d *MeshDataplane) release(ctx context.Context, uid string) {
-	if err := errors.Join(d.probes.remove(uid), d.zds.Delete(ctx, uid)); err != nil {
-		d.args.Logger.Warn("releasing a pod is incomplete", "uid", uid, "error", err)
-	}
-}
-
 func (d *MeshDataplane) close() error {
 	return errors.Join(d.rules.Close(), d.probes.rules.Close(), d.host.Close())
 }

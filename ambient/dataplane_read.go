@@ -22,6 +22,8 @@ type reading struct {
 	// takenPort is one of the proxy's ports on which the application listens, or 0.
 	takenPort         uint16
 	served, listening bool
+	// carrying says that connections of a non-member pass through the proxy.
+	carrying bool
 	// err is why the reading stops short.
 	err error
 }
@@ -33,6 +35,7 @@ const (
 	rulesAbsent              // nobody captures the pod
 	rulesIstio               // istio-cni does, and we do not
 	rulesOutdated            // ours, but from another process, or for other settings or interfaces
+	rulesLeaving             // this process has made them capture nothing new
 	rulesDamaged             // someone has changed what this process wrote
 	rulesCorrect
 )
@@ -48,13 +51,16 @@ func portTaken(port uint16) error {
 	return codedError{status.PortTaken, fmt.Errorf("the application listens on port %d, which the proxy needs; move it to another port", port)}
 }
 
-// read looks into a pod. Of a non-member it reads only who captures it, unless legacy rules keep it in the mesh.
+// read looks into a pod. Of a non-member it reads only what leaving depends on, unless legacy rules keep it in the mesh.
 func (d *MeshDataplane) read(pod meshPod, member bool) (r reading) {
 	ns := pod.netns
 	if !member || ns.written == nil {
 		r = d.readCapturer(ns)
-		if r.err != nil || !member && !r.legacy {
+		switch {
+		case r.err != nil:
 			return r
+		case !member && !r.legacy:
+			return readLeaver(ns, r)
 		}
 	}
 	if ns.written != nil {
@@ -85,8 +91,21 @@ func (d *MeshDataplane) readCapturer(ns *podNetns) reading {
 	return reading{rules: rulesAbsent}
 }
 
+// readLeaver takes a failure to list sockets for their absence, so that it cannot keep a pod in the mesh.
+func readLeaver(ns *podNetns, r reading) reading {
+	if r.rules == rulesOutdated {
+		ports, _ := readPorts(ns)
+		carried, _ := redirect.Carrying(ns.NS)
+		r.listening, r.carrying = len(ports.Proxy) > 0, carried.Open()
+	}
+	return r
+}
+
 // compareRules compares the kernel's rules with those last written, and those with the ones now wanted.
 func (d *MeshDataplane) compareRules(pod meshPod) (state rulesState, damage string, err error) {
+	if pod.netns.written.Leaving {
+		return rulesLeaving, "", nil
+	}
 	err = d.rules.Verify(pod.netns.NS, *pod.netns.written)
 	switch {
 	case errors.Is(err, redirect.ErrOutgrown), errors.Is(err, redirect.ErrDrift) && d.lagsItsInterfaces(pod.netns):
@@ -192,11 +211,9 @@ func (d *MeshDataplane) report(pod meshPod, report *status.Pod) []error {
 		return faults
 	}
 
-	sockets, err := d.oldConnections(pod)
-	faults = append(faults, err)
-	report.PlaintextConnections = len(sockets)
-	for _, socket := range sockets[:min(len(sockets), status.MaxPlaintext)] {
-		report.Plaintext = append(report.Plaintext, status.Connection{Local: socket.Local, Remote: socket.Remote})
+	pod.capture.Leaving = report.State == status.StateLeaving
+	if !pod.capture.Leaving {
+		faults = append(faults, d.reportConnections(pod, report))
 	}
 
 	err = d.rules.Verify(pod.netns.NS, pod.capture)
@@ -208,4 +225,18 @@ func (d *MeshDataplane) report(pod meshPod, report *status.Pod) []error {
 		report.Rules = status.RulesCorrect
 	}
 	return append(faults, unreadable("read the pod's rules", err))
+}
+
+func (d *MeshDataplane) reportConnections(pod meshPod, report *status.Pod) error {
+	sockets, err := d.oldConnections(pod)
+	if err != nil {
+		return err
+	}
+	report.PlaintextConnections = len(sockets)
+	for _, socket := range sockets[:min(len(sockets), status.MaxPlaintext)] {
+		report.Plaintext = append(report.Plaintext, status.Connection{Local: socket.Local, Remote: socket.Remote})
+	}
+	holds, err := d.rules.Holds(pod.netns.NS)
+	report.EarlyConnect = err == nil && !holds && report.Listening
+	return unreadable("read the pod's queues", err)
 }

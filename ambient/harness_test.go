@@ -70,6 +70,7 @@ func newNode(t *testing.T, tune ...func(*AmbientArgs)) *testNode {
 	n := &testNode{t: t, api: newFakeAPI(t), args: DefaultArgs(), dir: dir, host: nstest.New(t)}
 	n.args.NodeName, n.args.Kubeconfig = "node", n.api.kubeconfig
 	n.args.Backend, n.args.RepairInterval = redirect.NFTables, 250*time.Millisecond
+	n.args.withdrawalDelay = 200 * time.Millisecond
 	n.args.ZDSSocket, n.args.StatusSocket = filepath.Join(dir, "zds.sock"), filepath.Join(dir, "status.sock")
 	n.args.NetnsDir, n.args.ProcDir = filepath.Join(dir, "netns"), filepath.Join(dir, "proc")
 	n.args.HostNetns = nstest.Mount(t, n.host, dir)

@@ -17,9 +17,11 @@ import (
 
 // observation is all that a plan depends on.
 type observation struct {
-	now           time.Time
-	repairMode    RepairMode
-	resetExisting bool
+	now             time.Time
+	repairMode      RepairMode
+	resetExisting   bool
+	withdrawalDelay time.Duration
+	uninstall       uninstallStage
 	// starting is true during CNI ADD: no container has started, so nothing can be broken.
 	starting bool
 
@@ -40,6 +42,8 @@ type observation struct {
 	netns        netnsState
 	netnsChanged bool
 	searchBasis  searchBasis
+	// delivering says that the pod has ended, and that its netns in hand is kept for the proxy to finish.
+	delivering bool
 	reading
 }
 
@@ -73,14 +77,14 @@ func (h *K8sHandlers) observe(p *podRecord, t trigger) (observation, meshPod) {
 	o := observation{
 		now: time.Now(), repairMode: h.args.RepairMode, resetExisting: h.args.ResetExistingConnections, starting: t.starting,
 		gone: p.isGone(), pod: p.object.Load(), decision: h.pods.decide(p),
-		last: p.last(), expect: p.expect,
+		last: p.last(), expect: p.expect, withdrawalDelay: h.args.withdrawalDelay, uninstall: h.pods.uninstall.Load(),
 	}
 	o.searchBasis = searchBasis{fmt.Sprint(statusIPs(o.pod)), h.claims.abandoned.Load()}
 
 	ns := p.netns
 	switch {
 	case o.gone || o.decision.Reason != "" && hasNoNetns(o.pod):
-		ns = nil
+		ns, o.delivering = nil, o.uninstall == notUninstalling && h.isDelivering(p)
 	case o.decision.Reason == "":
 	case t.starting:
 		o.netns = netnsHeld
@@ -107,6 +111,14 @@ func (h *K8sHandlers) observe(p *podRecord, t trigger) (observation, meshPod) {
 		o.reading = h.dataplane.read(pod, o.decision.Member)
 	}
 	return o, pod
+}
+
+// isDelivering is for a pod whose end the API shows before CNI DEL, which would wait as well.
+func (h *K8sHandlers) isDelivering(p *podRecord) bool {
+	if since := p.memory.endedAt; !since.IsZero() && time.Since(since) > deliveryLimit {
+		return false
+	}
+	return p.netns != nil && p.netns.written != nil && p.netns.isMounted() && h.dataplane.isDelivering(p.netns)
 }
 
 func hasNoNetns(pod *corev1.Pod) bool {

@@ -26,6 +26,8 @@ const (
 	phaseBroken       phase = "Broken"       // its rules are wrong, and are not repaired in place
 	phaseMaybeDeaf    phase = "MaybeDeaf"    // the proxy's listeners were seen to be missing once
 	phaseDeaf         phase = "Deaf"         // the proxy's listeners are missing
+	phaseLeaving      phase = "Leaving"      // not a member, and captured only for its open connections
+	phaseDelivering   phase = "Delivering"   // it has ended, and the proxy still has bytes of it to pass on
 	phaseGone         phase = "Gone"         // the pod no longer exists
 )
 
@@ -47,7 +49,9 @@ func (p phase) show(last outcome) (state status.State, annotation string) {
 		return status.StateWaiting, ""
 	case phaseBroken:
 		return status.StateBroken, ""
-	case phaseMaybeDeaf:
+	case phaseLeaving:
+		return status.StateLeaving, ""
+	case phaseMaybeDeaf, phaseDelivering:
 		return last.state, last.annotation
 	case phaseDeaf:
 		return status.StateBroken, last.annotation

@@ -26,6 +26,7 @@ const (
 	captureRunning     action = "captureRunning"     // the same, unless the proxy refuses the pod
 	serve              action = "serve"              // give the pod to the proxy and to the host's rules
 	reopen             action = "reopen"             // make the proxy start afresh in the pod
+	leave              action = "leave"              // capture nothing new, and keep the pod with the proxy
 	free               action = "free"               // remove the pod's rules, then release it
 	sharePorts         action = "sharePorts"         // tell eBPF capture of the listeners, which may be a new proxy's
 	countConnections   action = "countConnections"   // count those that predate the rules
@@ -56,6 +57,9 @@ const (
 	// way, looks like drift for a moment.
 	confirmAfter = time.Second
 
+	// A pod that leaves is looked at again after this long at first, and then ever more rarely.
+	firstLeaveLook, lastLeaveLook = 100 * time.Millisecond, 10 * time.Second
+
 	needsRestart = "legacy iptables rules from istio-cni keep the pod in the mesh until it is restarted"
 )
 
@@ -68,6 +72,8 @@ var (
 func plan(o observation) podPlan {
 	var p podPlan
 	switch {
+	case o.delivering:
+		return podPlan{phase: phaseDelivering, actions: []action{lookAgain}, wait: firstLeaveLook}
 	case o.gone:
 		p = podPlan{phase: phaseGone, actions: []action{release, forget}}
 	case o.decision.Reason == "":
@@ -121,20 +127,47 @@ func planWithoutNetns(o observation) podPlan {
 	return podPlan{phase: phaseNoNetns}
 }
 
-// planLeave leaves a non-member's netns with no capture rules.
+// planLeave leaves a non-member's netns with no capture rules, once nothing depends on them.
 func planLeave(o observation) podPlan {
 	p := podPlan{phase: phaseOutside, onFailure: o.failure(), actions: []action{free}}
 	switch {
 	case o.err != nil:
 		return podPlan{phase: o.failure(), fault: o.err}
-	case o.rules != rulesAbsent:
-		p.event = event{corev1.EventTypeNormal, reasonUnenrolled, "Removed from the mesh: " + o.decision.Detail}
-	case o.expect == expectRules && o.decision.Reason != membership.Sidecar:
+	case o.rules == rulesAbsent && o.expect == expectRules && o.decision.Reason != membership.Sidecar:
 		// A removal that failed half-way has left routes but no rules. A sidecar's routes are its own.
-	default:
+		return p
+	case o.rules == rulesAbsent:
 		return planOutside(o)
+	case o.stillNeedsProxy():
+		p.phase, p.actions = phaseLeaving, []action{leave, lookAgain}
+		p.wait = min(max(o.withdrawnFor()/4, firstLeaveLook), lastLeaveLook)
+		if isAnnotated(o.pod) {
+			p.wait = lastLeaveLook // Its removal brings the next look.
+		}
+	}
+	if !o.memory.leaving {
+		p.event = event{corev1.EventTypeNormal, reasonUnenrolled, "Removed from the mesh: " + o.decision.Detail}
 	}
 	return p
+}
+
+// stillNeedsProxy reports whether a pod that leaves has connections through the proxy, or has
+// peers that may not have heard yet, and would open a tunnel to it.
+func (o observation) stillNeedsProxy() bool {
+	switch {
+	case o.rules != rulesOutdated, o.decision.Reason == membership.Sidecar, o.decision.Reason == membership.OwnKernel:
+		return false
+	case o.uninstall != notUninstalling:
+		return o.carrying && o.uninstall == finishingConnections
+	}
+	return o.carrying || o.listening && o.withdrawnFor() < o.withdrawalDelay
+}
+
+func (o observation) withdrawnFor() time.Duration {
+	if o.memory.withdrawnAt.IsZero() {
+		return 0
+	}
+	return o.now.Sub(o.memory.withdrawnAt)
 }
 
 // planMember makes a netns captured and served, or keeps it so.
@@ -153,6 +186,9 @@ func planMember(o observation) podPlan {
 	case o.err != nil:
 		return podPlan{phase: phaseFailed, fault: o.err}
 	case o.rules == rulesOutdated:
+		return write
+	case o.rules == rulesLeaving:
+		write.actions, write.event = []action{captureRunning}, enrolledEvent(o)
 		return write
 	case o.rules == rulesIstio && o.legacy:
 		write.event = event{corev1.EventTypeWarning, "Migrated", "Taken over from istio-cni; " + needsRestart}
@@ -183,10 +219,11 @@ func planJoin(o observation) podPlan {
 	if o.expect != expectNothing {
 		actions = []action{condemnConnections, captureRunning}
 	}
-	return podPlan{
-		phase: phaseEnrolled, onFailure: phaseUncaptured, actions: actions,
-		event: event{corev1.EventTypeNormal, "Enrolled", "Added to the mesh while running: " + o.decision.Detail},
-	}
+	return podPlan{phase: phaseEnrolled, onFailure: phaseUncaptured, actions: actions, event: enrolledEvent(o)}
+}
+
+func enrolledEvent(o observation) event {
+	return event{corev1.EventTypeNormal, "Enrolled", "Added to the mesh while running: " + o.decision.Detail}
 }
 
 // planUpkeep looks after a pod that is as it should be. Older connections wait for

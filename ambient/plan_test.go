@@ -22,7 +22,7 @@ type given func(*observation)
 
 func observed(differences ...given) observation {
 	o := observation{
-		now: time.Unix(1e9, 0), repairMode: RepairInPlace,
+		now: time.Unix(1e9, 0), repairMode: RepairInPlace, withdrawalDelay: 5 * time.Second,
 		pod: &corev1.Pod{
 			ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Annotations: map[string]string{status.Annotation: status.Enabled}},
 			Status:     corev1.PodStatus{PodIP: "10.0.0.2"},
@@ -52,6 +52,7 @@ func hasLegacy(o *observation)     { o.legacy = true }
 func isUnserved(o *observation)    { o.served, o.listening = false, false }
 func isDeaf(o *observation)        { o.listening = false }
 func hasOwnKernel(o *observation)  { o.decision = membership.Decision{Reason: membership.OwnKernel} }
+func isCarried(o *observation)     { o.carrying = true }
 func takesAPort(o *observation)    { o.takenPort = 15006 }
 func isUnreadable(o *observation)  { o.err = unreadable("read", errors.New("no memory")) }
 
@@ -66,6 +67,14 @@ func withRules(state rulesState) given { return func(o *observation) { o.rules =
 func expecting(e expectation) given    { return func(o *observation) { o.expect = e } }
 func repairBy(mode RepairMode) given   { return func(o *observation) { o.repairMode = mode } }
 func withPlaintext(n int) given        { return func(o *observation) { o.memory.plaintext = n } }
+
+func uninstalling(stage uninstallStage) given { return func(o *observation) { o.uninstall = stage } }
+
+func withdrawn(ago time.Duration) given {
+	return func(o *observation) {
+		o.pod.Annotations, o.memory = nil, netnsMemory{leaving: true, withdrawnAt: o.now.Add(-ago)}
+	}
+}
 
 func suspected(c cause, ago time.Duration) given {
 	return func(o *observation) { o.memory.suspect = &drift{c, "seen before", o.now.Add(-ago)} }
@@ -98,7 +107,7 @@ var (
 	errProxyIsSlow   = fmt.Errorf("%w: %w", errPending, errors.New("deadline exceeded"))
 	errProxyRefuses  = fmt.Errorf("%w: %w", errPending, &ztunnelapi.RefusedError{})
 
-	bare, damaged = withRules(rulesAbsent), withRules(rulesDamaged)
+	bare, ours, damaged = withRules(rulesAbsent), withRules(rulesOutdated), withRules(rulesDamaged)
 )
 
 var transitions = []struct {
@@ -108,6 +117,7 @@ var transitions = []struct {
 	want      string
 }{
 	{"deleted", []given{isGone, changedNetns}, nil, "Gone [switchNetns release forget] Waiting/enabled"},
+	{"deleted with bytes undelivered", []given{isGone, changedNetns, func(o *observation) { o.delivering = true }}, nil, "Delivering [lookAgain] Enrolled/enabled"},
 	{"namespace unknown", []given{isUndecided}, nil, "Undecided [] Waiting/enabled NotLocated retry"},
 	{"netns not at hand", []given{withNetns(netnsUnsearched)}, nil, "Searching [] Waiting/enabled"},
 	{"search failed", []given{withNetns(netnsUnknown), isUnreadable}, nil, "Failed [] Failed/enabled Unreadable retry"},
@@ -170,7 +180,17 @@ var transitions = []struct {
 	{"reopening is not due", []given{isDeaf, suspected(causeListeners, time.Minute), func(o *observation) { o.memory.reopenDue = o.now.Add(1) }}, nil, "Deaf [serve] Broken/enabled Drifted drift:listeners"},
 	{"no listeners, to evict", []given{isDeaf, suspected(causeListeners, confirmAfter), repairBy(RepairByDeleting)}, nil, "Deaf [serve] Broken/enabled Drifted drift:listeners"},
 
-	{"unlabelled", []given{isNonMember, withRules(rulesOutdated)}, nil, "Outside [free] Outside/ Unenrolled"},
+	{"unlabelled", []given{isNonMember, ours}, nil, "Leaving [leave lookAgain] Leaving/ Unenrolled"},
+	{"unlabelled with no proxy", []given{isNonMember, ours, isDeaf}, nil, "Outside [free] Outside/ Unenrolled"},
+	{"leaving fails", []given{isNonMember, ours}, errKernelRefuses, "Failed [leave lookAgain] Failed/enabled Unwritable retry"},
+	{"peers may not have heard", []given{isNonMember, ours, withdrawn(time.Second)}, nil, "Leaving [leave lookAgain] Leaving/"},
+	{"connections are open", []given{isNonMember, ours, withdrawn(time.Hour), isCarried}, nil, "Leaving [leave lookAgain] Leaving/"},
+	{"connections have finished", []given{isNonMember, ours, withdrawn(time.Hour)}, nil, "Outside [free] Outside/"},
+	{"labelled while leaving", []given{withRules(rulesLeaving), withdrawn(time.Hour)}, nil, "Enrolled [captureRunning] Enrolled/enabled Enrolled"},
+	{"given a sidecar", []given{hasSidecar, ours, isCarried}, nil, "Outside [free] Outside/ Unenrolled"},
+	{"uninstall, idle", []given{isNonMember, ours, uninstalling(finishingConnections)}, nil, "Outside [free] Outside/ Unenrolled"},
+	{"uninstall, busy", []given{isNonMember, ours, isCarried, uninstalling(finishingConnections)}, nil, "Leaving [leave lookAgain] Leaving/ Unenrolled"},
+	{"uninstall, time up", []given{isNonMember, ours, isCarried, withdrawn(0), uninstalling(resettingConnections)}, nil, "Outside [free] Outside/"},
 	{"removal fails", []given{isNonMember, withRules(rulesIstio)}, errKernelRefuses, "Failed [free] Failed/enabled Unwritable retry"},
 	{"removal half done", []given{isNonMember, bare}, nil, "Outside [free] Outside/"},
 	{"leaver unreadable", []given{isNonMember, withRules(rulesUnread), isUnreadable}, nil, "Failed [] Failed/enabled Unreadable retry"},

@@ -72,6 +72,11 @@ type netnsMemory struct {
 	plaintext int
 	// condemned says that those are to be reset.
 	condemned bool
+	// leaving says that the pod has been seen to leave. withdrawnAt is when its annotation was first seen to be gone.
+	leaving     bool
+	withdrawnAt time.Time
+	// endedAt is when the pod was first seen to have ended with bytes undelivered.
+	endedAt time.Time
 }
 
 const uncounted = -1

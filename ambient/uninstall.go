@@ -4,14 +4,28 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
-// uninstallLimit fits inside Kubernetes' default grace period of 30 s.
-const uninstallLimit = 25 * time.Second
+const (
+	// uninstallLimit fits inside Kubernetes' default grace period of 30 s.
+	uninstallLimit = 25 * time.Second
+	// finishLimit is how long an uninstall lets requests finish, before it resets what is still open.
+	finishLimit = 3 * time.Second
+)
+
+type uninstallStage = int32
+
+const (
+	notUninstalling uninstallStage = iota
+	finishingConnections
+	resettingConnections
+)
 
 // uninstallIfRemoved frees the node if no agent will follow this one.
 func (s *Server) uninstallIfRemoved(ctx context.Context) error {
@@ -33,8 +47,7 @@ func (s *Server) uninstallIfRemoved(ctx context.Context) error {
 	if !h.hasStarted() {
 		return errors.Join(err, errors.New(`the node's pods are not known; run "ambientd cleanup" on the node`))
 	}
-	h.pods.uninstalling.Store(true)
-	h.pass(ctx, h.pods.all())
+	h.freeAll(ctx)
 	err = errors.Join(err, s.Dataplane.removeHostRules())
 
 	var annotated, captured atomic.Int32
@@ -54,4 +67,18 @@ func (s *Server) uninstallIfRemoved(ctx context.Context) error {
 		err = errors.Join(err, fmt.Errorf("pods that could not be taken out of the mesh: %d", n))
 	}
 	return err
+}
+
+func (h *K8sHandlers) freeAll(ctx context.Context) {
+	h.pods.uninstall.Store(finishingConnections)
+	pods, deadline := h.pods.all(), time.Now().Add(finishLimit)
+	for time.Now().Before(deadline) {
+		h.pass(ctx, pods)
+		pods = slices.DeleteFunc(pods, func(p *podRecord) bool { return p.last().phase != phaseLeaving })
+		if len(pods) == 0 || !pace.Sleep(ctx, firstLeaveLook) {
+			break
+		}
+	}
+	h.pods.uninstall.Store(resettingConnections)
+	h.pass(ctx, h.pods.all())
 }

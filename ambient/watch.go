@@ -32,8 +32,8 @@ type podTable struct {
 	namespaces *kube.Informer[*corev1.Namespace]
 	// dirty holds the pods to reconcile.
 	dirty workqueue.TypedRateLimitingInterface[string]
-	// uninstalling makes every pod a non-member.
-	uninstalling atomic.Bool
+	// uninstall, once it has begun, makes every pod a non-member.
+	uninstall atomic.Int32
 
 	// mu guards records. It is taken after a pod's lock, never before.
 	mu      sync.Mutex
@@ -213,7 +213,7 @@ func (t *podTable) decide(p *podRecord) membership.Decision {
 	if p.bypassed && p.decision.Member {
 		p.decision = membership.Decision{Reason: membership.OwnKernel, Detail: "its runtime has a network stack of its own, whose traffic the mesh cannot see"}
 	}
-	if t.uninstalling.Load() && (p.decision.Member || p.decision.Reason == "") {
+	if t.uninstall.Load() != notUninstalling && (p.decision.Member || p.decision.Reason == "") {
 		p.decision = membership.Decision{Reason: membership.NotSelected, Detail: "the agent is being uninstalled"}
 	}
 	return p.decision

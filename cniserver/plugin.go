@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// releaseTimeout bounds DEL and GC, which succeed whatever the agent does.
-	releaseTimeout = 5 * time.Second
+	// DEL and GC succeed whatever the agent does. In DEL it may first wait for the pod's last bytes to be delivered.
+	delTimeout, gcTimeout = 25 * time.Second, 5 * time.Second
 	// queryTimeout bounds CHECK and STATUS. It is short because the runtime waits for them.
 	queryTimeout = 2 * time.Second
 	// outageSuffix names the file, beside the socket, whose age is how long
@@ -121,7 +121,7 @@ func (c *invocation) del() error {
 	if c.exempt() {
 		return nil
 	}
-	return c.agent.askOnce(request{Command: commandDel, Sandbox: c.sandbox}, c.atMost(releaseTimeout))
+	return c.agent.askOnce(request{Command: commandDel, Sandbox: c.sandbox}, c.atMost(delTimeout))
 }
 
 func (c *invocation) gc() error {
@@ -130,7 +130,7 @@ func (c *invocation) gc() error {
 		c.agent.log.Warn("ignored a GC call that does not list the valid attachments")
 		return nil
 	}
-	return c.agent.askOnce(request{Command: commandGC, Network: c.sandbox.Network, Valid: c.valid}, c.atMost(releaseTimeout))
+	return c.agent.askOnce(request{Command: commandGC, Network: c.sandbox.Network, Valid: c.valid}, c.atMost(gcTimeout))
 }
 
 // status fails only in a lasting outage, and only if StatusGrace asks for that.

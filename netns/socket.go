@@ -33,6 +33,8 @@ type Socket struct {
 	Mark          uint32 // SO_MARK; the kernel shows it only to a caller with CAP_NET_ADMIN
 	UID           uint32
 	Inode         uint32 // 0 until a connection is accepted
+	// A connection's bytes that its owner has not read, and that its peer has not acknowledged. A SYN or FIN counts as one.
+	Unread, Unacknowledged uint32
 
 	id sockdiag.ID
 }

@@ -21,7 +21,13 @@ func (ns *NS) Connections() ([]Socket, error) {
 	return ns.sockets(map[Protocol]uint32{TCP: 1 << unix.BPF_TCP_ESTABLISHED})
 }
 
-// Reset aborts a connection that Connections returned: its owner gets ECONNABORTED and its peer a reset. One that has
+// Sockets returns the TCP sockets that are connecting, connected or closing, but not those in TIME_WAIT.
+func (ns *NS) Sockets() ([]Socket, error) {
+	const idle = 1<<unix.BPF_TCP_LISTEN | 1<<unix.BPF_TCP_CLOSE | 1<<unix.BPF_TCP_TIME_WAIT
+	return ns.sockets(map[Protocol]uint32{TCP: (1<<unix.BPF_TCP_NEW_SYN_RECV - 1) &^ idle})
+}
+
+// Reset aborts a connection that Connections or Sockets returned: its owner gets ECONNABORTED and its peer a reset. One that has
 // closed since is no error. The kernel needs CONFIG_INET_DIAG_DESTROY.
 func (ns *NS) Reset(s Socket) error {
 	conn, err := ns.dialDiag()
@@ -68,7 +74,10 @@ func (ns *NS) sockets(states map[Protocol]uint32) ([]Socket, error) {
 				if err != nil {
 					return nil, fmt.Errorf("list %s sockets in %s: %w", protocol, ns, err)
 				}
-				sockets = append(sockets, Socket{Protocol: protocol, Local: s.Local, Remote: s.Remote, Mark: s.Mark, UID: s.UID, Inode: s.Inode, id: s.ID})
+				sockets = append(sockets, Socket{
+					Protocol: protocol, Local: s.Local, Remote: s.Remote, Mark: s.Mark, UID: s.UID, Inode: s.Inode,
+					Unread: s.Unread, Unacknowledged: s.Unacknowledged, id: s.ID,
+				})
 			}
 		}
 	}

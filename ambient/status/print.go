@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"text/tabwriter"
 )
@@ -21,6 +22,9 @@ func (n *Node) Print(w io.Writer) error {
 		fmt.Fprintf(&text, "  %s\n", problem)
 	}
 
+	if slices.ContainsFunc(n.Pods, func(p Pod) bool { return p.EarlyConnect }) {
+		text.WriteString("  SYNs are not held: connect() succeeds before the server is reached. That needs ambientd's proxy and a kernel with nfnetlink_queue.\n")
+	}
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "\nPOD\tSTATE\tREASON\tANNOTATION\tRULES\tBACKEND\tLISTENING\tPLAINTEXT")
 	var problems strings.Builder

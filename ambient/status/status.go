@@ -54,13 +54,15 @@ const (
 	StateFailed State = "Failed"
 	// StateBroken is an enrolled pod that has drifted and was not repaired in place.
 	StateBroken State = "Broken"
+	// StateLeaving is a pod whose new connections are outside the mesh, while older ones finish through the proxy.
+	StateLeaving State = "Leaving"
 	// StateOutside is a pod that does not belong in the mesh and is not captured.
 	StateOutside State = "Outside"
 )
 
 // States lists every State.
 func States() []State {
-	return []State{StateEnrolled, StatePending, StateWaiting, StateFailed, StateBroken, StateOutside}
+	return []State{StateEnrolled, StatePending, StateWaiting, StateFailed, StateBroken, StateLeaving, StateOutside}
 }
 
 // Rules says how a pod's capture rules compare with what they should be.
@@ -102,6 +104,9 @@ type Pod struct {
 	Listening bool `json:"listening"`
 	// Served is true when the newest connected proxy has accepted the pod.
 	Served bool `json:"served"`
+	// EarlyConnect is true when the proxy does not hold the pod's SYNs, because it is ztunnel or the kernel has no
+	// netfilter queue. connect() then succeeds before the server is reached, and a failure shows as a reset.
+	EarlyConnect bool `json:"earlyConnect,omitempty"`
 	// PlaintextConnections counts connections that predate enrolment and so bypass the proxy.
 	PlaintextConnections int `json:"plaintextConnections"`
 	// Plaintext lists the first MaxPlaintext of them.

@@ -18,6 +18,7 @@ const (
 	limitConnections  tunnel.Limit = "pod_connections"
 	limitPeer         tunnel.Limit = "peer_connections"
 	limitHandshakes   tunnel.Limit = "handshakes"
+	limitHeldSYNs     tunnel.Limit = "held_syns"
 	limitConnectTime  tunnel.Limit = "connect_timeout"
 	limitWorkloadWait tunnel.Limit = "workload_wait"
 )
@@ -29,8 +30,8 @@ const (
 	fairShare = 8
 	// reservedDescriptors is the most that is set aside for the control plane and the HTTP ports.
 	reservedDescriptors = 256
-	// descriptorsPerPod covers a pod's namespace and listeners.
-	descriptorsPerPod = 8
+	// descriptorsPerPod covers a pod's namespace, listeners and netlink sockets.
+	descriptorsPerPod = 10
 )
 
 // descriptors is the process's budget for pods and their connections.

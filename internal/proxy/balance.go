@@ -62,7 +62,7 @@ func heaviestThatFits[T any](shares iter.Seq2[T, float64], room float64, movable
 // way would miss the check at the end of policyGrace.
 func (l *link) movable() bool {
 	pod := l.shard.pod
-	return l.tunnel.Movable() && l.tunnel.Unanswered() == 0 && pod.complete(pod.proxy.store.Snapshot())
+	return l.tunnel.Movable() && l.tunnel.Setups() == 0 && pod.complete(pod.proxy.store.Snapshot())
 }
 
 func (l *link) moveTo(w *tunnel.Worker) {

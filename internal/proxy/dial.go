@@ -3,7 +3,6 @@ package proxy
 import (
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net/netip"
 	"os"
 
@@ -11,12 +10,6 @@ import (
 
 	"github.com/ambientd/ambientd/internal/datapath/loop"
 	"github.com/ambientd/ambientd/internal/datapath/sock"
-)
-
-const (
-	firstUnprivileged, firstEphemeral = 1024, 32768
-	// maxPortTries is how many ports below the ephemeral ones are tried before the kernel picks.
-	maxPortTries = 8
 )
 
 // dial is one TCP connect from inside a pod, on a shard's loop.
@@ -28,20 +21,10 @@ type dial struct {
 	timer loop.Timer
 }
 
-// start connects to an address, and calls done now or later. If from has an
-// address, that is the source, and its port is the first of several low ones to try.
-func (d *dial) start(sh *shard, from, to netip.AddrPort, done func(fd int, err error)) {
+// start connects to an address, and calls done now or later.
+func (d *dial) start(sh *shard, from source, to netip.AddrPort, done func(fd int, err error)) {
 	d.shard, d.to, d.done = sh, to, done
-	err := d.connect(from)
-	for tries := 1; from.Port() != 0 && (errors.Is(err, unix.EADDRINUSE) || errors.Is(err, unix.EADDRNOTAVAIL)); tries++ {
-		unix.Close(d.fd)
-		port := firstUnprivileged + rand.N[uint16](firstEphemeral-firstUnprivileged)
-		if tries == maxPortTries {
-			port = 0
-		}
-		from = netip.AddrPortFrom(from.Addr(), port)
-		err = d.connect(from)
-	}
+	err := d.connectFromAnyPort(from)
 	pending := false
 	if err == nil { // over loopback the whole handshake has already happened
 		pending, err = d.outcome()
@@ -60,21 +43,29 @@ func (d *dial) start(sh *shard, from, to netip.AddrPort, done func(fd int, err e
 	sh.Start(&d.timer, sh.pod.proxy.config.Limits.ConnectTimeout)
 }
 
-func (d *dial) connect(from netip.AddrPort) (err error) {
+func (d *dial) connectFromAnyPort(from source) error {
+	pod := d.shard.pod
+	for try := range from.tries {
+		port := pod.choosePort(try)
+		if pod.clashes(from, port, d.to) {
+			continue
+		}
+		err := d.connect(from, port)
+		if !errors.Is(err, unix.EADDRINUSE) && !errors.Is(err, unix.EADDRNOTAVAIL) {
+			return err
+		}
+		unix.Close(d.fd)
+	}
+	return d.connect(from, 0)
+}
+
+func (d *dial) connect(from source, port uint16) (err error) {
 	domain := sock.Family(d.to.Addr())
 	if d.fd, err = d.shard.pod.tcpSocket(domain); err != nil {
 		return err
 	}
-	if from.Addr().IsValid() {
-		// Without a port, connect picks one that is free for this destination,
-		// instead of bind picking one that is free for all.
-		level, option := unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT
-		if from.Port() != 0 {
-			level, option = unix.SOL_SOCKET, unix.SO_REUSEADDR
-		}
-		if err := errors.Join(sock.SetTransparent(d.fd, domain), sock.SetOption(d.fd, level, option, 1), sock.Bind(d.fd, from)); err != nil {
-			return err
-		}
+	if err := from.apply(d.fd, domain, port); err != nil {
+		return err
 	}
 	if errno := sock.Connect(d.fd, d.to); errno != unix.EINPROGRESS {
 		return sock.Error("connect", errno)
@@ -82,13 +73,9 @@ func (d *dial) connect(from netip.AddrPort) (err error) {
 	return nil
 }
 
-// outcome connects again, which reports how the first call has fared.
 func (d *dial) outcome() (pending bool, err error) {
-	errno := sock.Connect(d.fd, d.to)
-	if errno == unix.EALREADY || errno == unix.EISCONN {
-		return errno == unix.EALREADY, nil
-	}
-	return false, sock.Error("connect", errno)
+	pending, errno := sock.Connected(d.fd)
+	return pending, sock.Error("connect", errno)
 }
 
 // Ready implements loop.Handler.

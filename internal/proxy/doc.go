@@ -3,7 +3,8 @@
 //
 // Follow a connection through five files:
 //
-//  1. listener.go accepts it, within the pod's limits.
+//  1. gate.go holds its SYN, within the pod's limits, until step 4 has succeeded.
+//     listener.go then accepts it.
 //  2. outbound.go routes it, takes a tunnel from the pool and sends the CONNECT.
 //  3. link.go makes that tunnel, and accepts it at the far end.
 //  4. inbound.go authorizes the request and dials the application.

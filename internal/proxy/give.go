@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
 	"github.com/ambientd/ambientd/internal/sys/pace"
@@ -45,8 +47,16 @@ type giving struct {
 	declined map[*pod]bool
 }
 
-// takesSetups is false for a successor that can only be given a connection once it is set up.
-func (g *giving) takesSetups() bool { return g.to.Revision >= 1 }
+// The revisions of the format from which a successor can be given more.
+const (
+	// takesSetups: connections that are not yet set up, the pod's namespace, and the counters.
+	takesSetups = 1
+	// takesSYNs: the gate, a set-up that waits for its client's socket, and a stream that is to end in a reset.
+	takesSYNs = 2
+)
+
+// releaseWait is how long the sockets of released SYNs are waited for. A later one starts a new set-up in the successor.
+const releaseWait = 200 * time.Millisecond
 
 func (g *giving) give(ctx context.Context) error {
 	// Listeners go first, so that what is left here can only shrink.
@@ -76,7 +86,7 @@ func (g *giving) settleTime() time.Duration {
 	// A new tunnel waits for its certificate, its handshake and the peer's
 	// SETTINGS. One that is ending waits for its peer to close.
 	tunnels := max(3*limits.HandshakeTimeout, limits.PingTimeout*3/2)
-	if g.takesSetups() {
+	if g.to.Revision >= takesSetups {
 		return tunnels
 	}
 	attempt := 2*limits.ConnectTimeout + limits.HandshakeTimeout + answerGrace
@@ -119,12 +129,24 @@ func (g *giving) giveListeners(pod *pod) error {
 	p := pod.shards[0].newParcel()
 	p.DNS = pod.dns.sockets
 	p.Listeners = each(pod.listeners, func(l *listener) handover.Listener { return l.Listener })
-	if g.to.Revision >= 1 && pod.ctx.Err() == nil {
+	if g.to.Revision >= takesSetups && pod.ctx.Err() == nil {
 		p.Workload = &handover.Workload{Name: pod.Name, Namespace: pod.Namespace, ServiceAccount: pod.ServiceAccount, NetnsFD: pod.ns.FD()}
+	}
+	if g.to.Revision >= takesSYNs {
+		p.Gate = pod.gate.offer()
+	} else {
+		pod.gate.release()
+		releasing, cancel := context.WithTimeout(pod.ctx, releaseWait)
+		defer cancel()
+		poll(releasing, time.Millisecond, func() bool { return !pod.gate.expects() })
 	}
 	_, err := g.to.Offer(p)
 	if err == nil {
 		pod.closeListenersLocked()
+	}
+	pod.gate.endOffer(err == nil)
+	if err != nil {
+		pod.openGate()
 	}
 	return err
 }
@@ -143,10 +165,10 @@ func (g *giving) giveShard(sh *shard) error {
 		var p *handover.Parcel
 		sh.Call(func() {
 			for ; p == nil && len(links) > 0; links = links[1:] {
-				p = links[0].pack(g.takesSetups())
+				p = links[0].pack(g.to.Revision)
 			}
 			if p == nil {
-				p = sh.packLoose(g.takesSetups())
+				p = sh.packLoose(g.to.Revision)
 			}
 		})
 		if p == nil {
@@ -179,7 +201,7 @@ func (g *giving) send(p *handover.Parcel) error {
 
 // giveTotals comes last, when the counters have stopped rising.
 func (g *giving) giveTotals() error {
-	if g.to.Revision < 1 {
+	if g.to.Revision < takesSetups {
 		return nil
 	}
 	totals := g.p.traffic.TakeTotals()
@@ -198,28 +220,30 @@ func (sh *shard) newParcel() *handover.Parcel {
 }
 
 // pack takes the tunnel out of its shard, or returns nil if it cannot move yet.
-func (l *link) pack(withRequests bool) *handover.Parcel {
+func (l *link) pack(revision int) *handover.Parcel {
 	t := l.tunnel
-	if l.Server && t.Movable() && t.Unanswered() > 0 {
+	if l.Server && t.Movable() && t.Setups() > 0 {
 		l.parkRequests()
 	}
-	if !t.Movable() || t.Unanswered() > 0 && !withRequests {
+	if !t.Movable() {
 		return nil
+	}
+	for _, o := range l.requests() {
+		if !o.caller.canMove(revision) {
+			return nil
+		}
 	}
 	return l.export()
 }
 
 func (l *link) export() *handover.Parcel {
-	var requests map[uint32]*outbound
-	if l.tunnel.Unanswered() > 0 {
-		requests = l.unansweredRequests()
-	}
+	requests := l.requests()
 	state, observers := l.tunnel.Export()
 	l.forget()
 	p := l.shard.newParcel()
 	p.Link = &handover.Link{State: packLinkState(l.linkState), Tunnel: packTunnel(state), Conns: make([]handover.Conn, len(observers))}
 	for i, stream := range state.Streams {
-		if stream.Asked() {
+		if stream.Flow.Asked() || stream.Flow.Answered() {
 			p.Link.Conns[i] = requests[stream.Flow.ID].export()
 		} else if observers[i] != nil {
 			p.Link.Conns[i] = observers[i].(*conn).export()
@@ -229,7 +253,7 @@ func (l *link) export() *handover.Parcel {
 }
 
 // packLoose takes connections that are in no tunnel out of the shard, or returns nil.
-func (sh *shard) packLoose(withSetups bool) *handover.Parcel {
+func (sh *shard) packLoose(revision int) *handover.Parcel {
 	p := sh.newParcel()
 	size := func() int { return len(p.Relays) + len(p.Streams) + len(p.Setups) }
 	for c := range sh.conns() {
@@ -239,18 +263,24 @@ func (sh *shard) packLoose(withSetups bool) *handover.Parcel {
 		}
 		switch carrier := c.carrier.(type) {
 		case *outbound:
-			if withSetups && carrier.stream == nil {
+			switch s := carrier.stream; {
+			case !carrier.caller.canMove(revision):
+			case s == nil:
 				p.Setups = append(p.Setups, carrier.export())
+			case s.Detached():
+				p.Streams = append(p.Streams, handover.DetachedStream{Stream: packStream(s.Export()), Conn: carrier.export()})
+			case s.Closed():
+				carrier.Abort(unix.ECONNRESET)
 			}
 		case *inbound:
-			if withSetups && carrier.stream == nil {
+			if carrier.caller != nil && carrier.caller.canMove(revision) {
 				p.Setups = append(p.Setups, carrier.export())
 			}
 		case *tunnel.Relay:
 			local, remote := carrier.Export()
 			p.Relays = append(p.Relays, handover.RelayedConn{Relay: handover.Relay{Local: packSocket(local), Remote: packSocket(remote)}, Conn: c.export()})
 		case *tunnel.Stream:
-			if carrier.Detached() {
+			if carrier.Detached() && (!carrier.Cut() || revision >= takesSYNs) {
 				p.Streams = append(p.Streams, handover.DetachedStream{Stream: packStream(carrier.Export()), Conn: c.export()})
 			}
 		}

@@ -5,12 +5,10 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
-	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
@@ -19,9 +17,10 @@ import (
 // inbound sets up one connection to the pod, from a tunnel or in plaintext.
 type inbound struct {
 	*conn
-	// The client is either a stream or a socket.
+	// The client is either a stream or a caller. app is the application's socket, while that waits for the caller's.
 	stream *tunnel.Stream
-	fd     int
+	caller *caller
+	app    int
 	// link has the stream. request is kept only if it is not answered at once.
 	link    *link
 	request tunnel.Request
@@ -35,14 +34,23 @@ type inbound struct {
 	giveUp func()
 }
 
-func (sh *shard) startPlaintext(fd int, client netip.AddrPort, transparent bool, t ticket) {
-	to := sock.OriginalDestination(fd, client.Addr())
+func (sh *shard) newPlaintext(c *caller, transparent bool, t ticket) *inbound {
 	in := &inbound{
-		conn: sh.newConn(path{Inbound: true, Source: client, Destination: to}, t), fd: fd,
-		arrival: telemetry.Arrival{From: client, To: to}, transparent: transparent,
+		conn: sh.newConn(path{Inbound: true, Source: c.client, Destination: c.destination}, t), caller: c, app: noSocket,
+		arrival: telemetry.Arrival{From: c.client, To: c.destination}, transparent: transparent,
 	}
 	in.carrier = in
-	in.decide(nil)
+	c.serve(in)
+	return in
+}
+
+func (sh *shard) startPlaintext(c *caller, transparent bool, t ticket) {
+	in := sh.newPlaintext(c, transparent, t)
+	if sh.stopped {
+		in.Abort(errPodStopped)
+	} else {
+		in.decide(nil)
+	}
 }
 
 // Connect implements tunnel.Owner.
@@ -59,7 +67,7 @@ func (l *link) Connect(s *tunnel.Stream, r tunnel.Request) {
 			Inbound: true, Protocol: mesh.HBONE, Source: l.Remote, Destination: l.Local, Identity: l.Peer.ID,
 			Host: telemetry.ForwardedHost(r.Fields.Get(telemetry.ForwardedHeader)),
 		}, t),
-		link: l, stream: s, fd: noSocket, transparent: l.Transparent, foreign: network != "" && network != config.Network,
+		link: l, stream: s, app: noSocket, transparent: l.Transparent, foreign: network != "" && network != config.Network,
 		arrival: telemetry.Arrival{From: l.Remote, To: l.Local, Identity: l.Peer.ID, Authority: r.Authority},
 	}
 	if config.Tunnels.Baggage {
@@ -104,6 +112,9 @@ func (in *inbound) decide(err error) {
 		in.giveUp = sh.await("policy "+verdict.Policy, sh.pod.complete, in.decide)
 	case !verdict.Allowed:
 		in.refuse(http.StatusUnauthorized, verdict.Err())
+	case in.app != noSocket: // A predecessor has dialled.
+		in.Actual = in.target.Dial
+		in.caller.accept()
 	default:
 		in.Actual = in.target.Dial
 		in.dial.start(sh, in.dialFrom(), in.Actual, in.dialled)
@@ -126,22 +137,6 @@ func (c *conn) authorize(snapshot *mesh.Snapshot, w *mesh.Workload) mesh.Verdict
 	return verdict
 }
 
-// dialFrom returns the source that shows the application its client's address,
-// or nothing if that cannot be done.
-func (in *inbound) dialFrom() netip.AddrPort {
-	client, app := in.Source.Addr(), in.Actual.Addr()
-	if !in.transparent || client == app || app.IsLoopback() || client.Is4() != app.Is4() {
-		return netip.AddrPort{}
-	}
-	// A plaintext client's own connection has the same two addresses and the same
-	// destination port as ours. If the source ports met too, the kernel would take
-	// them for one connection, so ours stays below the range that clients use.
-	if port := in.Source.Port(); in.stream == nil && port >= firstEphemeral {
-		return netip.AddrPortFrom(client, firstUnprivileged+(port-firstEphemeral)%(firstEphemeral-firstUnprivileged))
-	}
-	return netip.AddrPortFrom(client, 0)
-}
-
 func (in *inbound) dialled(fd int, err error) {
 	if err == nil && in.target.Proxy {
 		err = in.sendProxyHeader(fd)
@@ -150,10 +145,19 @@ func (in *inbound) dialled(fd int, err error) {
 		in.Abort(err)
 		return
 	}
+	in.app = fd
+	if in.caller != nil {
+		in.caller.accept()
+	} else {
+		in.join()
+	}
+}
+
+func (in *inbound) join() {
 	p, facts := in.shard.pod.proxy, in.arrival.Facts()
 	in.record = p.traffic.Open(&facts)
 	if in.stream == nil {
-		in.relay(fd, in.fd)
+		in.relay(in.app, in.caller.fd)
 		return
 	}
 	var fields tunnel.Fields
@@ -161,7 +165,7 @@ func (in *inbound) dialled(fd int, err error) {
 		fields = tunnel.Fields{{Name: telemetry.BaggageHeader, Value: in.shard.describe(in.arrival.Destination)}}
 	}
 	in.carrier = in.stream
-	in.stream.Accept(fd, fields, in.conn)
+	in.stream.Accept(in.app, fields, in.conn)
 }
 
 // sendProxyHeader closes fd if it fails. A new socket always has room for the header.
@@ -194,9 +198,12 @@ func (in *inbound) refuse(status int, err error) {
 	}
 	in.stopWaiting()
 	if in.stream != nil {
-		in.stream.Refuse(status)
+		in.stream.Refuse(status, proxyStatus(err)...)
 	} else {
-		unix.Close(in.fd)
+		in.caller.refuse(err)
+	}
+	if in.app != noSocket {
+		unix.Close(in.app)
 	}
 	if in.arrival.Destination != nil {
 		facts := in.arrival.Facts()

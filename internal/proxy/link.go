@@ -25,8 +25,8 @@ type poolKey struct {
 	Identities string // of which the next hop must have one
 }
 
-func newPoolKey(source *mesh.Workload, route *mesh.Route) poolKey {
-	key := poolKey{Source: source.Identity, Address: route.NextHop, Identities: joinIdentities(route.Identities)}
+func newPoolKey(from *mesh.Workload, route *mesh.Route) poolKey {
+	key := poolKey{Source: from.Identity, Address: route.NextHop, Identities: joinIdentities(route.Identities)}
 	if route.Workload != nil {
 		key.Workload = route.Workload.UID()
 	}
@@ -63,6 +63,8 @@ type link struct {
 	// proven is set once the tunnel has carried a connection. If it then turns
 	// out to be dead, a new tunnel to the same peer is worth a try.
 	proven bool
+	// listed says that the mesh has had a record of the peer.
+	listed bool
 }
 
 func (s *linkState) ticket() ticket { return ticket{peer: s.Remote.Addr(), descriptors: 1} }
@@ -76,6 +78,7 @@ func (sh *shard) tunnelConfig(s *linkState) *tunnel.Config {
 
 func (sh *shard) addLink(l *link) {
 	sh.links[l] = struct{}{}
+	l.listed = l.peerRecord() != nil
 	sh.pod.keep(l.ticket())
 	if !l.Server {
 		sh.pod.proxy.clients.set(l.Local, sh.Worker)
@@ -99,6 +102,23 @@ func (l *link) TunnelClosed(_ *tunnel.Tunnel, err error) {
 	}
 }
 
+func (l *link) peerRecord() *mesh.Workload {
+	p := l.shard.pod.proxy
+	if l.Server {
+		return p.store.Snapshot().WorkloadAt(p.config.Network, l.Remote.Addr())
+	}
+	return p.store.Snapshot().Workload(l.Key.Workload)
+}
+
+// peerGone reports whether a silent tunnel's peer is known to be deleted or unready.
+func peerGone(owner tunnel.Owner) bool {
+	l := owner.(*link)
+	if w := l.peerRecord(); w != nil {
+		return !w.Healthy
+	}
+	return l.listed
+}
+
 // drainIfExpired stops new connections on a tunnel once one of its certificates
 // has expired. Open ones go on.
 func (l *link) drainIfExpired() {
@@ -113,7 +133,7 @@ func (sh *shard) dialLink(key poolKey, done func(*tunnel.Tunnel, error)) {
 		done(nil, errPodStopped)
 		return
 	}
-	new(dial).start(sh, netip.AddrPort{}, key.Address, func(fd int, err error) {
+	new(dial).start(sh, source{}, key.Address, func(fd int, err error) {
 		if err != nil {
 			done(nil, err)
 			return
@@ -148,6 +168,7 @@ func (sh *shard) secureLink(fd int, state linkState, done func(*tunnel.Tunnel, e
 		done(nil, errPodStopped)
 		return
 	}
+	outlastPartitions(fd, sh.pod.proxy.config.Limits.DeadTimeout)
 	sh.offload(func(ctx context.Context) func() {
 		l := &link{linkState: state, shard: sh}
 		fd, records, err := sh.pod.handshake(ctx, fd, &l.linkState)

@@ -68,6 +68,7 @@ func (pod *pod) listen() error {
 			return err
 		}
 	}
+	pod.openGate()
 	return pod.listenDNS()
 }
 
@@ -126,6 +127,9 @@ func (pod *pod) startListener(state handover.Listener) error {
 		unix.Close(l.FD)
 		return err
 	}
+	if l.Role == handover.RolePlaintext {
+		pod.keepsSource.Store(l.Transparent)
+	}
 	pod.listeners = append(pod.listeners, l)
 	return nil
 }
@@ -134,6 +138,7 @@ func (pod *pod) closeListeners() {
 	pod.mu.Lock()
 	defer pod.mu.Unlock()
 	pod.closeListenersLocked()
+	pod.gate.close()
 }
 
 func (pod *pod) closeListenersLocked() {
@@ -190,49 +195,45 @@ func (l *listener) acceptOne() bool {
 		return false
 	}
 
-	t := ticket{descriptors: 1}
-	if l.Role == handover.RolePlaintext || l.Role == handover.RoleHBONE {
+	f, t := flow{client: client, inbound: l.Role == handover.RolePlaintext}, ticket{descriptors: 1}
+	if f.inbound || l.Role == handover.RoleOutbound {
+		f.destination = sock.OriginalDestination(fd, client.Addr())
+		if f.inbound {
+			f.destination = pod.unalias(f.destination)
+		}
+		if pod.gate.arrive(f, fd) {
+			return true
+		}
+	}
+	if f.inbound || l.Role == handover.RoleHBONE {
 		t.peer = client.Addr()
 	}
 	if !pod.admit(t) {
 		unix.Close(fd)
-	} else if sh := l.chooseShard(); sh == l.home {
-		l.dispatch(sh, fd, client, t)
-	} else {
-		sh.Post(func() { l.dispatch(sh, fd, client, t) })
+		return true
 	}
+	sh := l.chooseShard()
+	sh.run(l.home, func() { l.dispatch(&caller{flow: f, fd: fd, shard: sh}, t) })
 	return true
 }
 
 // chooseShard spreads tunnels evenly, since each may carry many connections.
-// Other connections stay at home, which wakes no second thread, unless home has
-// no time to spare.
 func (l *listener) chooseShard() *shard {
-	pod := l.home.pod
-	if l.Role != handover.RoleHBONE && !l.home.Busy() {
-		return l.home
+	if l.Role == handover.RoleHBONE {
+		return l.home.pod.nextShard()
 	}
-	next := int(pod.proxy.nextWorker.Add(1) % uint32(len(pod.shards)))
-	for i := range pod.shards {
-		if sh := pod.shards[(next+i)%len(pod.shards)]; !sh.Busy() {
-			return sh
-		}
-	}
-	return pod.shards[next]
+	return l.home.idleShard()
 }
 
-func (l *listener) dispatch(sh *shard, fd int, client netip.AddrPort, t ticket) {
-	switch {
-	case sh.stopped:
-		unix.Close(fd)
-		sh.pod.release(t)
-	case l.Role == handover.RoleOutbound:
-		sh.startOutbound(fd, client, sock.OriginalDestination(fd, client.Addr()), t)
-	case l.Role == handover.RolePlaintext:
-		sh.startPlaintext(fd, client, l.Transparent, t)
-	case l.Role == handover.RoleHBONE:
-		sh.acceptLink(fd, client, l.Transparent, t)
-	case l.Role == handover.RoleSOCKS5:
-		sh.startSOCKS5(fd, client, t)
+func (l *listener) dispatch(c *caller, t ticket) {
+	switch sh := c.shard; l.Role {
+	case handover.RoleOutbound:
+		sh.startOutbound(c, t)
+	case handover.RolePlaintext:
+		sh.startPlaintext(c, l.Transparent, t)
+	case handover.RoleHBONE:
+		sh.acceptLink(c.fd, c.client, l.Transparent, t)
+	case handover.RoleSOCKS5:
+		sh.startSOCKS5(c.fd, c.client, t)
 	}
 }

@@ -29,6 +29,7 @@ type metrics struct {
 	retries, moved           prometheus.Counter
 	given, adopted           prometheus.Counter
 	sayNoIPv6                func()
+	noQueue                  sync.Once
 }
 
 func newMetrics(p *Proxy) *metrics {
@@ -84,9 +85,9 @@ func newMetrics(p *Proxy) *metrics {
 		Name: "ambientd_proxy_limit_reached_total", Help: "Times that a limit or a time-out was reached.",
 	}, []string{"limit"})
 	for _, limit := range []tunnel.Limit{
-		limitDescriptors, limitConnections, limitPeer, limitHandshakes, limitConnectTime, limitWorkloadWait,
+		limitDescriptors, limitConnections, limitPeer, limitHandshakes, limitHeldSYNs, limitConnectTime, limitWorkloadWait,
 		tunnel.LimitStreams, tunnel.LimitHeaderSize, tunnel.LimitBufferedBytes, tunnel.LimitControlFrames,
-		tunnel.LimitUnsentFrames, tunnel.LimitHandshakeTime, tunnel.LimitPingTime, tunnel.LimitIdleTime,
+		tunnel.LimitUnsentFrames, tunnel.LimitHandshakeTime, tunnel.LimitPingTime, tunnel.LimitDeadTime, tunnel.LimitIdleTime,
 	} {
 		m.limits[limit] = &limitCounter{reached.WithLabelValues(string(limit)), rate.Sometimes{Interval: limitLogInterval}}
 	}
@@ -99,4 +100,10 @@ func (m *metrics) reached(pod *pod, limit tunnel.Limit) {
 	if limit != tunnel.LimitIdleTime { // which is routine
 		c.warn.Do(func() { m.log.Warn("a limit was reached", "limit", string(limit), "pod", pod.String()) })
 	}
+}
+
+func (m *metrics) sayNoQueue(err error) {
+	m.noQueue.Do(func() {
+		m.log.Warn("SYNs cannot be held, so connect() succeeds before the server is reached", "error", err)
+	})
 }

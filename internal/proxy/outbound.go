@@ -3,12 +3,8 @@ package proxy
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
-	"net/netip"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/loop"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
@@ -27,18 +23,11 @@ const (
 
 var errNoAnswer = errors.New("the peer did not answer the CONNECT request")
 
-// statusError is a peer's refusal. Its text is ztunnel's.
-type statusError int
-
-func (e statusError) Error() string {
-	return fmt.Sprintf("http status: %d %s", int(e), http.StatusText(int(e)))
-}
-
 // outbound sets up one connection that the pod makes. No payload is read until
 // the next hop has accepted it, so a failed hop can be replaced by another.
 type outbound struct {
 	*conn
-	fd      int
+	caller  *caller
 	source  *mesh.Workload
 	route   mesh.Route
 	routed  bool
@@ -46,20 +35,32 @@ type outbound struct {
 	failure error // of the last hop that was tried
 	stale   int
 
-	dial   dial
-	link   *link
-	stream *tunnel.Stream // waits for its answer
-	timer  loop.Timer
+	dial dial
+	link *link
+	// stream waits for its answer. Once the server is reached, it or remote waits for the client's socket.
+	stream  *tunnel.Stream
+	remote  int
+	baggage string // of a server behind a gateway
+	timer   loop.Timer
 }
 
-func (sh *shard) startOutbound(fd int, client, destination netip.AddrPort, t ticket) {
-	o := &outbound{conn: sh.newConn(path{Source: client, Destination: destination}, t), fd: fd}
+func (sh *shard) newOutbound(c *caller, p path, t ticket) *outbound {
+	o := &outbound{conn: sh.newConn(p, t), caller: c, remote: noSocket}
 	o.carrier = o
-	if destination.Port() == wellknown.OutboundPort && destination.Addr() == client.Addr() {
+	c.serve(o)
+	return o
+}
+
+func (sh *shard) startOutbound(c *caller, t ticket) {
+	o := sh.newOutbound(c, path{Source: c.client, Destination: c.destination}, t)
+	switch {
+	case sh.stopped:
+		o.Abort(errPodStopped)
+	case c.destination.Port() == wellknown.OutboundPort && c.destination.Addr() == c.client.Addr():
 		o.Abort(mesh.ErrProxyPort) // the proxy would dial itself for ever
-		return
+	default:
+		o.decide(nil)
 	}
-	o.decide(nil)
 }
 
 // decide chooses a next hop. err is that of a wait for configuration.
@@ -113,7 +114,7 @@ func (o *outbound) decide(err error) {
 func (o *outbound) connect() {
 	o.Protocol, o.Actual = o.route.Protocol, o.route.NextHop
 	if o.Protocol == mesh.TCP {
-		o.dial.start(o.shard, netip.AddrPort{}, o.route.NextHop, o.dialled)
+		o.dial.start(o.shard, o.dialFrom(), o.route.NextHop, o.dialled)
 		return
 	}
 	o.shard.pool.Get(newPoolKey(o.source, &o.route), o.request)
@@ -124,9 +125,22 @@ func (o *outbound) dialled(fd int, err error) {
 		o.hopFailed(err)
 		return
 	}
+	o.remote = fd
+	o.caller.accept()
+}
+
+func (o *outbound) join() {
 	facts := o.facts()
+	if o.stream != nil && o.Protocol == mesh.DoubleHBONE && o.link != nil {
+		facts.ReachedThroughGateway(o.link.Peer.ID, o.baggage)
+	}
 	o.record = o.shard.pod.proxy.traffic.Open(&facts)
-	o.relay(o.fd, fd)
+	if o.stream == nil {
+		o.relay(o.caller.fd, o.remote)
+		return
+	}
+	o.carrier = o.stream
+	o.stream.Attach(o.caller.fd, o.conn)
 }
 
 func (o *outbound) facts() telemetry.Facts {
@@ -178,20 +192,19 @@ func (o *outbound) answered(s *tunnel.Stream, r tunnel.Response, err error) {
 	case err != nil:
 		o.hopFailed(err)
 	case r.Status == http.StatusUnauthorized: // every endpoint has the same policy
-		o.Abort(statusError(r.Status))
+		o.Abort(newStatusError(r))
 	case r.Status != http.StatusOK:
-		o.hopFailed(statusError(r.Status))
+		o.hopFailed(newStatusError(r))
 	case o.Protocol == mesh.DoubleHBONE && !o.link.Inner:
 		o.link.proven = true
 		o.tunnelThrough(s)
 	default:
 		o.link.proven = true
-		facts := o.facts()
 		if o.link.Inner {
-			facts.ReachedThroughGateway(o.link.Peer.ID, r.Fields.Get(telemetry.BaggageHeader))
+			o.baggage = r.Fields.Get(telemetry.BaggageHeader)
 		}
-		o.record, o.carrier = o.shard.pod.proxy.traffic.Open(&facts), s
-		s.Attach(o.fd, o.conn)
+		o.stream = s
+		o.caller.accept()
 	}
 }
 
@@ -237,16 +250,14 @@ func (o *outbound) stopWaiting() {
 	o.shard.Stop(&o.timer)
 }
 
-// Abort resets the client.
+// Abort refuses the client.
 func (o *outbound) Abort(err error) {
 	if o.over {
 		return
 	}
 	o.stopWaiting()
-	if o.stream != nil {
-		o.stream.Abort(err)
-	}
-	unix.Close(o.fd)
+	dropServer(o.remote, o.stream, err)
+	o.caller.refuse(err)
 	if o.routed {
 		facts := o.facts()
 		o.fail(&facts, err)

@@ -21,16 +21,22 @@ func checkParcel(p *handover.Parcel) (err error) {
 		state := unpackTunnel(p.Link.Tunnel)
 		err = state.Check()
 		for i, c := range p.Link.Conns {
-			routed := c.Setup != nil && c.Setup.Route != nil
-			if state.Streams[i].Asked() != routed || c.Setup != nil && !routed {
-				return errors.New("the parcel has requests and routes that do not pair up")
-			}
+			err = errors.Join(err, checkPair(state.Streams[i], c))
 		}
 	}
 	for _, s := range p.Streams {
-		err = errors.Join(err, unpackStream(s.Stream).Check())
+		state := unpackStream(s.Stream)
+		err = errors.Join(err, state.Check(), checkPair(state, s.Conn))
 	}
 	return err
+}
+
+func checkPair(s tunnel.StreamState, c handover.Conn) error {
+	routed := c.Setup != nil && c.Setup.Route != nil && c.Setup.Server == nil
+	if (s.Flow.Asked() || s.Flow.Answered()) != routed || c.Setup != nil && !routed {
+		return errors.New("the parcel has requests and routes that do not pair up")
+	}
+	return nil
 }
 
 func packLinkState(s linkState) handover.LinkState {

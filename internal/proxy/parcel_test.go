@@ -125,17 +125,19 @@ func TestTheFormatCarriesEveryFieldOfExportedState(t *testing.T) {
 func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
 	socket, _ := reflect.TypeFor[tunnel.Stream]().FieldByName("sock")
 	for live, fields := range map[reflect.Type]struct{ carried, rebuilt string }{
-		reflect.TypeFor[tunnel.Tunnel](): {"Session sock tls unread streams", `w config owner client decoder waiting unanswered buffered growth
-			withheld effort timer born heard used refilled drained pinged allowance scheduled ending closed`},
-		reflect.TypeFor[tunnel.Stream]():    {"Flow sock", "w t account observer answer credited charged bulk scheduled waiting"},
-		reflect.TypeFor[tunnel.Relay]():     {"local remote", "w account observer charged scheduled closed"},
-		socket.Type:                         {"Ends queue fd", "readable thorough"},
+		reflect.TypeFor[tunnel.Tunnel](): {"Session sock tls unread streams", `w config owner client decoder waiting setups buffered growth
+			withheld effort timer born heard used refilled drained pinged silent allowance scheduled ending closed`},
+		reflect.TypeFor[tunnel.Stream]():    {"Flow sock", "w t account observer answer cause ending credited charged bulk scheduled waiting"},
+		reflect.TypeFor[tunnel.Relay]():     {"local remote", "w account observer ending charged scheduled closed"},
+		socket.Type:                         {"Ends queue fd", "readable thorough spurned"},
 		reflect.TypeFor[tlsrecord.Conn]():   {"suiteID client read write message updateOwed", "suite idleRecords"},
 		reflect.TypeFor[telemetry.Record](): {"labels source destination authority sourcePod destinationPod start request response", "traffic series ended"},
 		reflect.TypeFor[listener]():         {"Listener", "home retry scheduled closed"},
-		reflect.TypeFor[link]():             {"linkState tunnel", "shard proven"},
-		reflect.TypeFor[inbound]():          {"conn stream fd request transparent", "link arrival foreign target dial giveUp"},
-		reflect.TypeFor[outbound]():         {"conn fd route tried stream", "source routed failure stale dial link timer"},
+		reflect.TypeFor[link]():             {"linkState tunnel", "shard proven listed"},
+		reflect.TypeFor[inbound]():          {"conn stream caller app request transparent", "link arrival foreign target dial giveUp"},
+		reflect.TypeFor[outbound]():         {"conn caller route tried stream remote", "source routed failure stale dial link baggage timer"},
+		reflect.TypeFor[caller]():           {"flow fd syn", "shard origin setup due timer"},
+		reflect.TypeFor[heldSYN]():          {"SYN flow first last state", "caller fd"},
 		reflect.TypeFor[conn]():             {"path carrier record", "shard prev next ticket over"},
 	} {
 		decided := strings.Fields(fields.carried + " " + fields.rebuilt)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
@@ -29,6 +30,12 @@ type pod struct {
 	client, server tunnel.Config
 	open           quota // connections and tunnels
 	handshakes     quota
+	gate           gate
+	reviewing      atomic.Bool // the gate
+	// keepsSource says that the application is dialled from a plaintext client's address.
+	keepsSource atomic.Bool
+	lastPort    atomic.Uint32
+	diagnostics diagnostics
 
 	mu          sync.Mutex
 	listeners   []*listener
@@ -42,14 +49,17 @@ func (p *Proxy) newPod(w ztunnelapi.Workload, ns *netns.NS) *pod {
 	pod.ctx, pod.cancel = context.WithCancel(context.Background())
 	pod.account.MaxBuffered = int64(p.config.Limits.BufferedBytes)
 	pod.account.OnLimit = func(limit tunnel.Limit) { p.metrics.reached(pod, limit) }
-	pod.client = tunnel.Config{Limits: p.clientLimits(), Account: &pod.account}
-	pod.server = tunnel.Config{Limits: p.serverLimits(), Account: &pod.account}
+	pod.client = tunnel.Config{Limits: p.clientLimits(), Account: &pod.account, PeerGone: peerGone}
+	pod.server = tunnel.Config{Limits: p.serverLimits(), Account: &pod.account, PeerGone: peerGone}
 	home := int(p.nextWorker.Add(1) % uint32(len(p.workers)))
 	for i := range p.workers {
-		sh := &shard{pod: pod, index: i, Worker: p.workers[(home+i)%len(p.workers)], links: map[*link]struct{}{}}
+		at := (home + i) % len(p.workers)
+		sh := &shard{pod: pod, index: i, Worker: p.workers[at], queues: &p.queueReaders[at], links: map[*link]struct{}{}}
 		sh.pool.Dial = sh.dialLink
 		pod.shards = append(pod.shards, sh)
 	}
+	pod.gate = gate{home: pod.shards[0], fd: noSocket, held: map[flow]*heldSYN{}}
+	pod.diagnostics.fd = noSocket
 	p.descriptors.held.Add(descriptorsPerPod)
 	return pod
 }
@@ -103,5 +113,6 @@ func (pod *pod) stop() {
 	pod.eachShard((*shard).stop)
 	pod.holdCertificate("")
 	pod.ns.Close()
+	pod.diagnostics.close()
 	pod.proxy.descriptors.held.Add(-descriptorsPerPod)
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 	"github.com/ambientd/ambientd/internal/proxy/xdsclient"
+	"github.com/ambientd/ambientd/internal/sys/nfqueue"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
@@ -38,10 +39,11 @@ type Proxy struct {
 	dns      *dns.Server // nil if DNS capture is off
 	resolver *dns.Resolver
 
-	workers     []*tunnel.Worker
-	nextWorker  atomic.Uint32
-	clients     clientEnds
-	descriptors descriptors
+	workers      []*tunnel.Worker
+	queueReaders []nfqueue.Reader // one for each worker
+	nextWorker   atomic.Uint32
+	clients      clientEnds
+	descriptors  descriptors
 	// offloaded counts the goroutines that will post to a worker.
 	offloaded sync.WaitGroup
 
@@ -62,7 +64,8 @@ func New(config *env.Config, logs *telemetry.Logs) (*Proxy, error) {
 	p := &Proxy{
 		config: config, logs: logs, log: logs.Logger("proxy"), registry: prometheus.NewRegistry(),
 		store: mesh.NewStore(), changes: newChanges(), pods: map[string]*pod{},
-		clients: clientEnds{workers: map[netip.AddrPort]*tunnel.Worker{}},
+		queueReaders: make([]nfqueue.Reader, config.Workers),
+		clients:      clientEnds{workers: map[netip.AddrPort]*tunnel.Worker{}},
 	}
 	p.waitFor("xds")
 	if err := p.serverLimits().Check(); err != nil {
@@ -182,7 +185,7 @@ func (p *Proxy) serverLimits() tunnel.Limits {
 		MaxStreams: c.Limits.Streams, MaxHeaderBytes: c.Limits.HeaderBytes, ControlBurst: c.Limits.ControlBurst,
 		MaxStreamWindow: min(c.Tunnels.StreamWindow, 1<<30), ConnWindow: min(c.Tunnels.ConnectionWindow, 1<<30),
 		MaxFrameSize: c.Tunnels.FrameSize, SettingsTimeout: c.Limits.HandshakeTimeout,
-		PingInterval: c.Limits.PingInterval, PingTimeout: c.Limits.PingTimeout, IdleTimeout: c.Limits.IdleTimeout,
+		PingInterval: c.Limits.PingInterval, PingTimeout: c.Limits.PingTimeout, DeadTimeout: c.Limits.DeadTimeout, IdleTimeout: c.Limits.IdleTimeout,
 	}
 }
 

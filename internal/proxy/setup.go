@@ -1,20 +1,24 @@
 package proxy
 
 import (
+	"golang.org/x/sys/unix"
+
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
 )
 
 // A connection that is still being set up moves to the next proxy in one of
-// three ways. None of its bytes have been read, and no application has seen it.
+// four ways. None of its bytes have been read. Its client is a socket, or a SYN
+// that has gone ahead with the gate.
 //
-//   - A CONNECT that we sent moves with its tunnel, and is answered there. To
-//     send it again could open two connections to the application.
+//   - A CONNECT that we sent moves with its tunnel, answered or not. To send it
+//     again could open two connections to the application.
 //   - A CONNECT that we received is parked in its tunnel, and served anew.
-//   - Any other client's socket moves alone, and its set-up starts afresh.
+//   - A socket to a server that has been reached moves with its client.
+//   - Any other client moves alone, and its set-up starts afresh.
 //
-// A dial in progress is given up in the last two cases.
+// A dial in progress is given up.
 
 // finishDial completes c's set-up if its dial has succeeded since the loop last
 // looked. The server has then seen the connection, so it must not be given up.
@@ -43,8 +47,11 @@ func (l *link) parkRequests() {
 	}
 }
 
-// unansweredRequests returns the set-ups that wait for an answer on a client's tunnel, by stream.
-func (l *link) unansweredRequests() map[uint32]*outbound {
+// requests returns the set-ups that have a stream in a client's tunnel, by stream.
+func (l *link) requests() map[uint32]*outbound {
+	if l.tunnel.Setups() == 0 {
+		return nil
+	}
 	waiting := map[uint32]*outbound{}
 	for c := range l.shard.conns() {
 		if o, ok := c.carrier.(*outbound); ok && o.link == l && o.stream != nil {
@@ -54,19 +61,38 @@ func (l *link) unansweredRequests() map[uint32]*outbound {
 	return waiting
 }
 
+// canMove reports whether a successor could serve the client. A SYN must have gone ahead with the gate.
+func (c *caller) canMove(revision int) bool {
+	if c.syn == nil {
+		return revision >= takesSetups
+	}
+	return c.shard.pod.gate.look(c.syn).state == synGiven
+}
+
+func (c *caller) export(server int) *handover.Setup {
+	c.leave()
+	state := &handover.Setup{FD: c.fd}
+	if server != noSocket {
+		state.Server = &handover.Dialled{FD: server}
+	}
+	return state
+}
+
 // export is for a plaintext client.
 func (in *inbound) export() handover.Conn {
 	in.stopWaiting()
 	state := in.conn.export()
-	state.Setup = &handover.Setup{FD: in.fd, Transparent: in.transparent}
+	state.Setup = in.caller.export(in.app)
+	state.Setup.Transparent = in.transparent
 	return state
 }
 
 func (o *outbound) export() handover.Conn {
 	o.stopWaiting()
 	state := o.conn.export()
-	state.Setup = &handover.Setup{FD: o.fd, Tried: each(o.tried, uidOf)}
-	if r := &o.route; o.stream != nil {
+	state.Setup = o.caller.export(o.remote)
+	state.Setup.Tried = each(o.tried, uidOf)
+	if r := &o.route; o.stream != nil || o.remote != noSocket {
 		state.Setup.Route = &handover.Route{
 			Authority: r.Authority, Workload: uidOf(r.Workload), Identities: r.Identities, InnerIdentities: r.InnerIdentities, Retry: r.Retry,
 		}
@@ -84,32 +110,68 @@ func uidOf(w *mesh.Workload) string {
 	return w.UID()
 }
 
-// restartSetup takes over a client that has no request outstanding.
-func (sh *shard) restartSetup(state *handover.Conn) {
-	if !state.Path.Inbound {
-		sh.importOutbound(state).decide(nil)
-		return
+// importCaller returns nil if the client's SYN is no longer held.
+func (sh *shard) importCaller(state *handover.Conn) *caller {
+	f := flow{client: state.Path.Source, destination: state.Path.Destination, inbound: state.Path.Inbound}
+	if state.Setup.FD == noSocket {
+		return sh.pod.gate.claim(f, sh)
 	}
-	t := ticket{peer: state.Path.Source.Addr(), descriptors: 1}
-	sh.pod.keep(t)
-	sh.startPlaintext(state.Setup.FD, state.Path.Source, state.Setup.Transparent, t)
+	return &caller{flow: f, fd: state.Setup.FD, shard: sh}
 }
 
-func (sh *shard) importOutbound(state *handover.Conn) *outbound {
+// restart begins the set-up of a client that has been counted nowhere.
+func (sh *shard) restart(c *caller, transparent bool) {
+	if t := sh.pod.keepCaller(c); c.inbound {
+		sh.startPlaintext(c, transparent, t)
+	} else {
+		sh.startOutbound(c, t)
+	}
+}
+
+func (pod *pod) keepCaller(c *caller) ticket {
 	t := ticket{descriptors: 1}
-	sh.pod.keep(t)
-	o := &outbound{conn: sh.newConn(unpackPath(state.Path), t), fd: state.Setup.FD}
-	o.carrier, o.tried = o, each(state.Setup.Tried, sh.pod.proxy.store.Snapshot().Workload)
-	return o
+	if c.inbound {
+		t.peer = c.client.Addr()
+	}
+	pod.keep(t)
+	return t
 }
 
-// resumeRequest waits on for the answer on s.
-func (l *link) resumeRequest(s *tunnel.Stream, state *handover.Conn) {
-	o, r := l.shard.importOutbound(state), state.Setup.Route
-	snapshot := l.shard.pod.proxy.store.Snapshot()
-	o.source = l.shard.pod.workload(snapshot)
-	if o.source == nil { // Like a new connection, this one has to wait for the pod's record.
-		s.Abort(errNoAnswer)
+// resumeSetup takes over a set-up. s is its stream, if it has one, and l that stream's tunnel, unless it has left it.
+func (sh *shard) resumeSetup(state *handover.Conn, l *link, s *tunnel.Stream) {
+	setup, server := state.Setup, noSocket
+	if setup.Server != nil {
+		server = setup.Server.FD
+	}
+	c := sh.importCaller(state)
+	switch {
+	case c == nil:
+		dropServer(server, s, errClientLeft)
+	case c.inbound:
+		in := sh.newPlaintext(c, setup.Transparent, sh.pod.keepCaller(c))
+		in.app = server
+		in.decide(nil)
+	default:
+		o := sh.newOutbound(c, unpackPath(state.Path), sh.pod.keepCaller(c))
+		o.resume(setup, server, l, s)
+	}
+}
+
+func dropServer(fd int, s *tunnel.Stream, why error) {
+	if fd != noSocket {
+		unix.Close(fd)
+	}
+	if s != nil {
+		s.Abort(why)
+	}
+}
+
+func (o *outbound) resume(setup *handover.Setup, server int, l *link, s *tunnel.Stream) {
+	snapshot, r := o.shard.pod.proxy.store.Snapshot(), setup.Route
+	o.tried, o.source = each(setup.Tried, snapshot.Workload), o.shard.pod.workload(snapshot)
+	// Like a new connection, this one has to wait for the pod's record.
+	if r == nil || o.source == nil {
+		dropServer(server, s, errNoAnswer)
 		o.decide(nil)
 		return
 	}
@@ -117,7 +179,11 @@ func (l *link) resumeRequest(s *tunnel.Stream, state *handover.Conn) {
 		Protocol: o.Protocol, NextHop: o.Actual, Authority: r.Authority, Identities: r.Identities, InnerIdentities: r.InnerIdentities,
 		Workload: snapshot.Workload(r.Workload), Service: snapshot.Service(r.Service), Retry: r.Retry,
 	}
-	o.link, o.stream = l, s
+	o.link, o.stream, o.remote = l, s, server
+	if s == nil || !s.Asked() {
+		o.caller.accept()
+		return
+	}
 	s.OnAnswer(o.answered)
 	o.startTimer()
 }

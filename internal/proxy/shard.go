@@ -5,17 +5,21 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"net/netip"
+	"time"
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
+	"github.com/ambientd/ambientd/internal/sys/nfqueue"
 )
 
 // shard is what one pod has on one worker.
 type shard struct {
 	*tunnel.Worker
-	pod   *pod
-	index int // in pod.shards
+	pod    *pod
+	index  int             // in pod.shards
+	queues *nfqueue.Reader // the worker's
 
 	first   *conn
 	links   map[*link]struct{}
@@ -26,6 +30,9 @@ type shard struct {
 
 	described *mesh.Workload // the record that baggage was made from
 	baggage   string
+
+	dials      map[netip.AddrPort]int
+	dialsSince time.Duration
 }
 
 // conns yields the connections. The loop's body may close the one that it is given.
@@ -36,6 +43,34 @@ func (sh *shard) conns() iter.Seq[*conn] {
 				return
 			}
 		}
+	}
+}
+
+// idleShard keeps work at home, which wakes no second thread, unless home has no time to spare.
+func (sh *shard) idleShard() *shard {
+	if !sh.Busy() {
+		return sh
+	}
+	return sh.pod.nextShard()
+}
+
+// nextShard takes the shards in turn, and passes over those that are busy.
+func (pod *pod) nextShard() *shard {
+	next := int(pod.proxy.nextWorker.Add(1) % uint32(len(pod.shards)))
+	for i := range pod.shards {
+		if sh := pod.shards[(next+i)%len(pod.shards)]; !sh.Busy() {
+			return sh
+		}
+	}
+	return pod.shards[next]
+}
+
+// run calls f on sh's loop, from that of the shard from.
+func (sh *shard) run(from *shard, f func()) {
+	if sh == from {
+		f()
+	} else {
+		sh.Post(f)
 	}
 }
 

@@ -11,13 +11,11 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
 // startSOCKS5 learns the destination from the client, for a workload that has
-// no capture rules. Like capture, it accepts first and resets on failure.
+// no capture rules. It accepts first and resets on failure.
 func (sh *shard) startSOCKS5(fd int, client netip.AddrPort, t ticket) {
 	pod, p := sh.pod, sh.pod.proxy
 	sh.offload(func(ctx context.Context) func() {
@@ -33,16 +31,12 @@ func (sh *shard) startSOCKS5(fd int, client netip.AddrPort, t ticket) {
 			fd, err = rawfd.Dup(file)
 		}
 		return func() {
-			if err == nil && sh.stopped {
-				unix.Close(fd)
-				err = errPodStopped
-			}
 			if err != nil {
 				pod.release(t)
 				p.traffic.Failed(false, client, destination, fmt.Errorf("SOCKS5: %w", err))
 				return
 			}
-			sh.startOutbound(fd, client, destination, t)
+			sh.startOutbound(&caller{flow: flow{client: client, destination: destination}, fd: fd, shard: sh}, t)
 		}
 	})
 }

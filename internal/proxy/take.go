@@ -63,6 +63,9 @@ func (p *Proxy) takeOver(ctx context.Context, predecessor *handover.Predecessor,
 		p.log.Info("took over from the previous proxy", "connections", adopted, "duration", time.Since(start).String())
 	}
 	p.expect(nil)
+	for _, pod := range p.agentPods() {
+		pod.gate.home.Call(pod.gate.dropUnclaimed)
+	}
 	p.listenEverywhere()
 	return err == nil
 }
@@ -115,6 +118,12 @@ func (pod *pod) adopt(p *handover.Parcel) {
 		unix.Close(p.Workload.NetnsFD)
 	}
 	pod.mu.Lock()
+	// The gate comes first, since a listener may already have the socket of one of its SYNs.
+	if p.Gate != nil {
+		if err := pod.gate.adopt(p.Gate); err != nil {
+			pod.proxy.log.Warn("cannot adopt the held SYNs", "pod", pod.String(), "error", err)
+		}
+	}
 	for _, state := range p.Listeners {
 		if !slices.Contains(pod.roles(), state.Role) {
 			unix.Close(state.FD)
@@ -154,14 +163,20 @@ func (sh *shard) adopt(p *handover.Parcel) {
 		sh.adoptLink(p.Link, func(state *handover.Conn, s *tunnel.Stream) tunnel.Observer { return resume(state, 1, s) })
 	}
 	for _, s := range p.Streams {
-		sh.ImportStream(unpackStream(s.Stream), &pod.account, func(stream *tunnel.Stream) tunnel.Observer { return resume(&s.Conn, 1, stream) })
+		sh.ImportStream(unpackStream(s.Stream), &pod.account, func(stream *tunnel.Stream) tunnel.Observer {
+			if s.Conn.Setup == nil {
+				return resume(&s.Conn, 1, stream)
+			}
+			sh.resumeSetup(&s.Conn, nil, stream)
+			return nil
+		})
 	}
 	for _, r := range p.Relays {
 		c := resume(&r.Conn, 2, nil)
 		c.carrier = sh.ImportRelay(unpackSocket(r.Relay.Local), unpackSocket(r.Relay.Remote), &pod.account, c)
 	}
 	for _, state := range p.Setups {
-		sh.restartSetup(&state)
+		sh.resumeSetup(&state, nil, nil)
 	}
 	for _, c := range conns {
 		c.recheck(false)
@@ -184,7 +199,7 @@ func (sh *shard) adoptLink(p *handover.Link, resume func(*handover.Conn, *tunnel
 	})
 	if err != nil {
 		for _, c := range p.Conns {
-			if c.Setup != nil {
+			if c.Setup != nil && c.Setup.FD != noSocket {
 				unix.Close(c.Setup.FD)
 			}
 		}
@@ -196,7 +211,7 @@ func (sh *shard) adoptLink(p *handover.Link, resume func(*handover.Conn, *tunnel
 		sh.pool.Add(l.Key, l.tunnel)
 	}
 	for s, state := range requests {
-		l.resumeRequest(s, state)
+		sh.resumeSetup(state, l, s)
 	}
 	pooled := !l.Server && !l.Inner
 	l.recheck(pooled && proxy.store.Snapshot().Workload(l.Key.Workload) == nil)

@@ -48,6 +48,8 @@ type Config struct {
 	DNS bool
 	// Ingress leaves inbound connections alone, as a gateway needs.
 	Ingress bool
+	// Leaving captures nothing new, and keeps only what the connections through the proxy need to go on.
+	Leaving bool
 
 	// TCP from and to the probe addresses is not captured. They are zero where there is no kubelet.
 	ProbeIPv4, ProbeIPv6 netip.Addr

@@ -9,18 +9,12 @@ import (
 	"net"
 	"slices"
 
-	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
 	"github.com/ambientd/ambientd/netns/redirect/internal/tc"
 )
-
-// loopbackSettings let lo accept packets that were meant for the wire, and those rewritten to 127.0.0.1. The numbers
-// are IPV4_DEVCONF_* from linux/ip.h.
-var loopbackSettings = map[string]int{"accept_local": 23, "route_localnet": 26}
 
 // readHooks lists lo's hook first: it must be ready before any other program sends to it.
 func readHooks(rt *netlink.Handle) ([]tc.Hook, error) {
@@ -50,8 +44,9 @@ func programFor(c Config, h tc.Hook) (*tc.Program, error) {
 	link := h.Link.Attrs()
 	p := &tc.Program{
 		Entry: tc.FromPod, IPv6: c.IPv6, DNS: c.DNS,
-		Ethernet:     link.EncapType == "ether" || link.Index == loopbackIndex,
-		Excluded:     slices.Contains(c.ExcludeInterfaces, link.Name),
+		Ethernet: link.EncapType == "ether" || link.Index == loopbackIndex,
+		Excluded: slices.Contains(c.ExcludeInterfaces, link.Name),
+		Leaving:  c.Leaving, Together: fmt.Sprint(c),
 		ExcludePorts: c.ExcludeOutboundPorts,
 		ExcludeCIDRs: append(c.probes(), c.ExcludeOutboundCIDRs...),
 	}
@@ -67,6 +62,8 @@ func programFor(c Config, h tc.Hook) (*tc.Program, error) {
 		return nil, nil
 	case !p.Ethernet && !slices.Contains([]string{"none", "ipip", "sit", "tunnel6", "ppp"}, link.EncapType):
 		return nil, fmt.Errorf("eBPF cannot capture %s, whose link type is %s", link.Name, link.EncapType)
+	case h.Link.Type() == "bridge" && !p.Excluded && !slices.Contains(c.VirtualInterfaces, link.Name):
+		return nil, fmt.Errorf("eBPF cannot tell what the bridge %s forwards from what is for the pod", link.Name)
 	case h.Direction == tc.Egress:
 		// Even an excluded interface needs this, for the application's replies to the proxy.
 		return p, nil
@@ -86,9 +83,7 @@ func programFor(c Config, h tc.Hook) (*tc.Program, error) {
 func (v *visit) outgrown(c Config) error {
 	// Under this setting the kernel would take a packet with ReturnMark for a martian.
 	byMark := func(name string) bool { return sysctl("ipv4/conf/"+name+"/src_valid_mark") == "1" }
-	ownNAT := func(chain nft.ChainInfo) bool {
-		return chain.Hook.Type == "nat" && (chain.Hook.Point == unix.NF_INET_PRE_ROUTING || chain.Hook.Point == unix.NF_INET_LOCAL_OUT)
-	}
+	ownNAT := func(chain nft.ChainInfo) bool { return chain.Hook.Type == "nat" }
 	if slices.ContainsFunc(v.chains, ownNAT) || hasLegacyTable("nat") {
 		return fmt.Errorf("%w: it has NAT rules of its own, which must come after capture", ErrOutgrown)
 	}
@@ -117,7 +112,7 @@ func (v *visit) applyEBPF(loader *tc.Loader, c Config) error {
 	if err := v.outgrown(c); err != nil {
 		return err
 	}
-	if err := setLoopbackSettings(1); err != nil {
+	if err := openLoopback(v.rt, !hasPrograms(v.hooks)); err != nil {
 		return err
 	}
 	for _, hook := range v.hooks {
@@ -126,14 +121,14 @@ func (v *visit) applyEBPF(loader *tc.Loader, c Config) error {
 			return err
 		}
 	}
-	return v.applyTable(guardTable(c, covered(v.hooks, c)))
+	return v.applyTables(guardTable(c, v.features, covered(v.hooks, c)))
 }
 
 // moveToNFTables lets NAT take the new connections of a namespace that eBPF has captured. The programs that turn
 // packets around stay for the open ones, and treat every interface as excluded.
 func (v *visit) moveToNFTables(loader *tc.Loader, c Config) error {
 	// Until NAT is in place, SYNs are dropped.
-	err := v.applyTable(nft.Table{ID: guardTableID, Chains: guardChains(c, func(expr.MetaKey) []nft.Rule { return nil })})
+	err := v.applyTables(nft.Table{ID: guardTableID, Chains: guardChains(c, v.features, nil, nil)})
 	if err == nil {
 		v.chains, err = v.nft.Chains(unix.NFPROTO_UNSPEC)
 	}
@@ -155,7 +150,7 @@ func (v *visit) moveToNFTables(loader *tc.Loader, c Config) error {
 			return err
 		}
 	}
-	return v.applyTable(podTable(c))
+	return v.applyTables(v.natTables(c)...)
 }
 
 func (v *visit) verifyEBPF(c Config) error {
@@ -176,7 +171,7 @@ func (v *visit) verifyEBPF(c Config) error {
 		}
 	}
 	indexes := covered(v.hooks, c)
-	return v.verifyTable(fmt.Sprint(c, indexes), func() nft.Table { return guardTable(c, indexes) })
+	return v.verifyTables(fmt.Sprint(c, indexes), func() []nft.Table { return []nft.Table{guardTable(c, v.features, indexes)} })
 }
 
 func hasPrograms(hooks []tc.Hook) bool { return slices.ContainsFunc(hooks, tc.Hook.Attached) }
@@ -187,27 +182,9 @@ func detachPrograms(rt *netlink.Handle) error {
 		return err
 	}
 	for _, hook := range slices.Backward(hooks) {
-		if err := hook.Set(nil, nil); err != nil {
+		if err := hook.Clear(); err != nil {
 			return err
 		}
 	}
-	return setLoopbackSettings(0)
-}
-
-// setLoopbackSettings uses netlink, since a container's /proc/sys is read-only.
-func setLoopbackSettings(value uint32) error {
-	link := nl.NewIfInfomsg(unix.AF_UNSPEC)
-	link.Index = loopbackIndex
-	families := nl.NewRtAttr(unix.IFLA_AF_SPEC, nil)
-	settings := families.AddRtAttr(unix.AF_INET, nil).AddRtAttr(unix.IFLA_INET_CONF, nil)
-	for _, number := range loopbackSettings {
-		settings.AddRtAttr(number, native32(value))
-	}
-	request := nl.NewNetlinkRequest(unix.RTM_SETLINK, unix.NLM_F_ACK)
-	request.AddData(link)
-	request.AddData(families)
-	if _, err := request.Execute(unix.NETLINK_ROUTE, 0); err != nil {
-		return fmt.Errorf("set accept_local and route_localnet on lo: %w", err)
-	}
-	return nil
+	return restoreLoopback(rt)
 }

@@ -19,6 +19,7 @@ const (
 	tcpSYN, tcpACK = 0x02, 0x10
 	statusDNAT     = 1 << 5
 	loopbackIndex  = 1
+	metaKeyIIFKIND = 26
 )
 
 // side picks a packet's source or destination.
@@ -62,10 +63,6 @@ func named(key expr.MetaKey, name string) nft.Rule {
 	padded := make([]byte, unix.IFNAMSIZ)
 	copy(padded, name)
 	return meta(key, expr.CmpOpEq, padded...)
-}
-
-func proxyMark(op expr.CmpOp) nft.Rule {
-	return nft.Rule{&expr.Meta{Key: expr.MetaKeyMARK, Register: 1}, masked(native32(MarkMask)), compare(op, native32(ProxyMark))}
 }
 
 func transport(offset, length uint32) expr.Any {
@@ -125,9 +122,20 @@ func tproxyTo(number uint16) nft.Rule {
 	return nft.Rule{&expr.Immediate{Register: 1, Data: port16(number)}, &expr.TProxy{RegPort: 1}}
 }
 
-func setZone(zone uint16) nft.Rule {
+// setOriginalZone leaves replies in the default zone, so that no rule has to recognise them.
+func setOriginalZone(zone uint16) nft.Rule {
 	return nft.Rule{
 		&expr.Immediate{Register: 1, Data: binary.NativeEndian.AppendUint16(nil, zone)},
-		&expr.Ct{Key: expr.CtKeyZONE, Register: 1, SourceRegister: true},
+		nft.OriginalZone{Ct: &expr.Ct{Register: 1}},
 	}
 }
+
+// notLocal matches an address that is not one of the namespace's own.
+func notLocal(s side) nft.Rule {
+	return nft.Rule{
+		&expr.Fib{Register: 1, ResultADDRTYPE: true, FlagSADDR: s == source, FlagDADDR: s == destination},
+		compare(expr.CmpOpNeq, native32(unix.RTN_LOCAL)),
+	}
+}
+
+func fromBridge() nft.Rule { return named(metaKeyIIFKIND, "bridge") }

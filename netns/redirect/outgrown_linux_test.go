@@ -104,6 +104,7 @@ func TestPodThatChecksSourcesByMarkLaterIsCaptured(t *testing.T) {
 		l.apply(fullConfig())
 		open := l.isCapturedTowards(l.node, "0")
 		l.attach("net1", "2")
+		l.apply(fullConfig())
 		nstest.Sysctl(l, l.pod, "net/ipv4/conf/net1/src_valid_mark", "1")
 		l.catchesUp(fullConfig())
 		for _, s := range open {

@@ -16,6 +16,20 @@ import (
 
 const probeTimeout = 5 * time.Second
 
+// probeFeatures falls back on the process's own namespace, since capturing that takes less privilege than making one.
+func (r *Redirector) probeFeatures() error {
+	ns, err := netns.New()
+	if err != nil {
+		ns, err = netns.Host()
+	}
+	if err != nil {
+		return err
+	}
+	defer ns.Close()
+	r.features, err = findFeatures(ns)
+	return err
+}
+
 // probe tries a backend in a scratch namespace. That also has the kernel load its modules before the first pod waits.
 func (r *Redirector) probe(backend Backend) error {
 	scratch, err := netns.New()
@@ -31,7 +45,7 @@ func (r *Redirector) probe(backend Backend) error {
 				return err
 			}
 			if backend == NFTables {
-				return v.applyTable(podTable(c))
+				return v.applyTables(v.natTables(c)...)
 			}
 			var err error
 			if v.hooks, err = readHooks(v.rt); err != nil {

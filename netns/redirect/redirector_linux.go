@@ -3,9 +3,11 @@ package redirect
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
 	"github.com/ambientd/ambientd/netns/redirect/internal/tc"
@@ -16,8 +18,9 @@ var (
 	ErrDrift = errors.New("capture has drifted")
 	// ErrNotCaptured is the ErrDrift of a namespace that holds none of our rules.
 	ErrNotCaptured = fmt.Errorf("%w: the namespace has no capture rules", ErrDrift)
-	// ErrOutgrown is the ErrDrift of a namespace that nobody has damaged, but that eBPF can no longer capture.
-	ErrOutgrown = fmt.Errorf("%w: the namespace needs more than eBPF", ErrDrift)
+	// ErrOutgrown is the ErrDrift of a namespace that nobody has damaged, but whose own networking has changed so
+	// that capture must follow.
+	ErrOutgrown = fmt.Errorf("%w: the namespace's own networking has changed", ErrDrift)
 	// ErrNotSupported reports that the kernel, or this process's privileges, rule a backend out.
 	ErrNotSupported = errors.New("not supported here")
 )
@@ -33,6 +36,7 @@ const maxClosing = 32
 type Redirector struct {
 	backend  Backend
 	auto     bool
+	features features
 	loader   tc.Loader
 	sharer   tc.Sharer
 	readings readings
@@ -53,6 +57,9 @@ func New(backend Backend) (*Redirector, error) {
 	}
 	r := &Redirector{auto: backend == Auto}
 	r.closing.SetLimit(maxClosing)
+	if err := r.probeFeatures(); err != nil {
+		return nil, fmt.Errorf("capture is %w: %w", ErrNotSupported, err)
+	}
 	var errs error
 	for _, r.backend = range candidates {
 		if err = r.probe(r.backend); err == nil {
@@ -75,7 +82,7 @@ func (r *Redirector) Close() error {
 // istio-cni's nftables and iptables-nft rules go in the transaction that brings ours.
 //
 // A namespace keeps the backend that it has, for as long as that can work. It gets nftables in place of eBPF if it has
-// NAT rules, istio-cni's included, or if eBPF cannot work on one of its interfaces. With Auto, so does a new one with
+// NAT rules, istio-cni's included, or a bridge, or if eBPF cannot work on one of its interfaces. With Auto, so does a new one with
 // virtual interfaces: those appear later, and nftables captures them from their first packet.
 func (r *Redirector) Apply(ns *netns.NS, c Config) error {
 	if err := c.Validate(); err != nil {
@@ -96,11 +103,11 @@ func (r *Redirector) Apply(ns *netns.NS, c Config) error {
 			return nil
 		case backend == "" && r.backend == EBPF && (!r.auto || len(c.VirtualInterfaces) == 0):
 			if cause := v.applyEBPF(&r.loader, c); cause != nil {
-				return withCause(errors.Join(v.applyTable(podTable(c)), detachPrograms(v.rt)), cause)
+				return withCause(errors.Join(v.applyTables(v.natTables(c)...), detachPrograms(v.rt)), cause)
 			}
 			return nil
 		}
-		return v.applyTable(podTable(c))
+		return v.applyTables(v.natTables(c)...)
 	})
 }
 
@@ -123,7 +130,7 @@ func (r *Redirector) Verify(ns *netns.NS, c Config) error {
 		switch {
 		case err != nil:
 		case backend == NFTables:
-			err = v.verifyTable(fmt.Sprint(c), func() nft.Table { return podTable(c) })
+			err = v.verifyTables(fmt.Sprint(c), func() []nft.Table { return v.natTables(c) })
 		case backend == EBPF:
 			err = v.verifyEBPF(c)
 		default:
@@ -139,9 +146,16 @@ func (r *Redirector) Verify(ns *netns.NS, c Config) error {
 	})
 }
 
-// Remove ends capture in ns, ours and istio-cni's. It cannot remove legacy iptables rules: where Inspect reports
-// those, the namespace stays captured, and keeps the routes that they need.
+// Remove ends capture in ns, ours and istio-cni's, and resets the connections that pass through the proxy. To let
+// those finish, first apply [Config.Leaving] and wait until [Carrying] shows none open.
+//
+// It cannot remove legacy iptables rules: where Inspect reports those, the namespace stays captured, and keeps the
+// routes that they need.
 func (r *Redirector) Remove(ns *netns.NS) error {
+	// A sidecar's sockets can have the proxy's mark too.
+	if held, err := r.Inspect(ns); err == nil && (held.Backend != "" || held.Istio) && !held.IstioLegacy {
+		resetCarried(ns)
+	}
 	return r.visit(ns, "remove capture", func(v *visit) error {
 		var b nft.Batch
 		if err := deleteIstio(v.nft, &b, v.chains); err != nil {
@@ -150,16 +164,25 @@ func (r *Redirector) Remove(ns *netns.NS) error {
 		if err := v.removeOurs(&b); err != nil {
 			return err
 		}
-		if legacy, err := hasLegacyIstio(); err != nil || legacy {
+		legacy, err := hasLegacyIstio()
+		if err != nil {
 			return err
+		}
+		if legacy {
+			return yieldRoutes(v.rt)
 		}
 		return removeRoutes(v.rt)
 	})
 }
 
 // HandBack leaves ns to istio-cni: it removes only what is ours. It refuses until istio-cni has written its rules, so
-// there is no uncaptured moment.
+// there is no uncaptured moment. The table ambientd_zone stays if open connections depend on it.
 func (r *Redirector) HandBack(ns *netns.NS) error {
+	var kept []nft.TableID
+	open, err := ns.Sockets()
+	if err != nil || slices.ContainsFunc(open, func(s netns.Socket) bool { return s.Mark == ProxyMark|wellknown.OwnZoneBit }) {
+		kept = append(kept, zoneTableID)
+	}
 	return r.visit(ns, "hand capture back", func(v *visit) error {
 		legacy, err := hasLegacyIstio()
 		if err != nil {
@@ -168,12 +191,15 @@ func (r *Redirector) HandBack(ns *netns.NS) error {
 		if !legacy && !hasIstio(v.chains) {
 			return errors.New("istio-cni has not written its rules yet")
 		}
-		return v.removeOurs(&nft.Batch{})
+		if err := v.removeOurs(&nft.Batch{}, kept...); err != nil {
+			return err
+		}
+		return yieldRoutes(v.rt)
 	})
 }
 
-func (v *visit) removeOurs(b *nft.Batch) error {
-	v.deleteTables(b, nft.TableID{})
+func (v *visit) removeOurs(b *nft.Batch, kept ...nft.TableID) error {
+	v.deleteTables(b, kept...)
 	if err := v.nft.Commit(b); err != nil {
 		return err
 	}

@@ -45,9 +45,12 @@ func matchesGolden(t *testing.T, ns *netns.NS, name string) {
 func TestRulesMatchGoldenFiles(t *testing.T) {
 	t.Parallel()
 	r := newRedirector(t, NFTables)
+	// The nft program cannot load a rule that queues on every kernel.
+	r.features.queue = noQueue
 	for name, c := range map[string]Config{
 		"ipv4":    {},
 		"default": {IPv6: true, DNS: true, ProbeIPv4: DefaultProbeIPv4, ProbeIPv6: DefaultProbeIPv6},
+		"leaving": {IPv6: true, DNS: true, Leaving: true},
 		"ingress": {IPv6: true, Ingress: true},
 		"virtual": {IPv6: true, DNS: true, VirtualInterfaces: []string{"docker0", "k6t-eth0"}},
 		"exclusions": {
@@ -105,9 +108,9 @@ func TestDamagedRoutesAndOtherSettingsAreFoundAndRepaired(t *testing.T) {
 		l.startProxy()
 		l.repairs("no capture rules")
 		for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
-			nstest.Do(l, l.pod, func() error { return netlink.RuleDel(returnRule(family)) })
+			nstest.Do(l, l.pod, func() error { return netlink.RuleDel(returnRule(family, ownTable, lastPriority)) })
 			l.repairs(familyName(family) + " policy rule")
-			nstest.Do(l, l.pod, func() error { return netlink.RouteDel(returnRoute(family)) })
+			nstest.Do(l, l.pod, func() error { return netlink.RouteDel(localRoute(family, ownTable, loopbackIndex)) })
 			l.repairs(familyName(family) + " route")
 		}
 		other := fullConfig()
@@ -131,8 +134,8 @@ func TestRemoveLeavesNothing(t *testing.T) {
 		}
 		nstest.Do(l, l.pod, func() error {
 			for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
-				if rule, route, err := hasRoutes(&netlink.Handle{}, family); rule || route || err != nil {
-					l.Errorf("%s: rule %v, route %v, %v", familyName(family), rule, route, err)
+				if r, err := readRouting(&netlink.Handle{}, family); len(r.ours)+len(r.routes)+r.istios > 0 || err != nil {
+					l.Errorf("%s: %+v, %v", familyName(family), r, err)
 				}
 			}
 			return nil

@@ -2,19 +2,23 @@ package redirect
 
 // The nftables backend. The first packet of a connection meets, in order:
 //
-//  1. zone_*: the proxy's own DNS queries get a conntrack zone, so they cannot clash with the application's.
+//  1. zone_*: the proxy's DNS queries, and its dials in a client's name, get a conntrack zone. So they cannot clash
+//     with the application's queries, or with that client's own connections.
 //  2. mark_*: replies on a connection that the proxy opened in a client's name get ReturnMark, and stay in the pod.
-//  3. capture_*: a SYN is redirected unless it is exempt. Other packets are not, so older connections live on.
-//  4. guard_*: the same decision again, but dropping. NAT sees only the first packet of a conntrack entry, so a SYN
+//  3. hold_*: a SYN waits until the proxy has reached its server (hold_linux.go).
+//  4. capture_*: a SYN is redirected unless it is exempt. Other packets are not, so older connections live on.
+//  5. guard_*: the same decision again, but dropping. NAT sees only the first packet of a conntrack entry, so a SYN
 //     that follows a stray ACK would otherwise pass uncaptured.
 
 import (
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
 	"github.com/ambientd/ambientd/netns/redirect/internal/tc"
 )
@@ -22,97 +26,149 @@ import (
 var (
 	podTableID   = nft.TableID{Family: unix.NFPROTO_INET, Name: "ambientd"}
 	guardTableID = nft.TableID{Family: unix.NFPROTO_INET, Name: "ambientd_guard"}
+	zoneTableID  = nft.TableID{Family: unix.NFPROTO_INET, Name: "ambientd_zone"}
 )
 
 const (
+	prerouting, output = unix.NF_INET_PRE_ROUTING, unix.NF_INET_LOCAL_OUT
+
 	zonePriority    = -300
-	markPriority    = -150
+	markPriority    = -149 // after the pod's own marking
 	capturePriority = -101 // ahead of the pod's own NAT
 	guardPriority   = -90
 
-	proxyDNSZone = 1
+	proxyZone = 1
 
 	excludedInbound  = "excluded_inbound"
 	excludedOutbound = "excluded_outbound"
 )
 
-// podTable is the whole of the nftables backend for a normal Config.
-func podTable(c Config) nft.Table {
+// halfClosed keeps a captured connection's NAT for as long as an established one's. A paused reader is probed only
+// every two minutes, and conntrack forgets a half-closed connection after one.
+var halfClosed = nft.Timeouts{Name: "half_closed", ByState: map[uint16]time.Duration{
+	expr.CtStateTCPFINWAIT: 120 * time.Hour, expr.CtStateTCPCLOSEWAIT: 120 * time.Hour, expr.CtStateTCPLASTACK: 5 * time.Minute,
+}}
+
+func filter(point uint32, priority int32) nft.Hook {
+	return nft.Hook{Type: "filter", Point: point, Priority: priority}
+}
+
+// podTable is the nftables backend for a normal Config, together with zoneTable.
+func podTable(c Config, f features) nft.Table {
 	t := nft.Table{ID: podTableID}
-	base := func(name, kind string, point uint32, priority int32, rules ...nft.Rule) {
-		t.Chains = append(t.Chains, nft.Chain{Name: name, Hook: nft.Hook{Type: kind, Point: point, Priority: priority}, Rules: rules})
-	}
-	const in, out = unix.NF_INET_PRE_ROUTING, unix.NF_INET_LOCAL_OUT
-	udp := protocol(unix.IPPROTO_UDP)
-
 	if c.DNS {
-		replies := []nft.Rule{rule(udp, port(source, nameServerPort), proxyMark(expr.CmpOpNeq), setZone(proxyDNSZone))}
-		// A nested network's queries must share a zone with their replies, or its masquerading breaks.
-		for _, name := range c.VirtualInterfaces {
-			replies = append(replies, rule(named(expr.MetaKeyIIFNAME, name), udp, port(destination, nameServerPort), setZone(proxyDNSZone)))
-		}
-		base("zone_inbound", "filter", in, zonePriority, replies...)
-		base("zone_outbound", "filter", out, zonePriority,
-			rule(udp, port(destination, nameServerPort), proxyMark(expr.CmpOpEq), setZone(proxyDNSZone)))
+		t.Chains = append(t.Chains, nft.Chain{Name: "zone_outbound", Hook: filter(output, zonePriority), Rules: []nft.Rule{
+			rule(protocol(unix.IPPROTO_UDP), port(destination, nameServerPort), proxyMark(expr.CmpOpEq), setOriginalZone(proxyZone)),
+		}})
 	}
+	t.Chains = append(t.Chains,
+		nft.Chain{Name: "mark_inbound", Hook: filter(prerouting, markPriority), Rules: []nft.Rule{
+			rule(proxyMark(expr.CmpOpEq), rememberReturn()),
+			rule(meta(expr.MetaKeyIIF, expr.CmpOpNeq, native32(loopbackIndex)...), markIfReturning()),
+		}},
+		markOutbound(f, rule(proxyMark(expr.CmpOpNeq), markIfReturning())))
+	t.Chains = slices.Concat(t.Chains, holdChains(c, f), captureChains(c, f))
 
-	connMark := &expr.Ct{Key: expr.CtKeyMARK, Register: 1}
-	base("mark_inbound", "filter", in, markPriority, append(proxyMark(expr.CmpOpEq),
-		connMark, rewritten(native32(^uint32(MarkMask)), native32(ReturnMark)),
-		&expr.Ct{Key: expr.CtKeyMARK, Register: 1, SourceRegister: true}))
-	base("mark_outbound", "route", out, markPriority, nft.Rule{
-		connMark, masked(native32(MarkMask)), compare(expr.CmpOpEq, native32(ReturnMark)),
-		connMark, &expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
-	})
-
-	capture := []nft.Rule{rule(notSYN(), accept())}
-	if !c.IPv6 {
-		capture = append(capture, rule(family(true), accept()))
+	captured, remember := rule(redirected(), accept()), []nft.Rule(nil)
+	if f.timeouts {
+		t.Timeouts = []nft.Timeouts{halfClosed}
+		captured = rule(redirected(), nft.Rule{halfClosed.Assign()}, accept())
+		remember = append(remember, rule(proxyMark(expr.CmpOpEq), nft.Rule{halfClosed.Assign()}))
 	}
-	base("capture_inbound", "nat", in, capturePriority, slices.Concat(capture, inboundRules(c, redirectTo))...)
-	outbound := outboundRules(c, redirectTo)
-	outbound = slices.Insert(outbound, len(outbound)-1, rule(protocol(unix.IPPROTO_TCP), spreadOverLoopback(OutboundPort)))
-	base("capture_outbound", "nat", out, capturePriority, slices.Concat(capture, outbound)...)
-
-	t.Chains = append(t.Chains, guardChains(c, func(expr.MetaKey) []nft.Rule { return []nft.Rule{rule(redirected(), accept())} })...)
+	if f.routing {
+		// The pod's own NAT has sent a dial on to a nested container, so it will not pass mark_inbound.
+		remember = append(remember, rule(proxyMark(expr.CmpOpEq), redirected(), notLocal(source), rememberReturn()))
+	}
+	t.Chains = append(t.Chains, guardChains(c, f, []nft.Rule{captured}, append(remember, captured))...)
 	return t
+}
+
+// zoneTable is a table of its own because a connection breaks if its zone changes. An agent of an earlier release, or
+// istio-cni, leaves it in place.
+func zoneTable() nft.Table {
+	return nft.Table{ID: zoneTableID, Chains: []nft.Chain{{Name: "zone_outbound", Hook: filter(output, zonePriority), Rules: []nft.Rule{
+		rule(meta(expr.MetaKeyMARK, expr.CmpOpEq, native32(ProxyMark|wellknown.OwnZoneBit)...), setOriginalZone(proxyZone)),
+	}}}}
+}
+
+// markOutbound routes a dial of the proxy's by the application's mark, if it carries one.
+func markOutbound(f features, rules ...nft.Rule) nft.Chain {
+	if f.socketMark {
+		rules = append(rules, unpackCarriedMark())
+	}
+	return nft.Chain{Name: "mark_outbound", Hook: nft.Hook{Type: "route", Point: output, Priority: markPriority}, Rules: rules}
+}
+
+func captureChains(c Config, f features) []nft.Chain {
+	first := []nft.Rule{rule(notSYN(), accept())}
+	if !c.IPv6 {
+		first = append(first, rule(family(true), accept()))
+	}
+	redirect := c.unlessLeaving(redirectTo)
+	outbound := outboundRules(c, f, redirect)
+	if !c.Leaving {
+		outbound = slices.Insert(outbound, len(outbound)-1, rule(protocol(unix.IPPROTO_TCP), spreadOverLoopback(OutboundPort)))
+	}
+	hook := func(point uint32) nft.Hook { return nft.Hook{Type: "nat", Point: point, Priority: capturePriority} }
+	return []nft.Chain{
+		{Name: "capture_inbound", Hook: hook(prerouting), Rules: slices.Concat(first, inboundRules(c, f, redirect, rule(hasMarkBit(wellknown.ForwardBit), accept())))},
+		{Name: "capture_outbound", Hook: hook(output), Rules: slices.Concat(first, outbound)},
+	}
 }
 
 // guardTable goes with the eBPF backend, and does not turn conntrack on. It drops the SYNs of an interface that has
 // appeared since, until that has programs too. It also ends a TIME_WAIT that stands in the way of a new connection,
 // which no tc program can.
-func guardTable(c Config, covered []int) nft.Table {
-	reopen := nft.Chain{Name: "reopen", Hook: nft.Hook{Type: "filter", Point: unix.NF_INET_PRE_ROUTING, Priority: markPriority}}
+func guardTable(c Config, f features, covered []int) nft.Table {
+	f.routing = false // the programs have taken a forwarded SYN before any rule sees it
+	reopen := nft.Chain{Name: "reopen", Hook: filter(prerouting, markPriority)}
 	for _, number := range []uint16{OutboundPort, InboundPort} {
 		reopening := meta(expr.MetaKeyPRIORITY, expr.CmpOpEq, native32(tc.Reopening(number))...)
 		reopen.Rules = append(reopen.Rules, rule(reopening, protocol(unix.IPPROTO_TCP), tproxyTo(number)))
 	}
-	return nft.Table{ID: guardTableID, Chains: append(guardChains(c, func(key expr.MetaKey) (rules []nft.Rule) {
-		for _, index := range covered {
-			rules = append(rules, rule(device(key, index), accept()))
-		}
-		return rules
-	}), reopen)}
+	var arriving, leaving []nft.Rule
+	for _, index := range covered {
+		arriving = append(arriving, rule(device(expr.MetaKeyIIF, index), accept()))
+		leaving = append(leaving, rule(device(expr.MetaKeyOIF, index), accept()))
+	}
+	return nft.Table{ID: guardTableID, Chains: slices.Concat(guardChains(c, f, arriving, leaving), holdChains(c, f), []nft.Chain{reopen, markOutbound(f)})}
 }
 
-// guardChains drop each SYN that is neither exempt nor accepted by the rules from captured, which is given the key for
-// the packet's interface.
-func guardChains(c Config, captured func(device expr.MetaKey) []nft.Rule) []nft.Chain {
-	others := []nft.Rule{rule(meta(expr.MetaKeyL4PROTO, expr.CmpOpNeq, unix.IPPROTO_TCP), accept()), rule(notSYN(), accept())}
-	if !c.IPv6 {
-		others = append(others, rule(family(true), accept()))
-	}
-	refuse := func(uint16) nft.Rule { return drop() }
-	hook := func(point uint32) nft.Hook { return nft.Hook{Type: "filter", Point: point, Priority: guardPriority} }
+// guardChains drop each SYN that is neither exempt nor accepted by the rules given for its direction.
+func guardChains(c Config, f features, inbound, outbound []nft.Rule) []nft.Chain {
+	refuse := c.unlessLeaving(func(uint16) nft.Rule { return drop() })
+	forwarded := rule(hasMarkBit(wellknown.ForwardBit), clearMarkBit(wellknown.ForwardBit), accept())
 	return []nft.Chain{
-		{Name: "guard_inbound", Hook: hook(unix.NF_INET_PRE_ROUTING), Rules: slices.Concat(others, captured(expr.MetaKeyIIF), inboundRules(c, refuse))},
-		{Name: "guard_outbound", Hook: hook(unix.NF_INET_LOCAL_OUT), Rules: slices.Concat(others, captured(expr.MetaKeyOIF), outboundRules(c, refuse))},
+		{Name: "guard_inbound", Hook: filter(prerouting, guardPriority), Rules: slices.Concat(c.onlySYNs(), inbound, inboundRules(c, f, refuse, forwarded))},
+		{Name: "guard_outbound", Hook: filter(output, guardPriority), Rules: slices.Concat(c.onlySYNs(), outbound, outboundRules(c, f, refuse))},
 		exclusions(excludedInbound, source, append(c.probes(), c.ExcludeInboundCIDRs...), append([]uint16{HBONEPort}, c.ExcludeInboundPorts...)),
 		exclusions(excludedOutbound, destination, append(c.probes(), c.ExcludeOutboundCIDRs...), c.ExcludeOutboundPorts),
 	}
 }
 
-func inboundRules(c Config, sendTo func(port uint16) nft.Rule) []nft.Rule {
+// onlySYNs accept all but the SYNs of the captured families.
+func (c Config) onlySYNs() []nft.Rule {
+	rules := []nft.Rule{rule(notSYN(), accept()), rule(meta(expr.MetaKeyL4PROTO, expr.CmpOpNeq, unix.IPPROTO_TCP), accept())}
+	if !c.IPv6 {
+		rules = append(rules, rule(family(true), accept()))
+	}
+	return rules
+}
+
+// sender gives the end of a rule for a packet that belongs to one of the proxy's ports.
+type sender func(port uint16) nft.Rule
+
+// unlessLeaving keeps the chains of a namespace that is leaving, and takes their effect away. Removing a hook would
+// drop the SYNs that are held, and removing the last for NAT would cut the open connections.
+func (c Config) unlessLeaving(send sender) sender {
+	if c.Leaving {
+		return func(uint16) nft.Rule { return accept() }
+	}
+	return send
+}
+
+// inboundRules apply forwarded to TCP from outside that is not addressed to the pod.
+func inboundRules(c Config, f features, sendTo sender, forwarded nft.Rule) []nft.Rule {
 	tcp := protocol(unix.IPPROTO_TCP)
 	rules := []nft.Rule{rule(device(expr.MetaKeyIIF, loopbackIndex), accept())}
 	for _, name := range c.ExcludeInterfaces {
@@ -125,12 +181,20 @@ func inboundRules(c Config, sendTo func(port uint16) nft.Rule) []nft.Rule {
 	if c.Ingress {
 		return rules
 	}
-	return append(rules, jump(excludedInbound), rule(tcp, sendTo(InboundPort)))
+	rules = append(rules, jump(excludedInbound))
+	if f.routing {
+		// What a nested network sends is not for the pod, and the pod's own firewall and NAT must see it.
+		rules = append(rules, rule(fromBridge(), notLocal(destination), accept()), rule(tcp, notLocal(destination), forwarded))
+	}
+	return append(rules, rule(tcp, sendTo(InboundPort)))
 }
 
-func outboundRules(c Config, sendTo func(port uint16) nft.Rule) []nft.Rule {
+func outboundRules(c Config, f features, sendTo sender) []nft.Rule {
 	tcp, dns := protocol(unix.IPPROTO_TCP), port(destination, nameServerPort)
 	rules := []nft.Rule{rule(proxyMark(expr.CmpOpEq), accept())}
+	if f.socketMark {
+		rules = append(rules, rule(proxySocket(), accept()))
+	}
 	for _, name := range c.ExcludeInterfaces {
 		rules = append(rules, rule(named(expr.MetaKeyOIFNAME, name), accept()))
 	}

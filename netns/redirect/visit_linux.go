@@ -17,8 +17,9 @@ import (
 
 // visit is one call's sockets in a namespace, and what it found there.
 type visit struct {
-	nft *nft.Conn
-	rt  *netlink.Handle
+	nft      *nft.Conn
+	rt       *netlink.Handle
+	features features
 	reading
 	hooks []tc.Hook // read by backend, unless it finds the nftables backend
 }
@@ -73,7 +74,7 @@ func (r *readings) keep(known reading) {
 
 // visit runs f inside ns.
 func (r *Redirector) visit(ns *netns.NS, doing string, f func(*visit) error) error {
-	var v visit
+	v := visit{features: r.features}
 	conn, err := nft.Dial(ns)
 	if err == nil {
 		// Closing can take longer than all the rest.
@@ -112,45 +113,53 @@ func (v *visit) backend() (_ Backend, err error) {
 	return EBPF, nil
 }
 
-// deleteTables adds the removal of our tables, but for one, to b.
-func (v *visit) deleteTables(b *nft.Batch, except nft.TableID) {
-	for _, table := range []nft.TableID{podTableID, guardTableID} {
-		if table != except && v.has(table) {
+// deleteTables adds the removal of our tables, but for those given, to b.
+func (v *visit) deleteTables(b *nft.Batch, except ...nft.TableID) {
+	for _, table := range []nft.TableID{podTableID, guardTableID, zoneTableID} {
+		if !slices.Contains(except, table) && v.has(table) {
 			b.DeleteTable(table)
 		}
 	}
 }
 
-// applyTable makes want the one capture table in the namespace, in one transaction.
-func (v *visit) applyTable(want nft.Table) error {
-	difference, err := v.nft.Compare(want, v.chains)
-	if err != nil {
-		return err
-	}
+func (v *visit) natTables(c Config) []nft.Table {
+	return []nft.Table{podTable(c, v.features), zoneTable()}
+}
+
+// applyTables makes want the only capture tables in the namespace, in one transaction.
+func (v *visit) applyTables(want ...nft.Table) error {
 	var b nft.Batch
-	b.Repair(difference)
-	v.deleteTables(&b, want.ID)
+	var kept []nft.TableID
+	for _, table := range want {
+		difference, err := v.nft.Compare(table, v.chains)
+		if err != nil {
+			return err
+		}
+		b.Repair(difference)
+		kept = append(kept, table.ID)
+	}
+	v.deleteTables(&b, kept...)
 	if err := deleteIstio(v.nft, &b, v.chains); err != nil {
 		return err
 	}
 	return v.nft.Commit(&b)
 }
 
-// verifyTable compares the kernel with the table that build makes of inputs.
-func (v *visit) verifyTable(inputs string, build func() nft.Table) error {
+// verifyTables compares the kernel with the tables that build makes of inputs.
+func (v *visit) verifyTables(inputs string, build func() []nft.Table) error {
 	if v.verified == inputs {
 		return nil
 	}
-	want := build()
-	difference, err := v.nft.Compare(want, v.chains)
-	if err != nil {
-		return err
-	}
-	if difference.Missing && want.ID == podTableID {
-		return ErrNotCaptured
-	}
-	if difference.Reason != "" {
-		return drift("%s", difference.Reason)
+	for _, want := range build() {
+		difference, err := v.nft.Compare(want, v.chains)
+		switch {
+		case err != nil:
+			return err
+		case difference.Missing && want.ID == podTableID:
+			return ErrNotCaptured
+		case difference.Reason != "":
+			return drift("%s", difference.Reason)
+		}
 	}
 	v.verified = inputs
 	return nil

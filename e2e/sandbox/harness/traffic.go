@@ -46,7 +46,6 @@ func (m *Mesh) IP(target string, version int) netip.Addr {
 }
 
 // TryDial opens a TCP connection from inside a target. The caller closes it.
-// From an enrolled pod this succeeds even if the proxy then refuses to forward.
 func (m *Mesh) TryDial(from, address string) (*net.TCPConn, error) {
 	ctx, cancel := context.WithTimeout(m.t.Context(), Patience)
 	defer cancel()

@@ -102,6 +102,9 @@ func printEnrolled(p *printer, change *enroll.Change, name, state string) {
 			p.linef("%s %s: %s. %s", p.warn("Note:"), f.Subject, f.Cause, f.Remedy)
 		}
 	}
+	if slices.ContainsFunc(change.Pods, func(pod health.Pod) bool { return pod.Leaving }) {
+		p.linef("Connections that were open finish through the proxy.")
+	}
 	inside := slices.DeleteFunc(slices.Clone(change.Pods), func(pod health.Pod) bool { return pod.Annotation == "" })
 	p.linef("%s is %s. Pods in the mesh: %d of %d.", name, p.good(state), len(inside), len(change.Pods))
 }

@@ -164,6 +164,9 @@ func printStatus(p *printer, r *health.Report, brief bool) {
 
 func podRow(p *printer, pod health.Pod) []string {
 	name := pod.String()
+	if pod.Leaving && pod.Problem == "" {
+		return []string{name, pod.Node, string(pod.Membership.Reason), "-", "leaving", pod.Listeners, "-", "-"}
+	}
 	if !pod.Membership.Member && pod.Problem == "" {
 		return []string{name, pod.Node, string(pod.Membership.Reason), "-", "-", "-", "-", "-"}
 	}

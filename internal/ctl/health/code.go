@@ -11,6 +11,7 @@ const (
 	AgentSilent       Code = "AgentSilent"
 	AgentCannotEnroll Code = "AgentCannotEnroll"
 	AgentNotReady     Code = "AgentNotReady"
+	EarlyConnect      Code = "EarlyConnect"
 	ProxyDown         Code = "ProxyDown"
 	ProxySilent       Code = "ProxySilent"
 	ProxyNotReady     Code = "ProxyNotReady"

@@ -42,6 +42,8 @@ type Pod struct {
 	// PlaintextConnections predate enrolment. Plaintext lists the first of them.
 	PlaintextConnections int                 `json:"plaintextConnections"`
 	Plaintext            []status.Connection `json:"plaintext,omitempty"`
+	// Leaving is true while the pod's new connections are outside the mesh, and older ones finish through the proxy.
+	Leaving bool `json:"leaving,omitempty"`
 	// Problem is the cause of the pod's first Problem.
 	Problem string `json:"problem,omitempty"`
 
@@ -75,6 +77,7 @@ func (f *Facts) describe(object *corev1.Pod, node Node) Pod {
 func (pod *Pod) readAgent(seen status.Pod) {
 	pod.byAgent, pod.Membership, pod.Rules = seen, seen.Membership, seen.Rules
 	pod.PlaintextConnections, pod.Plaintext = seen.PlaintextConnections, seen.Plaintext
+	pod.Leaving = seen.State == status.StateLeaving
 	if seen.Listening {
 		pod.Listeners = ListenersUp
 	} else if seen.Netns != "" && !pod.hasFault(status.Unreadable) {
@@ -117,6 +120,7 @@ func (pod *Pod) hasRules() bool {
 func (pod *Pod) captureFault() Code {
 	wasCaptured := pod.Annotation != "" || pod.byAgent.State == status.StateBroken
 	switch {
+	case pod.Leaving:
 	case pod.Rules == status.RulesAbsent && wasCaptured:
 		return RulesMissing
 	case pod.Rules == status.RulesDiffer:
@@ -146,7 +150,7 @@ func (pod *Pod) firstProblem(node Node, hasAddress bool) (code Code, cause, reme
 	// ztunnel may wait for a first connection before it asks for a certificate.
 	unasked := pod.Certificate == CertificateNone && !node.Proxy.Istio
 	switch member, fault := pod.Membership.Member, pod.captureFault(); {
-	case !member && (pod.Annotation != "" || pod.inProxy || pod.hasRules()):
+	case !member && (pod.Annotation != "" || !pod.Leaving && (pod.inProxy || pod.hasRules())):
 		return StillCaptured, "it should be outside the mesh, but is still in it", "Check the node's agent. Failing that, recreate the pod."
 	case !member:
 	case node.Agent == nil:

@@ -132,6 +132,26 @@ func (r *Report) judgeNodes(f *Facts) {
 			r.find(Problem, ProxyWithoutAgent, "node "+node.Name, "the proxy is not connected to the agent, so it gets no new pods", logsOf(*node.Proxy))
 		}
 	}
+	r.judgeHolding()
+}
+
+// judgeHolding makes one finding of all the nodes, since they usually share the cause.
+func (r *Report) judgeHolding() {
+	var early []string
+	for _, node := range r.Nodes {
+		if slices.ContainsFunc(node.reported, func(p status.Pod) bool { return p.EarlyConnect }) {
+			early = append(early, node.Name)
+		}
+	}
+	if len(early) == 0 {
+		return
+	}
+	subject := "node " + early[0]
+	if len(early) > 1 {
+		subject += fmt.Sprintf(" and %d more", len(early)-1)
+	}
+	r.find(Warning, EarlyConnect, subject, "SYNs are not held, so connect() succeeds before the server is reached, and a failure shows as a reset",
+		"Use ambientd's proxy, and a kernel that has nfnetlink_queue with nft_queue or xt_NFQUEUE.")
 }
 
 // lacksItsAgent is true if the proxy cannot reach the agent, although both run.

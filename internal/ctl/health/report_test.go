@@ -140,6 +140,13 @@ var cases = []struct {
 
 	{name: "the pod has not left", change: func(m *small) { m.seen.Membership.Member = false }, problems: codes{StillCaptured}, doctor: "warn"},
 	{name: "the pod has left", change: func(m *small) { m.uncapture(); m.seen.Membership.Member = false }},
+	{name: "the pod's open connections are finishing", change: func(m *small) {
+		m.object.Annotations, m.seen.Membership.Member, m.seen.State = nil, false, status.StateLeaving
+	}},
+	{name: "the pod is leaving, and still annotated", change: func(m *small) {
+		m.seen.Membership.Member, m.seen.State = false, status.StateLeaving
+	}, problems: codes{StillCaptured}, doctor: "warn"},
+	{name: "SYNs are not held", change: func(m *small) { m.seen.EarlyConnect = true }, warnings: codes{EarlyConnect}},
 	{name: "legacy rules hold the pod", change: func(m *small) {
 		m.uncapture()
 		m.seen.Membership.Member, m.seen.NeedsRestart, m.seen.Listening = false, true, true

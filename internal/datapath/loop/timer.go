@@ -22,6 +22,9 @@ func (l *Loop) Start(t *Timer, d time.Duration) {
 	}
 }
 
+// After calls f once, d from now. The call cannot be stopped.
+func (l *Loop) After(d time.Duration, f func()) { l.Start(&Timer{Fire: f}, d) }
+
 // Stop keeps t from firing.
 func (l *Loop) Stop(t *Timer) {
 	if t.place > 0 {

@@ -1,6 +1,7 @@
 package sock
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 	"os"
@@ -64,7 +65,24 @@ func Bind(fd int, address netip.AddrPort) error {
 	return Error("bind", errno)
 }
 
-// Connect starts to connect, or reports how an earlier call has fared.
+// Connected reports how a connect has fared. A connection that was made and has
+// been reset since counts as made: its data and its error are left to be read.
+func Connected(fd int) (pending bool, errno unix.Errno) {
+	var info unix.TCPInfo
+	size := uint32(unsafe.Sizeof(info))
+	_, _, errno = unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_TCP, unix.TCP_INFO, uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	// The SYN counts as a byte.
+	if errno != 0 || info.Bytes_acked > 0 {
+		return false, errno
+	}
+	if info.State != unix.BPF_TCP_CLOSE {
+		return info.State == unix.BPF_TCP_SYN_SENT || info.State == unix.BPF_TCP_SYN_RECV, 0
+	}
+	code, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR)
+	return false, cmp.Or(unix.Errno(code), unix.ECONNABORTED)
+}
+
+// Connect starts to connect.
 func Connect(fd int, address netip.AddrPort) unix.Errno {
 	sa, size := toSockaddr(address)
 	_, _, errno := unix.RawSyscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&sa)), size)

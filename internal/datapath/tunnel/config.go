@@ -25,9 +25,11 @@ type Limits struct {
 	ControlBurst int
 	// SettingsTimeout bounds the wait for the peer to acknowledge our SETTINGS.
 	SettingsTimeout time.Duration
-	// A peer that has been silent for PingInterval is pinged, and given up
-	// after PingTimeout more.
+	// A peer that has been silent for PingInterval is pinged. After PingTimeout
+	// more its tunnel takes no new stream until the peer is heard again.
 	PingInterval, PingTimeout time.Duration
+	// DeadTimeout is the silence after which such a tunnel is closed. With 0 that is at once.
+	DeadTimeout time.Duration
 	// IdleTimeout closes a tunnel that has had no stream for so long.
 	IdleTimeout time.Duration
 }
@@ -83,6 +85,7 @@ const (
 	LimitUnsentFrames  Limit = "unsent_frames"
 	LimitHandshakeTime Limit = "handshake_timeout"
 	LimitPingTime      Limit = "ping_timeout"
+	LimitDeadTime      Limit = "dead_timeout"
 	LimitIdleTime      Limit = "idle_timeout"
 )
 

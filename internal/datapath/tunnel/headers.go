@@ -174,7 +174,7 @@ func (t *Tunnel) onRequest(id uint32, list *fieldList, ended bool) error {
 
 func (t *Tunnel) dispatch(s *Stream, r Request) {
 	s.Phase, s.Parked = phaseAsked, nil
-	t.unanswered++
+	t.setups++
 	t.owner.Connect(s, r)
 }
 
@@ -197,8 +197,8 @@ func (t *Tunnel) onResponse(s *Stream, list *fieldList, ended bool) error {
 	return nil
 }
 
-func (t *Tunnel) refuse(id uint32, status int, peerEnded bool) {
-	t.sendHeaders(id, true, Fields{{":status", strconv.Itoa(status)}}, nil)
+func (t *Tunnel) refuse(id uint32, status int, peerEnded bool, fields ...Field) {
+	t.sendHeaders(id, true, Fields{{":status", strconv.Itoa(status)}}, fields)
 	if !peerEnded {
 		t.sendReset(id, http2.ErrCodeNo)
 	}

@@ -7,6 +7,9 @@ import (
 	"golang.org/x/net/http2"
 )
 
+// ErrSilent is why a tunnel whose peer was given up has closed.
+var ErrSilent = errors.New("the peer does not answer pings")
+
 // armTimer looks at the tunnel often enough to keep each time-out within a
 // half of its value, so that traffic never has to move a timer.
 func (t *Tunnel) armTimer() {
@@ -26,13 +29,18 @@ func (t *Tunnel) tick() {
 		c.Account.reached(LimitHandshakeTime)
 		t.fail(&protocolError{http2.ErrCodeSettingsTimeout, "no reply to SETTINGS"})
 		return
-	case t.ending && now-t.used > c.PingTimeout:
+	case t.ending && now-t.used > c.PingTimeout && (t.sock.undelivered() == 0 || t.givenUp(silence)):
 		t.Close(nil)
 		return
 	case t.pinged && silence > c.PingInterval+c.PingTimeout:
-		c.Account.reached(LimitPingTime)
-		t.Close(errors.New("the peer does not answer pings"))
-		return
+		if !t.silent {
+			t.silent = true
+			c.Account.reached(LimitPingTime)
+		}
+		if t.givenUp(silence) {
+			t.Close(ErrSilent)
+			return
+		}
 	case t.ending:
 	case len(t.streams) == 0 && now-t.used > c.IdleTimeout && !t.Draining:
 		c.Account.reached(LimitIdleTime)
@@ -49,6 +57,17 @@ func (t *Tunnel) tick() {
 	}
 	t.creditTunnel()
 	t.armTimer()
+}
+
+// givenUp decides about a peer that does not answer. Silence alone may be a
+// partition, which plain TCP would outlast.
+func (t *Tunnel) givenUp(silence time.Duration) bool {
+	c := t.config
+	if silence > c.DeadTimeout {
+		c.Account.reached(LimitDeadTime)
+		return true
+	}
+	return c.PeerGone != nil && c.PeerGone(t.owner)
 }
 
 // charge counts a frame that costs us work and carries nothing.

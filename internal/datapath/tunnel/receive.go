@@ -36,7 +36,7 @@ func (t *Tunnel) receive() error {
 		return err
 	}
 	w.effort.spend(t, n)
-	t.heard, t.pinged = w.Now(), false
+	t.heard, t.pinged, t.silent = w.Now(), false, false
 	buf := w.in[:kept+n]
 	for size := -1; size != 0 && err == nil && !t.closed; buf = buf[size:] {
 		var data []byte

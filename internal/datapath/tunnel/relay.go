@@ -13,6 +13,7 @@ type Relay struct {
 	w             *Worker
 	account       *Account
 	observer      Observer
+	ending        *ending
 	charged       int
 	scheduled     bool
 	closed        bool
@@ -21,6 +22,7 @@ type Relay struct {
 type relayEnd struct {
 	socket
 	bulk  bool // the last read was worth a splice
+	spent bool // it was cut, and all that came before has been read
 	relay *Relay
 }
 
@@ -34,7 +36,7 @@ func (w *Worker) startRelay(local, remote socket, account *Account, observer Obs
 	r := &Relay{w: w, account: account, observer: observer}
 	r.local, r.remote = relayEnd{socket: local, relay: r}, relayEnd{socket: remote, relay: r}
 	if err := errors.Join(w.Watch(int(local.fd), &r.local), w.Watch(int(remote.fd), &r.remote)); err != nil {
-		r.close(err)
+		r.Abort(err)
 		return nil
 	}
 	return r
@@ -53,50 +55,72 @@ func (r *Relay) Turn() {
 	if r.closed {
 		return
 	}
-	local, remote := &r.local.socket, &r.remote.socket
-	read, err := r.move(&r.local, remote)
-	written := 0
-	if err == nil {
-		written, err = r.move(&r.remote, local)
-	}
+	local, remote := &r.local, &r.remote
+	read := r.move(local, &remote.socket)
+	written := r.move(remote, &local.socket)
 	if read+written > 0 {
 		r.observer.Carried(read, written)
 	}
 	r.recount()
-	finished := local.ReadEOF && remote.ReadEOF && r.charged == 0
-	if err == nil && !finished {
-		finished = local.gone() && remote.linger(r.w) || remote.gone() && local.linger(r.w)
-	}
 	switch {
-	case err != nil:
-		r.close(err)
-	case finished:
-		r.close(nil)
-	case canMove(local, remote) || canMove(remote, local):
+	case local.Broken != 0:
+		r.passReset(local, remote)
+	case remote.Broken != 0:
+		r.passReset(remote, local)
+	case local.ReadEOF && remote.ReadEOF && local.undelivered()+remote.undelivered() == 0:
+		r.close(nil, true)
+	}
+	if local.canMove(&remote.socket) || remote.canMove(&local.socket) {
+		r.schedule()
+	}
+}
+
+func (r *Relay) schedule() {
+	if !r.scheduled && !r.closed {
 		r.scheduled = true
 		r.w.Later(r)
 	}
 }
 
-func canMove(from, to *socket) bool { return from.readable && !from.ReadEOF && to.queue.size == 0 }
+// passReset resets to, once it has what from sent before it broke.
+func (r *Relay) passReset(from, to *relayEnd) {
+	left := to.undelivered()
+	if !from.spent && !from.ReadEOF && to.Broken == 0 {
+		left += 1 + from.unread()
+	}
+	if r.ending == nil {
+		r.ending = new(ending)
+	}
+	switch {
+	case left > 0 && !r.ending.deaf(r.w, left, from.takeSpurned()):
+		r.ending.lookAgain(r.w, r.schedule)
+	case from.gone() && left == 0:
+		r.close(nil, to.ReadEOF)
+	default:
+		r.close(from.Broken, false)
+	}
+}
+
+func (e *relayEnd) canMove(to *socket) bool {
+	return e.readable && !e.ReadEOF && !e.spent && to.queue.size == 0
+}
 
 // move makes one read. Nothing more is read until all of it has been written.
-func (r *Relay) move(from *relayEnd, to *socket) (int, error) {
-	if !canMove(&from.socket, to) {
-		if from.cut() && (to.queue.size > 0 || from.ReadEOF) {
-			return 0, from.Broken
-		}
-		return 0, nil
+func (r *Relay) move(from *relayEnd, to *socket) int {
+	if !from.canMove(to) {
+		return 0
 	}
 	n, err := r.carry(from, to)
-	if n > 0 {
+	switch {
+	case n > 0:
 		from.bulk = n >= minSplice
 		r.w.effort.spend(nil, n)
-	} else if errors.Is(err, io.EOF) {
+	case errors.Is(err, io.EOF):
 		to.finish(r.w)
-		err = nil
+	case err != nil:
+		from.spent = true
 	}
-	return n, err
+	return n
 }
 
 // carry splices where that pays, and else copies.
@@ -129,16 +153,16 @@ func (r *Relay) Abort(err error) {
 	if err == nil {
 		err = unix.ECONNABORTED
 	}
-	r.close(err)
+	r.close(err, false)
 }
 
-func (r *Relay) close(err error) {
+func (r *Relay) close(err error, clean bool) {
 	if r.closed {
 		return
 	}
 	r.closed = true
-	r.local.close(r.w, err == nil)
-	r.remote.close(r.w, err == nil)
+	r.local.close(r.w, clean)
+	r.remote.close(r.w, clean)
 	r.recount()
 	r.observer.Closed(err)
 }

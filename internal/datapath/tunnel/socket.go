@@ -28,6 +28,8 @@ type socket struct {
 	// thorough makes reading go on until EAGAIN. A short read usually proves that
 	// nothing is left, but an end, an error or urgent data may follow it.
 	thorough bool
+	// spurned says that data came for the socket after it broke.
+	spurned bool
 }
 
 // notice takes in epoll events, and writes out what the socket has room for.
@@ -73,6 +75,7 @@ func (s *socket) read(w *Worker, pieces [][]byte) (int, error) {
 	case s.cut():
 		return 0, s.Broken
 	case errno != 0:
+		s.breakDown(errno)
 		return 0, errno
 	}
 	s.ReadEOF = true
@@ -95,6 +98,7 @@ func (s *socket) write(w *Worker, pieces [][]byte) {
 		}
 	}
 	if s.Broken != 0 {
+		s.spurned = true
 		return
 	}
 	for _, p := range pieces {
@@ -135,28 +139,6 @@ func (s *socket) finish(w *Worker) {
 	if s.queue.size == 0 {
 		s.flush(w)
 	}
-}
-
-// linger serves a finished socket whose other side is gone, and reports whether
-// it can be closed. Closing with unread input would discard undelivered output,
-// so input is thrown away until the peer has acknowledged everything.
-func (s *socket) linger(w *Worker) (done bool) {
-	if s.readable && !s.ReadEOF {
-		_, err := s.readInto(w, w.in)
-		if err != nil && !s.ReadEOF {
-			return true
-		}
-	}
-	switch {
-	case s.Broken != 0:
-		return true
-	case s.queue.size > 0:
-		return false
-	case s.ReadEOF:
-		return true
-	}
-	unacknowledged, err := unix.IoctlGetInt(int(s.fd), unix.SIOCOUTQ)
-	return err != nil || unacknowledged == 0
 }
 
 // close releases the socket, with a reset unless the connection ended cleanly.

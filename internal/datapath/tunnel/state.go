@@ -63,8 +63,8 @@ func (t *Tunnel) Unpark() {
 // use, and it is not about to close.
 func (t *Tunnel) Movable() bool { return t.SettingsAcked && !t.ending && !t.closed }
 
-// Unanswered counts the requests that have no answer and are not parked.
-func (t *Tunnel) Unanswered() int { return t.unanswered }
+// Setups counts the streams that have no socket yet and are not parked.
+func (t *Tunnel) Setups() int { return t.setups }
 
 // Export takes a Movable tunnel out of its worker, with no callback and nothing
 // that a peer could notice. A server must have parked its unanswered requests.
@@ -82,7 +82,13 @@ func (t *Tunnel) Export() (State, []Observer) {
 
 // Detached reports whether the stream has left its tunnel and only has data
 // left to deliver. Such a stream is exported on its own.
-func (s *Stream) Detached() bool { return s.t == nil && s.Phase == phaseOpen }
+func (s *Stream) Detached() bool { return s.t == nil && s.Phase != phaseClosed }
+
+// Cut reports whether a Detached stream is to end in a reset.
+func (s *Stream) Cut() bool { return s.Detached() && !s.sock.FinQueued }
+
+// Closed reports whether the stream is over.
+func (s *Stream) Closed() bool { return s.Phase == phaseClosed }
 
 // Export takes the stream out of its worker.
 func (s *Stream) Export() StreamState {
@@ -131,20 +137,23 @@ func (state State) Check() error {
 }
 
 // Asked reports whether the stream is a client's request that waits for its answer.
-func (state StreamState) Asked() bool { return state.Flow.Phase == phaseAsked }
+func (f Flow) Asked() bool { return f.Phase == phaseAsked }
+
+// Answered reports whether the stream is a client's request that has been accepted, and waits for Attach.
+func (f Flow) Answered() bool { return f.Phase == phaseAnswered }
 
 // Check reports whether ImportStream can take the state.
 func (state StreamState) Check() error {
-	if state.Flow.Phase != phaseOpen || state.Socket.FD < 0 {
-		return errors.New("the stream is not open")
+	if state.Flow.Phase == phaseOpen && state.Socket.FD >= 0 || state.Flow.Answered() && state.Socket.FD == noSocket {
+		return nil
 	}
-	return nil
+	return errors.New("the stream is not open")
 }
 
 // Import resumes a tunnel whose state passed Check, and takes over its
 // descriptors. adopt is called with the index of each stream that is not parked.
-// It gives an open stream's observer, or calls OnAnswer for an Asked one. The
-// owner calls Unpark once it is ready for requests.
+// It gives an open stream's observer, and nil for a request, which needs OnAnswer if it
+// is Asked. The owner calls Unpark once it is ready for requests.
 func (w *Worker) Import(state State, config *Config, owner Owner, adopt func(int, *Stream) Observer) (*Tunnel, error) {
 	conn, err := tlsrecord.Resume(state.TLS)
 	var t *Tunnel
@@ -179,8 +188,10 @@ func (s *Stream) restore(state StreamState, adopt func(*Stream) Observer) {
 	s.Flow, s.sock = state.Flow, state.Socket.socket()
 	s.recount()
 	switch s.Phase {
-	case phaseAsked:
-		s.t.unanswered++
+	case phaseAsked, phaseAnswered:
+		if s.t != nil {
+			s.t.setups++
+		}
 		adopt(s)
 	case phaseOpen:
 		s.observer = adopt(s)

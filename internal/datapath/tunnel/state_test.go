@@ -21,7 +21,7 @@ func (r *rig) move() {
 	expect.Eventually(r.t, "the tunnel to be movable", func() (moved bool) {
 		var err error
 		r.w.Call(func() {
-			if unread, _ := unix.IoctlGetInt(int(r.tunnel.sock.fd), unix.SIOCINQ); unread > 0 || !r.tunnel.Movable() || r.tunnel.Unanswered() > 0 {
+			if unread, _ := unix.IoctlGetInt(int(r.tunnel.sock.fd), unix.SIOCINQ); unread > 0 || !r.tunnel.Movable() || r.tunnel.Setups() > 0 {
 				return
 			}
 			exported, _ := r.tunnel.Export()

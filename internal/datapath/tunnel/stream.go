@@ -1,6 +1,7 @@
 package tunnel
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net/http"
@@ -30,6 +31,8 @@ const (
 	phaseClosed
 )
 
+func (p Phase) settingUp() bool { return p == phaseAsked || p == phaseAnswered }
+
 // Flow is the HTTP/2 state of a stream.
 type Flow struct {
 	Parked     *Request
@@ -52,15 +55,18 @@ type Stream struct {
 	observer Observer
 	answer   Answer
 	credited time.Duration
-	charged  int // the queue's size when it was last added to t and account
+	// cause is why a stream left its tunnel before the peer had finished sending.
+	cause   error
+	ending  *ending
+	charged int // the queue's size when it was last added to t and account
 
 	bulk      bool // the last read filled a record
 	scheduled bool
 	waiting   bool
 }
 
-// Answer receives the outcome of a request, once: a response or an error. After
-// status 200 it calls Attach or Abort, and after any other the stream is gone.
+// Answer receives the outcome of a request, once: a response or an error. Status
+// 200 calls for Attach or Abort, now or later. After any other the stream is gone.
 // The response's fields are valid only during the call.
 type Answer func(s *Stream, r Response, err error)
 
@@ -78,7 +84,7 @@ func (t *Tunnel) Open(r Request, answer Answer) *Stream {
 	t.LastStream = (t.LastStream + 1) | 1
 	s := t.newStream(t.LastStream)
 	s.answer = answer
-	t.unanswered++
+	t.setups++
 	t.sendHeaders(s.ID, false, Fields{{":method", http.MethodConnect}, {":authority", r.Authority}}, r.Fields)
 	if t.LastStream == maxStreamID {
 		t.Drain()
@@ -104,9 +110,9 @@ func (s *Stream) Accept(fd int, fields Fields, observer Observer) {
 }
 
 // Refuse answers a request with an error status.
-func (s *Stream) Refuse(status int) {
+func (s *Stream) Refuse(status int, fields ...Field) {
 	if s.t != nil {
-		s.t.refuse(s.ID, status, s.sock.FinQueued)
+		s.t.refuse(s.ID, status, s.sock.FinQueued, fields...)
 	}
 	s.answer = nil
 	s.close(nil)
@@ -131,8 +137,8 @@ func (s *Stream) Attach(fd int, observer Observer) {
 }
 
 func (s *Stream) setPhase(next Phase) {
-	if s.Phase == phaseAsked && s.t != nil {
-		s.t.unanswered--
+	if s.t != nil && s.Phase.settingUp() && !next.settingUp() {
+		s.t.setups--
 	}
 	s.Phase = next
 }
@@ -151,19 +157,40 @@ func (s *Stream) Abort(err error) {
 	s.close(orClosed(err))
 }
 
-// lost ends a stream that the peer has reset, or whose tunnel has gone. If the
-// peer had finished sending, its data is still delivered. That needs room in the
-// account, which is the only limit on streams that have left their tunnel.
+// lost ends a stream that the peer has reset, or whose tunnel has gone. What has
+// arrived is still delivered. That needs room in the account, which is the only
+// limit on streams that have left their tunnel.
 func (s *Stream) lost(err error) {
 	switch {
-	case !s.sock.FinQueued || s.Phase != phaseOpen:
+	case s.Phase != phaseOpen && s.Phase != phaseAnswered:
 		s.close(err)
 	case s.sock.queue.size > 0 && s.account.full():
 		s.account.reached(LimitBufferedBytes)
 		s.close(err)
 	default:
+		s.cause = err
 		s.leave()
 		s.schedule()
+	}
+}
+
+// finishAlone serves a stream that has left its tunnel, until its socket's peer has everything.
+func (s *Stream) finishAlone() {
+	sock := &s.sock
+	wrote := sock.discard(s.w)
+	left := sock.undelivered()
+	if left > 0 && s.ending == nil {
+		s.ending = new(ending)
+	}
+	switch {
+	case left == 0 && sock.FinQueued:
+		s.close(nil)
+	case left == 0, s.ending.deaf(s.w, left, wrote):
+		s.close(cmp.Or[error](s.cause, &ResetError{http2.ErrCodeConnect}))
+	case sock.readable && !sock.ReadEOF:
+		s.schedule()
+	default:
+		s.ending.lookAgain(s.w, s.schedule)
 	}
 }
 
@@ -172,7 +199,8 @@ func (s *Stream) close(err error) {
 		return
 	}
 	s.setPhase(phaseClosed)
-	s.sock.close(s.w, err == nil)
+	// A peer that finished and then left takes nothing more, which only a reset can say.
+	s.sock.close(s.w, err == nil && s.sock.ReadEOF)
 	s.recount()
 	s.leave()
 	if answer := s.answer; answer != nil {
@@ -190,6 +218,9 @@ func (s *Stream) leave() {
 	}
 	s.t = nil
 	delete(t.streams, s.ID)
+	if s.Phase.settingUp() {
+		t.setups--
+	}
 	if s.waiting {
 		t.waiting = slices.DeleteFunc(t.waiting, func(other *Stream) bool { return other == s })
 	}
@@ -229,19 +260,14 @@ func (s *Stream) deliver(pieces [][]byte) {
 }
 
 func (s *Stream) peerEnded() {
-	s.sock.FinQueued = true
+	s.sock.finish(s.w)
 	s.leaveIfDone()
-	if s.Phase != phaseClosed {
-		s.sock.finish(s.w)
-	}
 }
 
 func (s *Stream) leaveIfDone() {
 	if s.sock.ReadEOF && s.sock.FinQueued {
 		s.leave()
-		if s.sock.queue.size == 0 {
-			s.close(nil)
-		}
+		s.finishAlone()
 	}
 }
 
@@ -278,18 +304,25 @@ func (s *Stream) Turn() {
 	case s.Phase != phaseOpen:
 	case s.t != nil:
 		s.pump()
-	case s.sock.linger(s.w):
-		s.close(nil)
-	case s.sock.readable && !s.sock.ReadEOF:
-		s.schedule()
+	default:
+		s.finishAlone()
 	}
+}
+
+// waitsInVain reports whether a broken socket, whose stream has no window, has no cause to wait for more.
+func (s *Stream) waitsInVain() bool {
+	if s.ending == nil {
+		s.ending = new(ending)
+	}
+	left := s.sock.unread()
+	return left == 0 && s.sock.cut() || s.ending.deaf(s.w, left, s.sock.takeSpurned())
 }
 
 // pump moves one batch from the local socket into the tunnel.
 func (s *Stream) pump() {
 	t, sock := s.t, &s.sock
 	switch {
-	case sock.gone(), sock.cut() && s.SendWindow <= 0:
+	case sock.gone(), sock.Broken != 0 && s.SendWindow <= 0 && s.waitsInVain():
 		s.Abort(sock.Broken)
 		return
 	case sock.ReadEOF, !sock.readable, s.SendWindow <= 0, s.waiting:

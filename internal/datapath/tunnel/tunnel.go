@@ -46,6 +46,8 @@ type Owner interface {
 type Config struct {
 	Limits
 	Account *Account
+	// PeerGone, if set, is asked while a peer does not answer pings. True spares the wait for DeadTimeout.
+	PeerGone func(Owner) bool
 }
 
 // Session is the HTTP/2 state of a tunnel.
@@ -81,19 +83,20 @@ type Tunnel struct {
 	// decoder has the table that the peer may use until it acknowledges our SETTINGS.
 	decoder *hpack.Decoder
 
-	streams    map[uint32]*Stream
-	waiting    []*Stream // for the socket or the connection window, in order
-	unanswered int       // requests that someone is working on
-	buffered   int       // bytes in the streams' queues
-	growth     int32     // how far the streams' windows have grown, in all
-	withheld   bool      // connection window is being held back
-	effort     int       // in the worker's present period
+	streams  map[uint32]*Stream
+	waiting  []*Stream // for the socket or the connection window, in order
+	setups   int       // requests that have no answer, or no socket yet
+	buffered int       // bytes in the streams' queues
+	growth   int32     // how far the streams' windows have grown, in all
+	withheld bool      // connection window is being held back
+	effort   int       // in the worker's present period
 
 	timer                       loop.Timer
 	born, heard, used, refilled time.Duration
 	drained                     time.Duration // when Draining began here
 	pinged                      bool
-	allowance                   int // of frames that carry nothing
+	silent                      bool // the ping has timed out
+	allowance                   int  // of frames that carry nothing
 
 	scheduled bool
 	ending    bool // our last frame is out, and the peer is expected to close
@@ -192,7 +195,7 @@ func (t *Tunnel) Owner() Owner { return t.owner }
 
 // Available reports whether Open may be called.
 func (t *Tunnel) Available() bool {
-	return t.Usable() && len(t.streams) < min(t.config.MaxStreams, int(t.PeerStreams))
+	return t.Usable() && !t.silent && len(t.streams) < min(t.config.MaxStreams, int(t.PeerStreams))
 }
 
 // Usable reports whether a client's tunnel can take a stream once it has room.

@@ -18,7 +18,9 @@ const Version = 1
 // Revision counts the additions to Version that an older successor would drop
 // unread. A predecessor uses them only if the successor's hello has that revision.
 // Revision 1 adds Parcel.Workload, Parcel.Setups, Parcel.Totals and Conn.Setup.
-const Revision = 1
+// Revision 2 adds Parcel.Gate, set-ups whose SYN is held or whose server has been
+// reached, and a DetachedStream that ends in a reset.
+const Revision = 2
 
 // NoSocket stands in for a descriptor that is absent.
 const NoSocket = -1
@@ -37,8 +39,25 @@ type Parcel struct {
 	Relays    []RelayedConn
 
 	Workload *Workload // comes with the listeners
-	Setups   []Conn    // each has a Setup without a Route
+	Setups   []Conn    // each has a Setup without a stream
 	Totals   []Totals  // belong to no pod
+
+	Gate *Gate // comes with the listeners
+}
+
+// Gate is the socket of a pod's netfilter queues, and the SYNs that wait in them.
+type Gate struct {
+	FD   int
+	SYNs []SYN
+}
+
+// SYN is held, or has passed and is not yet a socket. Its Setup follows in a later parcel, if it has not failed by then.
+type SYN struct {
+	Client, Destination netip.AddrPort
+	Inbound, Passed     bool
+	ID, Sequence, Mark  uint32
+	Device              int
+	First, Last         time.Time
 }
 
 // Workload lets a successor serve a pod whose namespace the agent cannot send.
@@ -75,7 +94,8 @@ type Link struct {
 	Conns  []Conn // one for each of Tunnel.Streams, and empty for a parked one
 }
 
-// DetachedStream has left its tunnel, and only has data left to deliver.
+// DetachedStream has left its tunnel, and only has data left to deliver. It ends
+// in a reset unless its socket has FinQueued.
 type DetachedStream struct {
 	Stream Stream
 	Conn   Conn
@@ -181,7 +201,7 @@ type Flow struct {
 	Parked                         *Request
 	ID                             uint32
 	SendWindow, RecvWindow, Window int32
-	Phase                          uint8 // 0 is asked, 1 parked and 3 open
+	Phase                          uint8 // 0 is asked, 1 parked, 2 answered and 3 open
 }
 
 // Request is a CONNECT that nobody has acted on.
@@ -200,15 +220,20 @@ type Conn struct {
 	Setup  *Setup
 }
 
-// Setup is a connection whose client has been accepted, and whose server has
-// not been reached. None of its bytes have been read.
+// Setup is a connection whose client and server have not been joined. None of
+// the client's bytes have been read.
 type Setup struct {
-	FD          int      // the client's socket
+	FD          int      // the client's socket, or NoSocket if its SYN is in the Gate
 	Transparent bool     // as in the Listener that accepted an inbound client
 	Tried       []string // the UIDs of the next hops that have failed
-	// Route is set if a CONNECT waits for its answer. Otherwise the successor starts afresh.
+	// Route is set if an outbound connection has a stream or a Server. Without either, the successor starts afresh.
 	Route *Route
+	// Server is set if a dial has succeeded.
+	Server *Dialled
 }
+
+// Dialled is a socket to a server.
+type Dialled struct{ FD int }
 
 // Route is the part of a mesh.Route that is not in the connection's Path.
 type Route struct {

@@ -50,6 +50,12 @@ func (p *Parcel) descriptors() (places []*int) {
 		if c.Setup != nil {
 			places = append(places, &c.Setup.FD)
 		}
+		if c.Setup != nil && c.Setup.Server != nil {
+			places = append(places, &c.Setup.Server.FD)
+		}
+	}
+	if p.Gate != nil {
+		places = append(places, &p.Gate.FD)
 	}
 	return slices.DeleteFunc(places, func(fd *int) bool { return *fd == NoSocket })
 }
@@ -99,10 +105,12 @@ func (p *Parcel) check() error {
 	}
 	require(p.Workload == nil || p.Workload.NetnsFD != NoSocket, "a pod without a namespace")
 	for _, c := range p.Conns() {
-		require(c.Setup == nil || c.Setup.FD != NoSocket, "a set-up without a socket")
+		require(c.Setup == nil || c.Setup.Server == nil || c.Setup.Server.FD != NoSocket, "a server without a socket")
 	}
+	require(p.Gate == nil || p.Gate.FD != NoSocket, "a gate without a socket")
 	for _, c := range p.Setups {
 		require(c.Setup != nil, "a set-up without a client")
+		require(c.Setup == nil || c.Path.Inbound || (c.Setup.Server == nil) == (c.Setup.Route == nil), "a server and a route that do not pair up")
 	}
 	for _, r := range p.Relays {
 		require(r.Relay.Local.FD != NoSocket && r.Relay.Remote.FD != NoSocket, "a relay without a socket")

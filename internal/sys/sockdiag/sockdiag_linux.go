@@ -11,9 +11,9 @@ import (
 
 // Layout and numbers from linux/inet_diag.h.
 const (
-	localPort, remotePort, localAddr, remoteAddr, cookie = 0, 2, 4, 20, 40 // in inet_diag_sockid
-	sockID, uid, inode, attributes                       = 4, 64, 68, 72   // in inet_diag_msg
-	markAttribute                                        = 15
+	localPort, remotePort, localAddr, remoteAddr, device, cookie  = 0, 2, 4, 20, 36, 40      // in inet_diag_sockid
+	state, sockID, unread, unacknowledged, uid, inode, attributes = 1, 4, 56, 60, 64, 68, 72 // in inet_diag_msg
+	markAttribute                                                 = 15
 )
 
 func (id ID) request(kind netlink.HeaderType, flags netlink.HeaderFlags, states uint32) netlink.Message {
@@ -45,9 +45,10 @@ func Destroy(id ID) netlink.Message { return id.request(unix.SOCK_DESTROY, netli
 
 // Socket is the kernel's description of one.
 type Socket struct {
-	ID               ID
-	Local, Remote    netip.AddrPort
-	Mark, UID, Inode uint32
+	ID                     ID
+	Local, Remote          netip.AddrPort
+	Mark, UID, Inode       uint32
+	Unread, Unacknowledged uint32
 }
 
 // Parse reads the data of a reply to a request about protocol.
@@ -59,17 +60,21 @@ func Parse(protocol uint8, data []byte) (Socket, error) {
 	s := Socket{
 		ID: id, Local: id.end(localAddr, localPort), Remote: id.end(remoteAddr, remotePort),
 		UID: binary.NativeEndian.Uint32(data[uid:]), Inode: binary.NativeEndian.Uint32(data[inode:]),
+		Unread: binary.NativeEndian.Uint32(data[unread:]), Unacknowledged: binary.NativeEndian.Uint32(data[unacknowledged:]),
 	}
-	attrs, err := netlink.NewAttributeDecoder(data[attributes:])
-	if err != nil {
-		return Socket{}, err
-	}
-	for attrs.Next() {
-		if attrs.Type() == markAttribute {
-			s.Mark = attrs.Uint32()
+	s.Mark = markOf(data)
+	return s, nil
+}
+
+func markOf(data []byte) uint32 {
+	for a := data[attributes:]; len(a) >= unix.NLA_HDRLEN+4; {
+		if binary.NativeEndian.Uint16(a[2:]) == markAttribute {
+			return binary.NativeEndian.Uint32(a[unix.NLA_HDRLEN:])
 		}
+		size := max(int(binary.NativeEndian.Uint16(a)), unix.NLA_HDRLEN)
+		a = a[min((size+3)&^3, len(a)):]
 	}
-	return s, attrs.Err()
+	return 0
 }
 
 func (id ID) end(addrAt, portAt int) netip.AddrPort {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"slices"
 
-	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
@@ -101,7 +100,7 @@ func (r RuleInfo) Is(want Rule) bool {
 		if len(want) == 0 {
 			return false
 		}
-		encoded, err := expr.Marshal(r.Table.Family, want[0])
+		encoded, err := marshal(r.Table.Family, want[0])
 		if err != nil || !covers(got, encoded) {
 			return false
 		}

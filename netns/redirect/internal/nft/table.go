@@ -21,9 +21,10 @@ type Chain struct {
 
 // Table describes a table, but for the elements of its sets.
 type Table struct {
-	ID     TableID
-	Sets   []Set
-	Chains []Chain
+	ID       TableID
+	Sets     []Set
+	Timeouts []Timeouts
+	Chains   []Chain
 }
 
 // Difference is how the kernel differs from a Table.
@@ -161,6 +162,9 @@ func (b *Batch) Repair(d Difference) {
 	for i, set := range d.want.Sets {
 		b.addSet(id, set, uint32(i+1))
 	}
+	for _, timeouts := range d.want.Timeouts {
+		b.addTimeouts(id, timeouts)
+	}
 	for _, chain := range d.want.Chains {
 		if !d.has(chain) {
 			b.addChain(id, chain)
@@ -172,6 +176,9 @@ func (b *Batch) Repair(d Difference) {
 		}
 	}
 }
+
+// Create adds a table, in place of any of that name.
+func (b *Batch) Create(t Table) { b.Repair(Difference{Reason: "it is new", Fresh: true, want: t}) }
 
 // DeleteTable deletes a table with all that it holds, if it exists.
 func (b *Batch) DeleteTable(id TableID) {
@@ -232,7 +239,7 @@ func (b *Batch) addRule(id TableID, chain string, rule Rule) {
 		e.String(unix.NFTA_RULE_CHAIN, chain)
 		e.Nested(unix.NFTA_RULE_EXPRESSIONS, func(e *netlink.AttributeEncoder) error {
 			for _, x := range rule {
-				e.Do(unix.NLA_F_NESTED|unix.NFTA_LIST_ELEM, func() ([]byte, error) { return expr.Marshal(id.Family, x) })
+				e.Do(unix.NLA_F_NESTED|unix.NFTA_LIST_ELEM, func() ([]byte, error) { return marshal(id.Family, x) })
 			}
 			return nil
 		})

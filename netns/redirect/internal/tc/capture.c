@@ -46,6 +46,7 @@ struct settings {
 	__u32 link_header;
 	bool ipv6, dns;
 	bool excluded_interface, virtual_interface;
+	bool leaving; // no new connection is captured
 	struct exclusions exclusions; // for the direction that the program captures
 };
 
@@ -74,6 +75,63 @@ struct {
 	__type(value, struct address);
 } name_servers SEC(".maps");
 
+// The proxy dials the application from a plaintext client's address. If the client then uses the same source port, its
+// connection would have the addresses and ports of that dial. It gets an alias of the pod's address as its destination
+// instead, for as long as the proxy has a socket for it. aliases leads back to the address, and each packet renews that.
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, 4096);
+	__type(key, struct address);
+	__type(value, struct address);
+} aliases SEC(".maps");
+
+// In 0.0.0.0/8 or 100::/32. The proxy knows this form too.
+INLINE __be32 alias_word(__be32 first, bool ipv6)
+{
+	return ipv6 ? bpf_htonl(0x01000000) : first & bpf_htonl(0x00ffffff);
+}
+
+// is_from_alias is cheap, since it runs for each packet of each tunnel.
+INLINE bool is_from_alias(struct __sk_buff *skb)
+{
+	bool ipv6 = skb->protocol == bpf_htons(ETH_P_IPV6);
+	__u32 offset = ipv6 ? offsetof(struct ipv6hdr, saddr) : offsetof(struct iphdr, saddr);
+	__be32 first;
+	return !bpf_skb_load_bytes(skb, settings.link_header + offset, &first, sizeof(first)) && first == alias_word(first, ipv6);
+}
+
+INLINE int undo_alias(struct __sk_buff *skb)
+{
+	struct packet p = {};
+	if (parse(skb, &p, settings.link_header, settings.ipv6) != PARSED || p.protocol != IPPROTO_TCP)
+		return NEXT;
+	struct address alias = p.addr[SOURCE], *real = bpf_map_lookup_elem(&aliases, &alias);
+	return !real || set_address(skb, &p, SOURCE, *real) ? DROP : NEXT;
+}
+
+// has_local_sender reports whether a socket in this namespace has the packet's source as its own end.
+INLINE bool has_local_sender(struct __sk_buff *skb, const struct packet *p)
+{
+	struct packet back = {.ipv6 = p->ipv6};
+	back.addr[SOURCE] = p->addr[DESTINATION];
+	back.port[SOURCE] = p->port[DESTINATION];
+	struct bpf_sock *sk = find_socket(skb, &back, &p->addr[SOURCE], port_of(p, SOURCE));
+	if (!sk)
+		return false;
+	bool open = sk->state != BPF_TCP_LISTEN && sk->state != BPF_TCP_TIME_WAIT;
+	bpf_sk_release(sk);
+	return open;
+}
+
+INLINE long alias_if_taken(struct __sk_buff *skb, struct packet *p)
+{
+	struct address real = p->addr[DESTINATION], alias = real;
+	alias.words[0] = alias_word(real.words[0], p->ipv6);
+	if (!has_connection(skb, p, &alias, port_of(p, DESTINATION)) && !has_local_sender(skb, p))
+		return 0;
+	return bpf_map_update_elem(&aliases, &alias, &real, BPF_ANY) || set_address(skb, p, DESTINATION, alias);
+}
+
 INLINE bool has_mark(__u32 mark, __u32 want)
 {
 	return (mark & MARK_MASK) == want;
@@ -88,7 +146,7 @@ INLINE bool excluded(const struct packet *p, enum side remote)
 {
 	const volatile struct exclusions *e = &settings.exclusions;
 	const __be32 *a = p->addr[remote].words;
-	if (settings.excluded_interface)
+	if (settings.excluded_interface || (settings.leaving && (p->opens || p->protocol == IPPROTO_UDP)))
 		return true;
 	for (__u32 i = 0; i < MAX_PORTS && i < e->port_count; i++)
 		if (e->ports[i] == port_of(p, DESTINATION))
@@ -168,7 +226,15 @@ INLINE int turn_around(struct __sk_buff *skb)
 SEC("tc")
 int from_pod(struct __sk_buff *skb)
 {
+	if (is_from_alias(skb))
+		return undo_alias(skb);
 	if (has_mark(skb->mark, PROXY_MARK) || skb->ingress_ifindex || skb->tc_index == EXCLUDED_ABOVE)
+		return NEXT;
+	// The pod's own rules may have changed the packet's mark.
+	struct bpf_sock *own = skb->sk;
+	if (own)
+		own = bpf_sk_fullsock(own);
+	if (own && has_mark(own->mark, PROXY_MARK))
 		return NEXT;
 	if (settings.excluded_interface)
 		skb->tc_index = EXCLUDED_ABOVE;
@@ -179,9 +245,6 @@ int from_pod(struct __sk_buff *skb)
 	if (p.protocol == IPPROTO_UDP)
 		return is_dns(&p) && !excluded(&p, DESTINATION) ? turn_around(skb) : NEXT;
 
-	struct bpf_sock *own = skb->sk;
-	if (own)
-		own = bpf_sk_fullsock(own);
 	if (p.opens) {
 		if (excluded(&p, DESTINATION)) {
 			if (own)
@@ -266,6 +329,8 @@ int to_pod(struct __sk_buff *skb)
 		return result == IGNORED ? NEXT : DROP;
 	if (p.protocol != IPPROTO_TCP || (settings.virtual_interface ? excluded(&p, DESTINATION) : excluded(&p, SOURCE)))
 		return NEXT;
+	if (!settings.virtual_interface && alias_if_taken(skb, &p))
+		return DROP;
 
 	if (!p.opens) {
 		struct bpf_sock *sk = find_socket(skb, &p, &p.addr[DESTINATION], port_of(&p, DESTINATION));
@@ -278,7 +343,7 @@ int to_pod(struct __sk_buff *skb)
 		if (!applications)
 			deliver_locally(skb);
 		// An ACK for a listener may carry a SYN cookie, which is the proxy's to check.
-		if (!listens)
+		if (!listens || settings.leaving)
 			return NEXT;
 	}
 	deliver_locally(skb);

@@ -33,6 +33,8 @@ type captureSettings struct {
 	Dns               bool
 	ExcludedInterface bool
 	VirtualInterface  bool
+	Leaving           bool
+	_                 [3]byte
 	Exclusions        struct {
 		_         structs.HostLayout
 		PortCount uint32
@@ -51,6 +53,7 @@ type captureSettings struct {
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
+	captureMapAliases     = "aliases"
 	captureMapCaptured    = "captured"
 	captureMapNameServers = "name_servers"
 	captureProgFromPod    = "from_pod"
@@ -110,6 +113,7 @@ type captureProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type captureMapSpecs struct {
+	Aliases     *ebpf.MapSpec `ebpf:"aliases"`
 	Captured    *ebpf.MapSpec `ebpf:"captured"`
 	NameServers *ebpf.MapSpec `ebpf:"name_servers"`
 }
@@ -141,12 +145,14 @@ func (o *captureObjects) Close() error {
 //
 // It can be passed to loadCaptureObjects or ebpf.CollectionSpec.LoadAndAssign.
 type captureMaps struct {
+	Aliases     *ebpf.Map `ebpf:"aliases"`
 	Captured    *ebpf.Map `ebpf:"captured"`
 	NameServers *ebpf.Map `ebpf:"name_servers"`
 }
 
 func (m *captureMaps) Close() error {
 	return _CaptureClose(
+		m.Aliases,
 		m.Captured,
 		m.NameServers,
 	)

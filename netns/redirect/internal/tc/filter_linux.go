@@ -91,6 +91,29 @@ func (h Hook) Set(l *Loader, p *Program) error {
 	return nil
 }
 
+// Clear removes our programs, and with the last filter on the interface the qdisc that held them.
+func (h Hook) Clear() error {
+	if !h.Attached() {
+		return nil
+	}
+	if err := h.Set(nil, nil); err != nil {
+		return err
+	}
+	for _, direction := range []Direction{Ingress, Egress} {
+		filters, err := h.rt.FilterList(h.Link, uint32(direction))
+		if err != nil || len(filters) > 0 {
+			return err
+		}
+	}
+	return h.rt.QdiscDel(h.qdisc())
+}
+
+func (h Hook) qdisc() *netlink.Clsact {
+	return &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{
+		LinkIndex: h.Link.Attrs().Index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT,
+	}}
+}
+
 // attach replaces the filter with the given handle, or adds one if that is 0.
 func (h Hook) attach(l *Loader, p Program, handle uint32) error {
 	program, err := l.load(p)
@@ -110,9 +133,7 @@ func (h Hook) attach(l *Loader, p Program, handle uint32) error {
 }
 
 func (h Hook) addQdisc() error {
-	err := h.rt.QdiscAdd(&netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{
-		LinkIndex: h.Link.Attrs().Index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT,
-	}})
+	err := h.rt.QdiscAdd(h.qdisc())
 	if !errors.Is(err, unix.EEXIST) {
 		return err
 	}

@@ -40,10 +40,14 @@ type Program struct {
 	Excluded, Virtual bool
 	ExcludePorts      []uint16
 	ExcludeCIDRs      []netip.Prefix
+	// Leaving takes no new connection.
+	Leaving bool
+	// Together is any text. Programs that share a map have the same, so that one process replaces them all.
+	Together string
 }
 
 func (p Program) settings() *captureSettings {
-	s := &captureSettings{Ipv6: p.IPv6, Dns: p.DNS, ExcludedInterface: p.Excluded, VirtualInterface: p.Virtual}
+	s := &captureSettings{Ipv6: p.IPv6, Dns: p.DNS, ExcludedInterface: p.Excluded, VirtualInterface: p.Virtual, Leaving: p.Leaving}
 	if p.Ethernet {
 		s.LinkHeader = 14
 	}
@@ -123,7 +127,7 @@ func (l *Loader) load(p Program) (*ebpf.Program, error) {
 		return nil, err
 	}
 	loaded, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{
-		MapReplacements: map[string]*ebpf.Map{"captured": l.maps.Captured, nameServersMap: l.maps.NameServers},
+		MapReplacements: map[string]*ebpf.Map{"captured": l.maps.Captured, "aliases": l.maps.Aliases, nameServersMap: l.maps.NameServers},
 	})
 	if err != nil {
 		return nil, fmt.Errorf("load an eBPF program: %w", err)
