@@ -36,7 +36,7 @@ func deleteLink(name string) error {
 func blockRules(t *testing.T, ns *netns.NS) (unblock func()) {
 	t.Helper()
 	unblock = blockTable(t, ns, "ambientd")
-	expect.Equal(t, "tables", tables(t, ns), "ambientd")
+	expect.Equal(t, "tables", tables(t, ns), podTables)
 	return unblock
 }
 

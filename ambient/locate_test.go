@@ -46,7 +46,7 @@ func TestEveryEndOfAPodReleasesItsNamespaceAndProxy(t *testing.T) {
 			p.awaitAnnotation("")
 			n.settle()
 			expect.Equal(t, "served again", n.proxy.serves(p), false)
-			expect.Equal(t, "its rules, which keep a dying pod from sending plaintext", tables(t, p.ns), "ambientd")
+			expect.Equal(t, "its rules, which keep a dying pod from sending plaintext", tables(t, p.ns), podTables)
 			if got := p.probe(); got == probed {
 				t.Error("the address is still in the probe set")
 			}

@@ -150,11 +150,15 @@ func (p *testPod) awaitEnrolled() {
 	expect.Equal(p.n.t, "a probe of "+p.name, p.probe(), probed)
 }
 
+// podTables are those of the nftables backend.
+const podTables = "ambientd ambientd_zone"
+
+// awaitOutside requires new connections to be plain by the time that the annotation has gone.
 func (p *testPod) awaitOutside() {
 	p.n.t.Helper()
 	p.awaitAnnotation("")
 	expect.Equal(p.n.t, p.name+"'s outbound connection", p.dialOut(), direct)
-	expect.Equal(p.n.t, "a probe of "+p.name, p.probe(), "app "+p.gateway.String())
+	expect.Eventually(p.n.t, p.name+" has left", func() bool { return !p.n.proxy.serves(p) && p.probe() == "app "+p.gateway.String() })
 }
 
 func (p *testPod) awaitCaptured() {

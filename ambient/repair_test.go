@@ -183,7 +183,7 @@ func TestSandboxesThatSkippedThePluginAtBootAreCapturedAndReported(t *testing.T)
 	}
 	n.start()
 	for _, p := range pods {
-		expect.Equal(t, "tables once the agent has started", tables(t, p.ns), "ambientd")
+		expect.Equal(t, "tables once the agent has started", tables(t, p.ns), podTables)
 	}
 	n.startProxy()
 	for _, p := range pods {

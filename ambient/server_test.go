@@ -36,7 +36,7 @@ func TestTheStatusSocketReportsWhatTheKernelHolds(t *testing.T) {
 		Namespace: "mesh", Name: "web", UID: p.uid, IPs: []netip.Addr{p.ip},
 		Membership: membership.Decision{Member: true, Reason: membership.Selected, Detail: node.Pods[0].Membership.Detail},
 		State:      status.StateEnrolled, Annotation: status.Enabled, Netns: p.ns.String(),
-		Rules: status.RulesCorrect, Backend: "nftables", Listening: true, Served: true,
+		Rules: status.RulesCorrect, Backend: "nftables", Listening: true, Served: true, EarlyConnect: true,
 		Listeners: []string{"tcp 127.0.0.1:15053", "tcp [::]:15001", "tcp [::]:15006", "tcp [::]:15008", "udp 127.0.0.1:15053"},
 	}}}
 	sameSelectors := cmp.Transformer("JSON", func(s membership.Selectors) string { return string(expect.Must(json.Marshal(s))) })

@@ -99,7 +99,7 @@ func TestOnlyOneOfTwoSuccessorsTakesOverAndTheOtherLeavesNoTrace(t *testing.T) {
 	n.api.remove("daemonsets/" + n.args.Namespace + "/" + n.args.DaemonSet)
 	expect.NoError(t, stopIdle())
 	expect.Equal(t, "the plugin was removed", installer.uninstalled.Load(), false)
-	expect.Equal(t, "the pod's tables", tables(t, p.ns), "ambientd")
+	expect.Equal(t, "the pod's tables", tables(t, p.ns), podTables)
 }
 
 func TestASuccessorWaitsForAnAgentThatTakesNoLock(t *testing.T) {

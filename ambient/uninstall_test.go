@@ -185,7 +185,7 @@ func TestPodsMoveFromIstioCNIAndBackWithNoUncapturedMoment(t *testing.T) {
 	p.awaitEvent("Migrated", "istio-cni")
 	n.awaitProxy()
 	p.awaitEnrolled()
-	expect.Equal(t, "tables", tables(t, p.ns)+" "+tables(t, n.host), "ambientd ambientd_host")
+	expect.Equal(t, "tables", tables(t, p.ns)+" "+tables(t, n.host), podTables+" ambientd_host")
 	expect.Equal(t, "restarts of its proxy", n.proxy.timesStopped(p), 0)
 
 	expect.NoError(t, n.stop())

@@ -22,6 +22,16 @@ import (
 	"github.com/ambientd/ambientd/internal/sys/promtext"
 )
 
+// cleanUp runs "ambientd cleanup" on a node. An empty /proc keeps it to the sandbox's own namespaces.
+func cleanUp(t *testing.T, m *harness.Mesh, node string, args ...string) ([]byte, error) {
+	dir := m.Node(node).Dir
+	return harness.Output(t.Context(), m.Sandbox, "node/"+node, append([]string{
+		filepath.Join(harness.Binaries(t), "ambientd"), "cleanup", "--node-name", node, "--manifests", m.Dir, "--state-dir", m.Info().ClusterState,
+		"--host-root", dir, "--netns-dir", filepath.Join(dir, "netns"), "--proc-dir", t.TempDir(),
+		"--status-socket", filepath.Join(t.TempDir(), "none.sock"),
+	}, args...)...)
+}
+
 func TestStatusShowsEachPodAndCleanupFreesTheNode(t *testing.T) {
 	t.Parallel()
 	binDir, confDir := t.TempDir(), t.TempDir()
@@ -78,12 +88,7 @@ func TestStatusShowsEachPodAndCleanupFreesTheNode(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	// An empty /proc keeps the cleanup to the sandbox's own namespaces.
-	output, err := harness.Output(t.Context(), m.Sandbox, "node/node-1", append([]string{
-		ambientd, "cleanup", "--node-name", "node-1", "--manifests", m.Dir, "--state-dir", m.Info().ClusterState,
-		"--host-root", nodeDir, "--netns-dir", filepath.Join(nodeDir, "netns"), "--proc-dir", t.TempDir(),
-		"--status-socket", filepath.Join(t.TempDir(), "none.sock"),
-	}, installer...)...)
+	output, err := cleanUp(t, m, "node-1", installer...)
 	if want := "Pods freed: 2. Pods handed back to istio-cni: 0. Annotations removed: 2."; err != nil || !strings.Contains(string(output), want) {
 		t.Fatalf("cleanup gave %q, %v", output, err)
 	}

@@ -20,6 +20,7 @@ import (
 
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
 	"github.com/ambientd/ambientd/internal/sandbox"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 var webAndDB = harness.Namespace("shop", true) + harness.Pod("shop/web", "node-1") + harness.Pod("shop/db", "node-2")
@@ -224,10 +225,11 @@ metadata: {namespace: shop, name: new}
 spec: {selector: {matchLabels: {app: new}}, mtls: {mode: STRICT}}
 `)
 	newcomer := m.Echo("shop/new", echoPort)
-	tunnelled, plain := m.Dial("shop/new", m.Addr("shop/db", echoPort)), m.Dial("shop/new", m.Addr("outside/legacy", echoPort))
-	denied := m.Dial("outside/legacy", m.Addr("shop/new", echoPort))
+	tunnelled := dialLater(t.Context(), t, m, "shop/new", m.Addr("shop/db", echoPort))
+	plain := dialLater(t.Context(), t, m, "shop/new", m.Addr("outside/legacy", echoPort))
+	denied := dialLater(t.Context(), t, m, "outside/legacy", m.Addr("shop/new", echoPort))
 
-	if err := m.Ping("shop/impatient", m.Addr("shop/db", echoPort)); !errors.Is(err, syscall.ECONNRESET) {
+	if err := m.Ping("shop/impatient", m.Addr("shop/db", echoPort)); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Errorf("after the wait's limit: %v", err)
 	}
 	m.WaitLog(m.Node("node-2").Proxy, "the control plane has not sent the record of pod shop/impatient")
@@ -236,10 +238,12 @@ spec: {selector: {matchLabels: {app: new}}, mtls: {mode: STRICT}}
 	}
 
 	m.Restart(sandbox.Control, sandbox.RestartOptions{})
-	if err := errors.Join(harness.Exchange(tunnelled, 1, 100), harness.Exchange(plain, 1, 100)); err != nil {
-		t.Errorf("a connection that was held: %v", err)
+	for _, connected := range []func() (net.Conn, error){tunnelled, plain} {
+		conn, err := connected()
+		expect.NoError(t, err)
+		expect.NoError(t, harness.Exchange(conn, 1, 100))
 	}
-	if err := harness.Exchange(denied, 1, 100); err == nil || len(newcomer.Clients()) > 0 {
+	if _, err := denied(); !errors.Is(err, syscall.ECONNREFUSED) || len(newcomer.Clients()) > 0 {
 		t.Errorf("plaintext got in ahead of the pod's policy: %v", err)
 	}
 }

@@ -38,10 +38,7 @@ func stall(t *testing.T, m *harness.Mesh, pod string) (l *net.TCPListener) {
 func keepKnocking(t *testing.T, m *harness.Mesh, from, address string) {
 	setup.Start(t, func(ctx context.Context) error {
 		for range 500 {
-			conn, err := m.Sandbox.Dial(ctx, from, "tcp", address)
-			if err == nil {
-				defer conn.Close()
-			}
+			dialLater(ctx, t, m, from, address)
 			if !pace.Sleep(ctx, 200*time.Millisecond) {
 				break
 			}
@@ -93,17 +90,26 @@ func TestClientsOfASlowPortReachItOnceAfterAnUpgrade(t *testing.T) {
 	// Through a tunnel, in plaintext into the mesh, and as plain TCP out of it.
 	paths := [][2]string{{"shop/web", "shop/db"}, {"outside/legacy", "shop/db"}, {"shop/web", "outside/legacy"}}
 	var clients sync.WaitGroup
+	var released atomic.Bool
 	for i, path := range paths {
-		conn := m.Dial(path[0], m.Addr(path[1], slowPort))
+		connected := dialLater(t.Context(), t, m, path[0], m.Addr(path[1], slowPort))
 		clients.Go(func() {
-			if err := harness.Exchange(conn, uint64(i), 1000); err != nil {
+			conn, err := connected()
+			if err == nil && !released.Load() {
+				err = errors.New("connect succeeded while the backlog was full")
+			} else if err == nil {
+				err = harness.Exchange(conn, uint64(i), 1000)
+			}
+			if err != nil {
 				t.Errorf("%v: %v", path, err)
 			}
 		})
 	}
+	awaitDialling(m, "shop/db", 2)
 	for range 2 {
 		m.Restart(sandbox.Proxy, sandbox.RestartOptions{})
 	}
+	released.Store(true)
 	var accepted atomic.Int32
 	for _, l := range listeners {
 		expect.NoError(t, rawfd.Use(l, func(fd int) error { return unix.Listen(fd, 16) }))

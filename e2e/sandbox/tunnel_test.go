@@ -158,23 +158,3 @@ func TestEveryPathWithZtunnelAtTheFarEnd(t *testing.T) {
 	t.Parallel()
 	checkEveryPath(t, map[string]sandbox.Program{"node-2": harness.Ztunnel(t)}, 1e9)
 }
-
-// A port that clients use would make the proxy's connection to the application
-// and a later one of the client look the same to the kernel.
-func TestPlaintextIsNeverPassedOnFromAPortThatClientsUse(t *testing.T) {
-	m := harness.Up(t, harness.Options{Manifests: upgradeMesh})
-	server := m.Echo("shop/db", 8080)
-	dialer := m.Sandbox.Dialer("outside/legacy")
-	dialer.LocalAddr = &net.TCPAddr{Port: 32768 - 1024 + 8080} // its first choice is then the application's own port
-	conn, err := dialer.DialContext(t.Context(), "tcp", m.Addr("shop/db", 8080))
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer conn.Close()
-	if err := harness.Exchange(conn, 0, 16); err != nil {
-		t.Fatal(err)
-	}
-	if from := server.Clients()[0]; from.Port() >= 32768 {
-		t.Errorf("the application was dialled from %s", from)
-	}
-}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -41,6 +42,8 @@ type conn struct {
 	record *telemetry.Record
 	ticket ticket
 	over   bool
+	// connectedBy is when an application in the pod has surely returned from its connect.
+	connectedBy time.Duration
 }
 
 // newConn takes over a ticket that the pod has counted.
@@ -92,6 +95,16 @@ func (c *conn) Carried(fromApplication, toApplication int) {
 	if c.record != nil && response > 0 {
 		c.record.AddResponse(response)
 	}
+}
+
+// ResetCanGo implements tunnel.Pacer. A reset that comes before connect has returned makes it fail, and takes the
+// server's greeting with it. On a network the greeting is a round trip behind the handshake, but here it is already waiting.
+func (c *conn) ResetCanGo() bool {
+	if c.shard.Now() >= c.connectedBy {
+		return true
+	}
+	own, _ := c.shard.pod.findSocket(c.Source, c.Destination, 0)
+	return own.Unread == 0
 }
 
 // Closed implements tunnel.Observer.

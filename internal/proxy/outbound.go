@@ -16,6 +16,8 @@ import (
 const (
 	// answerGrace is how much longer than its own dial a peer may take to answer.
 	answerGrace = 5 * time.Second
+	// connectGrace is how long an application may take to wake up from its connect.
+	connectGrace = 200 * time.Millisecond
 	// maxStale is how many pooled tunnels may turn out to be dead or draining
 	// before the next hop counts as having failed.
 	maxStale = 3
@@ -131,6 +133,7 @@ func (o *outbound) dialled(fd int, err error) {
 
 func (o *outbound) join() {
 	facts := o.facts()
+	o.connectedBy = o.shard.Now() + connectGrace
 	if o.stream != nil && o.Protocol == mesh.DoubleHBONE && o.link != nil {
 		facts.ReachedThroughGateway(o.link.Peer.ID, o.baggage)
 	}

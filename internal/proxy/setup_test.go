@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -225,7 +226,7 @@ func TestAClientThatWaitsForATunnelMoves(t *testing.T) {
 func (w *wire) carry(revision string, visit func(offer *wireMessage, p *handover.Parcel)) {
 	const offer, accept = 4, 5
 	hello := w.read(w.new)
-	hello.payload = bytes.Replace(hello.payload, []byte(`"revision":1`), []byte(`"revision":`+revision), 1)
+	hello.payload = bytes.Replace(hello.payload, fmt.Appendf(nil, `"revision":%d`, handover.Revision), []byte(`"revision":`+revision), 1)
 	hello.write(w.old)
 	w.read(w.old).write(w.new)
 	w.read(w.new).write(w.old)

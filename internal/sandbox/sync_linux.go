@@ -158,8 +158,9 @@ func dumpBehind(d *dump.Dump, node string, pods []Pod, controlRuns bool) error {
 		}
 	}
 	for _, pod := range pods {
-		if pod.Node == node && served[pod.Name] != pod.Enrolled {
-			return fmt.Errorf("pod %s is annotated as enrolled: %t, but served: %t", pod.Name, pod.Enrolled, served[pod.Name])
+		// A pod that has left is served for as long as it has connections.
+		if pod.Node == node && pod.Enrolled && !served[pod.Name] {
+			return fmt.Errorf("pod %s is annotated as enrolled, but not served", pod.Name)
 		}
 		i, ok := known[pod.Name]
 		delete(known, pod.Name)

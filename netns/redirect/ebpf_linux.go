@@ -150,7 +150,7 @@ func (v *visit) moveToNFTables(loader *tc.Loader, c Config) error {
 			return err
 		}
 	}
-	return v.applyTables(v.natTables(c)...)
+	return v.applyNAT(c)
 }
 
 func (v *visit) verifyEBPF(c Config) error {

@@ -21,6 +21,8 @@ type features struct {
 	timeouts bool
 	// socketMark knows the proxy's packets whatever the pod's own rules do to their mark.
 	socketMark bool
+	// entry shows the proxy's dials to the pod's own NAT as connections that arrive. It needs tc's mirred action.
+	entry bool
 }
 
 type queueKind int

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"syscall"
 	"time"
 
@@ -19,7 +20,8 @@ const probeTimeout = 5 * time.Second
 // probeFeatures falls back on the process's own namespace, since capturing that takes less privilege than making one.
 func (r *Redirector) probeFeatures() error {
 	ns, err := netns.New()
-	if err != nil {
+	scratch := err == nil
+	if !scratch {
 		ns, err = netns.Host()
 	}
 	if err != nil {
@@ -27,6 +29,9 @@ func (r *Redirector) probeFeatures() error {
 	}
 	defer ns.Close()
 	r.features, err = findFeatures(ns)
+	r.features.entry = scratch && r.features.routing && r.visit(ns, "try a filter", func(v *visit) error {
+		return errors.Join(v.setEntrances([]int{loopbackIndex}), v.applyTables(entryTable([]entrance{{loopbackIndex, netip.MustParsePrefix("192.0.2.1/24")}})))
+	}) == nil
 	return err
 }
 

@@ -103,11 +103,11 @@ func (r *Redirector) Apply(ns *netns.NS, c Config) error {
 			return nil
 		case backend == "" && r.backend == EBPF && (!r.auto || len(c.VirtualInterfaces) == 0):
 			if cause := v.applyEBPF(&r.loader, c); cause != nil {
-				return withCause(errors.Join(v.applyTables(v.natTables(c)...), detachPrograms(v.rt)), cause)
+				return withCause(errors.Join(v.applyNAT(c), detachPrograms(v.rt)), cause)
 			}
 			return nil
 		}
-		return v.applyTables(v.natTables(c)...)
+		return v.applyNAT(c)
 	})
 }
 
@@ -142,7 +142,10 @@ func (r *Redirector) Verify(ns *netns.NS, c Config) error {
 		if hasIstio(v.chains) {
 			return drift("istio-cni's rules are present too")
 		}
-		return verifyRoutes(v.rt, c)
+		if err := verifyRoutes(v.rt, c); err != nil || backend == EBPF {
+			return err
+		}
+		return v.verifyEntrances()
 	})
 }
 
@@ -203,7 +206,7 @@ func (v *visit) removeOurs(b *nft.Batch, kept ...nft.TableID) error {
 	if err := v.nft.Commit(b); err != nil {
 		return err
 	}
-	return detachPrograms(v.rt)
+	return errors.Join(v.setEntrances(nil), detachPrograms(v.rt))
 }
 
 func hasLegacyIstio() (bool, error) { return hasLegacyChain("mangle", istioPodChain) }

@@ -63,7 +63,7 @@ func podTable(c Config, f features) nft.Table {
 	}
 	t.Chains = append(t.Chains,
 		nft.Chain{Name: "mark_inbound", Hook: filter(prerouting, markPriority), Rules: []nft.Rule{
-			rule(proxyMark(expr.CmpOpEq), rememberReturn()),
+			rule(proxyMark(expr.CmpOpEq), rememberReturn(), accept()),
 			rule(meta(expr.MetaKeyIIF, expr.CmpOpNeq, native32(loopbackIndex)...), markIfReturning()),
 		}},
 		markOutbound(f, rule(proxyMark(expr.CmpOpNeq), markIfReturning())))
@@ -170,7 +170,8 @@ func (c Config) unlessLeaving(send sender) sender {
 // inboundRules apply forwarded to TCP from outside that is not addressed to the pod.
 func inboundRules(c Config, f features, sendTo sender, forwarded nft.Rule) []nft.Rule {
 	tcp := protocol(unix.IPPROTO_TCP)
-	rules := []nft.Rule{rule(device(expr.MetaKeyIIF, loopbackIndex), accept())}
+	// A packet loses its mark on its way into a namespace, so only the proxy's own can arrive with one (entry_linux.go).
+	rules := []nft.Rule{rule(device(expr.MetaKeyIIF, loopbackIndex), accept()), rule(proxyMark(expr.CmpOpEq), accept())}
 	for _, name := range c.ExcludeInterfaces {
 		rules = append(rules, rule(named(expr.MetaKeyIIFNAME, name), accept()))
 	}

@@ -115,7 +115,7 @@ func (v *visit) backend() (_ Backend, err error) {
 
 // deleteTables adds the removal of our tables, but for those given, to b.
 func (v *visit) deleteTables(b *nft.Batch, except ...nft.TableID) {
-	for _, table := range []nft.TableID{podTableID, guardTableID, zoneTableID} {
+	for _, table := range []nft.TableID{podTableID, guardTableID, zoneTableID, entryTableID} {
 		if !slices.Contains(except, table) && v.has(table) {
 			b.DeleteTable(table)
 		}

@@ -30,7 +30,7 @@ var build = sync.OnceValues(func() (dir string, err error) {
 		return "", err
 	}
 	// These settings share the build cache with "make build", even under -race.
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", builtDir+"/", "github.com/ambientd/ambientd/cmd/...")
+	cmd := exec.Command("go", "build", "-tags=grpcnotrace", "-buildvcs=false", "-ldflags=-s -w", "-o", builtDir+"/", "github.com/ambientd/ambientd/cmd/...")
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("%w\n%s", err, output)

@@ -91,3 +91,16 @@ func (s *socket) takeSpurned() bool {
 	s.spurned = false
 	return spurned
 }
+
+// Pacer is an Observer that can have a reset of the local socket wait a moment.
+type Pacer interface{ ResetCanGo() bool }
+
+// holdsReset reports whether a reset must wait, and then has look called again.
+func holdsReset(w *Worker, o Observer, look func()) bool {
+	pacer, ok := o.(Pacer)
+	if !ok || pacer.ResetCanGo() {
+		return false
+	}
+	w.After(time.Millisecond, look)
+	return true
+}

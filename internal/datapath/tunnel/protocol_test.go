@@ -255,8 +255,8 @@ func FuzzSession(f *testing.F) {
 		_, _ = r.socket.Write(r.seal(input[:min(len(input), 1<<16)], 1+int(recordSize)%(1<<14)))
 		_ = r.socket.CloseWrite()
 		_ = r.end()
-		if tunnel := r.tunnel; len(tunnel.streams) != 0 || tunnel.unanswered != 0 || tunnel.buffered != 0 || tunnel.growth != 0 {
-			t.Errorf("left behind: %d streams, %d requests, %d bytes, growth %d", len(tunnel.streams), tunnel.unanswered, tunnel.buffered, tunnel.growth)
+		if tunnel := r.tunnel; len(tunnel.streams) != 0 || tunnel.setups != 0 || tunnel.buffered != 0 || tunnel.growth != 0 {
+			t.Errorf("left behind: %d streams, %d requests, %d bytes, growth %d", len(tunnel.streams), tunnel.setups, tunnel.buffered, tunnel.growth)
 		}
 	})
 }

@@ -94,6 +94,7 @@ func (r *Relay) passReset(from, to *relayEnd) {
 	switch {
 	case left > 0 && !r.ending.deaf(r.w, left, from.takeSpurned()):
 		r.ending.lookAgain(r.w, r.schedule)
+	case to == &r.local && to.Broken == 0 && !to.ReadEOF && holdsReset(r.w, r.observer, r.schedule):
 	case from.gone() && left == 0:
 		r.close(nil, to.ReadEOF)
 	default:

@@ -183,6 +183,7 @@ func (s *Stream) finishAlone() {
 		s.ending = new(ending)
 	}
 	switch {
+	case left == 0 && sock.Broken == 0 && !sock.ReadEOF && holdsReset(s.w, s.observer, s.schedule):
 	case left == 0 && sock.FinQueued:
 		s.close(nil)
 	case left == 0, s.ending.deaf(s.w, left, wrote):

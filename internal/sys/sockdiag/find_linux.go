@@ -12,6 +12,7 @@ type Found struct {
 	State  uint8 // one of unix.BPF_TCP_*, or 0 if there is no socket
 	Device int   // the interface that it is bound to, or 0
 	Mark   uint32
+	Unread uint32
 }
 
 // Find looks up the TCP connection with these ends, through fd, a sock_diag socket that nobody else is using. One that
@@ -52,5 +53,6 @@ func Find(fd int, local, remote netip.AddrPort, through int) (Found, error) {
 	if data[state] == unix.BPF_TCP_LISTEN {
 		return Found{}, nil
 	}
-	return Found{State: data[state], Device: int(binary.NativeEndian.Uint32(data[sockID+device:])), Mark: markOf(data)}, nil
+	word := binary.NativeEndian.Uint32
+	return Found{State: data[state], Device: int(word(data[sockID+device:])), Mark: markOf(data), Unread: word(data[unread:])}, nil
 }

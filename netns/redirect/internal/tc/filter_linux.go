@@ -38,6 +38,8 @@ type Hook struct {
 	rt    *netlink.Handle
 	ours  []*netlink.BpfFilter
 	first bool // ours[0] runs before all others
+
+	entrances []int
 }
 
 // ReadHook lists a hook's filters.
@@ -50,6 +52,8 @@ func ReadHook(rt *netlink.Handle, link netlink.Link, direction Direction) (Hook,
 	for i, filter := range filters {
 		if f, ok := filter.(*netlink.BpfFilter); ok && strings.HasPrefix(f.Name, namePrefix) {
 			h.ours, h.first = append(h.ours, f), h.first || i == 0
+		} else if ok && f.Priority == entrancePriority {
+			h.entrances = append(h.entrances, int(f.Handle))
 		}
 	}
 	return h, nil
@@ -99,6 +103,10 @@ func (h Hook) Clear() error {
 	if err := h.Set(nil, nil); err != nil {
 		return err
 	}
+	return h.deleteIdleQdisc()
+}
+
+func (h Hook) deleteIdleQdisc() error {
 	for _, direction := range []Direction{Ingress, Egress} {
 		filters, err := h.rt.FilterList(h.Link, uint32(direction))
 		if err != nil || len(filters) > 0 {
