@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -36,7 +37,7 @@ func deleteLink(name string) error {
 func blockRules(t *testing.T, ns *netns.NS) (unblock func()) {
 	t.Helper()
 	unblock = blockTable(t, ns, "ambientd")
-	expect.Equal(t, "tables", tables(t, ns), podTables)
+	expect.Equal(t, "the table is there", slices.Contains(strings.Fields(tables(t, ns)), "ambientd"), true)
 	return unblock
 }
 

@@ -158,7 +158,7 @@ func (p *testPod) awaitOutside() {
 	p.n.t.Helper()
 	p.awaitAnnotation("")
 	expect.Equal(p.n.t, p.name+"'s outbound connection", p.dialOut(), direct)
-	expect.Eventually(p.n.t, p.name+" has left", func() bool { return !p.n.proxy.serves(p) && p.probe() == "app "+p.gateway.String() })
+	expect.Eventually(p.n.t, p.name+" has left", func() bool { return p.probe() == "app "+p.gateway.String() && (p.n.proxy == nil || !p.n.proxy.serves(p)) })
 }
 
 func (p *testPod) awaitCaptured() {

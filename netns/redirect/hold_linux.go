@@ -75,13 +75,10 @@ func (k queueKind) to(number uint16) nft.Rule {
 	return nft.Rule{&expr.Target{Name: "NFQUEUE", Rev: 3, Info: &info}}
 }
 
-// CanHold reports whether the kernel lets a SYN wait for the proxy.
-func (r *Redirector) CanHold() bool { return r.features.queue != noQueue }
-
 // Holds reports whether SYNs in ns, which r captures, wait until the proxy has reached their server. If they do not,
 // connect() succeeds at once, and a failure shows as a reset.
 func (r *Redirector) Holds(ns *netns.NS) (bool, error) {
-	if !r.CanHold() {
+	if r.features.queue == noQueue {
 		return false, nil
 	}
 	var queues []byte
