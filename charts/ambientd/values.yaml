@@ -150,6 +150,9 @@ control:
   replicas: 2
   # Where mesh-wide policies live. Empty: the release's namespace.
   rootNamespace: ""
+  # When a tunnel goes to the application's own port, for the CNI to judge: "always" for a CNI's own
+  # kinds of policy, or "never". Empty: where a NetworkPolicy names ports.
+  appPortTunnels: ""
   # Istio's mesh settings, such as discoverySelectors.
   meshConfig: {}
   # More NAMESPACE/ACCOUNT names that may ask for the certificates of their node's pods.

@@ -71,6 +71,8 @@ func newControlCommand() *cobra.Command {
 	f.StringVar(&o.Mesh.Revision, "revision", cmp.Or(os.Getenv("REVISION"), translate.DefaultRevision), "ignore Istio objects labelled for another revision [REVISION]")
 	f.StringVar(&meshConfig, "mesh-config", "", "Istio mesh configuration `file`, read at start")
 	f.BoolVar(&o.Mesh.DryRunPolicies, "dry-run-policies", false, "send policies annotated istio.io/dry-run, which proxies log and do not enforce")
+	f.StringVar((*string)(&o.Mesh.AppPortTunnels), "app-port-tunnels", string(translate.ForPolicies),
+		"`when` a tunnel goes to the application's own port: policy (if a NetworkPolicy names ports), always (for a CNI's own kinds of policy) or never")
 	f.BoolVar(&o.Mesh.AutoAllowWaypoints, "auto-allow-waypoints", false, "give the workloads behind a waypoint an ALLOW policy for it")
 
 	f.StringSliceVar(&o.ServerNames, "server-names", nil, "`names` and addresses in control's own certificate (default: ambientd-control.NAMESPACE.svc, istiod.NAMESPACE.svc, localhost)")

@@ -54,7 +54,7 @@ func newFeed(c *kube.Client, options translate.Options, m *metrics) *feed {
 
 func (f *feed) follow(c *kube.Client, kind *resource.Type) *kube.Informer[resource.Instance] {
 	// These kinds change all the time, and no report depends on them.
-	churns := kind == resource.Pods.Type || kind == resource.Nodes.Type || kind == resource.EndpointSlices.Type
+	churns := kind == resource.Pods.Type || kind == resource.Nodes.Type || kind == resource.EndpointSlices.Type || kind == resource.NetworkPolicies.Type
 	events := f.metrics.events.WithLabelValues(kind.String())
 	informer := kube.Watch(c, kind.Untyped(), resource.Filter{})
 	informer.Trim(func(o resource.Instance) { translate.Trim(o) })

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -81,6 +82,8 @@ func (o *Options) check() error {
 		}
 	}
 	switch {
+	case !slices.Contains([]translate.AppPortTunnels{"", translate.ForPolicies, translate.Always, translate.Never}, o.Mesh.AppPortTunnels):
+		return fmt.Errorf("--app-port-tunnels is %q, and must be policy, always or never", o.Mesh.AppPortTunnels)
 	case o.TTL < 0 || o.MaxTTL < 0 || o.MaxTTL > 0 && o.TTL > o.MaxTTL:
 		return errors.New("--cert-ttl must be positive, and at most --max-cert-ttl")
 	case o.SignerName != "" && o.Cluster.Manifests != "":

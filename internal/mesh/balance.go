@@ -26,6 +26,10 @@ type poolKey struct {
 	client   *Placement
 	port     uint16
 	waypoint bool
+	// anyNode lifts internalTrafficPolicy.
+	anyNode bool
+	// namespace is the client's, if the service has Parts.
+	namespace string
 }
 
 // pool is the candidates for one kind of connection. Building it reads every
@@ -53,19 +57,11 @@ func (set *endpointSet) cachedPool(key poolKey) *pool {
 	return p
 }
 
+// newPool takes terminating endpoints only if no other is ready, as kube-proxy does.
 func newPool(key poolKey, endpoints []*Workload) *pool {
-	p := &pool{poolKey: key}
-	best := 0
-	for _, w := range endpoints {
-		if !key.usable(w) {
-			continue
-		}
-		switch rank := key.rank(w); {
-		case rank > best:
-			best, p.members = rank, append(p.members[:0], w)
-		case rank == best:
-			p.members = append(p.members, w)
-		}
+	p := &pool{poolKey: key, members: key.nearest(endpoints, key.service.Serves)}
+	if len(p.members) == 0 {
+		p.members = key.nearest(endpoints, func(w *Workload) bool { return w.StillServing })
 	}
 	if key.service.Mode == workload.LoadBalancing_UNSPECIFIED_MODE {
 		p.followZoneHints()
@@ -77,8 +73,24 @@ func newPool(key poolKey, endpoints []*Workload) *pool {
 	return p
 }
 
+func (k poolKey) nearest(endpoints []*Workload, serves func(*Workload) bool) (members []*Workload) {
+	best := 0
+	for _, w := range endpoints {
+		if !serves(w) || !k.usable(w) {
+			continue
+		}
+		switch rank := k.rank(w); {
+		case rank > best:
+			best, members = rank, append(members[:0], w)
+		case rank == best:
+			members = append(members, w)
+		}
+	}
+	return members
+}
+
 func (k poolKey) usable(w *Workload) bool {
-	if !k.service.Serves(w) || w.Capacity == 0 || k.targetPort(w) == 0 {
+	if w.Capacity == 0 || k.targetPort(w) == 0 || !w.Membership(k.service.Key).Audience.Includes(k.namespace) {
 		return false
 	}
 	return w.Network != k.client.Network && w.NetworkGateway != nil ||
@@ -101,7 +113,7 @@ func (k poolKey) rank(w *Workload) int {
 	scopes := k.service.Preferences
 	switch k.service.Mode {
 	case workload.LoadBalancing_STRICT:
-		if sharedScopes(k.client, w.Placement, scopes) < len(scopes) {
+		if !k.anyNode && sharedScopes(k.client, w.Placement, scopes) < len(scopes) {
 			return -1
 		}
 	case workload.LoadBalancing_FAILOVER:

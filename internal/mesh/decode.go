@@ -175,20 +175,7 @@ func decodeProfile(m *workload.Workload, sum digest) (*Profile, error) {
 		}
 		return Membership{Service: key, Ports: d.ports(m.Services[key].GetPorts())}
 	})
-	for _, extension := range m.Extensions {
-		if extension.GetName() != workload.ZoneHintsExtension {
-			continue
-		}
-		var hints workload.ZoneHints
-		if err := extension.GetConfig().UnmarshalTo(&hints); err != nil {
-			d.failf("reading zone hints: %w", err)
-		}
-		for _, hint := range hints.Hints {
-			if member := p.Membership(hint.Service); member != nil {
-				member.ForZones = hint.Zones
-			}
-		}
-	}
+	d.profileExtras(p, m.Extensions)
 	return p, d.err
 }
 
@@ -262,6 +249,7 @@ func decodeService(version string, m *workload.Service) (*Service, error) {
 			s.waypoints, s.waypointWeights = append(s.waypoints, gateway), s.waypointWeights.add(w.Weight)
 		}
 	}
+	d.serviceExtras(s, m.Extensions)
 	if s.waypoints == nil && s.Waypoint != nil {
 		s.waypoints, s.waypointWeights = []*Gateway{s.Waypoint}, weights{1}
 	}

@@ -7,12 +7,14 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
 
 // Inbound is a CONNECT request to a local workload.
 type Inbound struct {
 	Workload *Workload
-	// Local is the address at which the tunnel arrived.
+	// Local is the address at which the tunnel arrived. On an application's port, it may reach only that.
 	Local     netip.AddrPort
 	Authority string
 	// ForwardedHost is the host in the forwarded header. It only names the
@@ -40,7 +42,7 @@ func Status(err error) int {
 	switch {
 	case err == nil:
 		return 200
-	case errors.Is(err, ErrBadAuthority), errors.Is(err, ErrWrongDestination):
+	case errors.Is(err, ErrBadAuthority), errors.Is(err, ErrWrongDestination), errors.Is(err, ErrWrongPort):
 		return 400
 	case denied:
 		return 401
@@ -75,6 +77,9 @@ func (s *Snapshot) Accept(opts Options, c Inbound) (Target, error) {
 	}
 	if opts.proxyPort(port) || opts.proxyPort(final) {
 		return Target{}, fmt.Errorf("%s: %w", c.Authority, ErrProxyPort)
+	}
+	if arrival := c.Local.Port(); arrival != wellknown.HBONEPort && arrival != final {
+		return Target{}, fmt.Errorf("%s by port %d: %w", c.Authority, arrival, ErrWrongPort)
 	}
 	t.Address = netip.AddrPortFrom(local, final)
 	t.Dial = t.Address

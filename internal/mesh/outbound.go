@@ -34,7 +34,22 @@ func (r *router) route(opts Options) (Route, error) {
 	if dst.Addr().IsLoopback() && opts.proxyPort(dst.Port()) {
 		return Route{}, fmt.Errorf("%s: %w", dst, ErrProxyPort)
 	}
-	svc, w := r.Lookup(r.Source.Network, dst.Addr(), r.Source.Namespace)
+	if route, ok := r.viaOuter(); ok {
+		return route, nil
+	}
+	return r.toAddress(opts)
+}
+
+func (r *router) toAddress(opts Options) (Route, error) {
+	dst := r.Destination
+	owner, w := r.lookup(r.Source.Network, dst.Addr(), contest{client: r.Source.Namespace, port: dst.Port()})
+	svc, balanced := owner, owner != nil && owner.Mode != workload.LoadBalancing_PASSTHROUGH
+	if owner != nil && owner.Entry {
+		svc, balanced = r.forPort(owner), false
+	}
+	if svc != nil && svc.Entry {
+		_, balanced = svc.declares(r.Source.Namespace, dst.Port())
+	}
 	switch {
 	// Where a VIP is also its endpoint's address, the waypoint's own
 	// connection to the endpoint must not come back to the waypoint.
@@ -42,37 +57,52 @@ func (r *router) route(opts Options) (Route, error) {
 		return r.viaServiceWaypoint(svc)
 	case w != nil && w.Waypoint != nil && !r.comesFrom(w.Waypoint):
 		return r.viaWaypoint(w.Waypoint, svc)
-	case svc != nil && svc.Mode != workload.LoadBalancing_PASSTHROUGH:
-		h, err := r.balance(svc, dst.Port(), false)
-		if err != nil {
-			return Route{}, err
-		}
-		if h.workload.Network != r.Source.Network {
-			return r.viaNetworkGateway(h, svc)
-		}
-		return direct(h, svc)
+	case balanced:
+		return r.toEndpoint(poolKey{service: svc, client: r.Source.Placement, port: dst.Port()})
 	case w != nil && r.tried(w), w == nil && len(r.Tried) > 0:
 		return Route{}, fmt.Errorf("%s: %w", dst, ErrNoEndpoint)
 	case w != nil:
-		return direct(hop{workload: w, port: dst.Port(), like: dst.Addr()}, svc)
+		return r.direct(hop{workload: w, port: dst.Port(), like: dst.Addr()}, svc)
+	case svc == nil && opts.RefuseUnknown && owner != nil:
+		return Route{}, fmt.Errorf("%s:%d: %w", owner.Hostname, dst.Port(), ErrUnknownPort)
 	case svc == nil && opts.RefuseUnknown:
 		return Route{}, fmt.Errorf("%s: %w", dst, ErrUnknownDestination)
+	case owner != nil && owner.Mode != workload.LoadBalancing_PASSTHROUGH && IsVirtual(dst.Addr()):
+		return r.toName(owner, svc)
+	case svc == nil:
+		svc = r.named()
 	}
 	return Route{Protocol: TCP, NextHop: dst, TargetPort: dst.Port(), Service: svc}, nil
 }
 
-func direct(h hop, addressed *Service) (Route, error) {
+func (r *router) toEndpoint(key poolKey) (Route, error) {
+	svc := key.service
+	h, err := r.balance(key)
+	if err != nil {
+		return Route{}, err
+	}
+	if h.workload.Network != r.Source.Network {
+		return r.viaNetworkGateway(h, svc)
+	}
+	route, err := r.direct(h, svc)
+	if svc.Affinity > 0 {
+		route.SessionPort = key.port
+	}
+	return route, err
+}
+
+func (r *router) direct(h hop, addressed *Service) (Route, error) {
 	route := Route{Protocol: TCP, Service: addressed, TargetPort: h.port}
 	if h.workload.HBONE {
 		route.Protocol, h.port = HBONE, wellknown.HBONEPort
 	}
-	return h.complete(route)
+	return r.complete(h, route)
 }
 
 // complete makes h the route's next hop.
-func (h hop) complete(route Route) (Route, error) {
+func (r *router) complete(h hop, route Route) (Route, error) {
 	w := h.workload
-	route.Workload, route.NextHop = w, netip.AddrPortFrom(netip.Addr{}, h.port)
+	route.Workload, route.Chosen, route.NextHop = w, w, netip.AddrPortFrom(netip.Addr{}, h.port)
 	route.Retry = route.Retry || h.others
 	var families Families
 	var extra []string
@@ -89,7 +119,7 @@ func (h hop) complete(route Route) (Route, error) {
 		route.Identities = slices.Concat(w.identities[:], extra)
 	}
 	if ip := w.addressFor(h.like, families); ip.IsValid() {
-		return route.Resolved(ip), nil
+		return r.Resolved(r.Source, route, ip), nil
 	}
 	route.Resolve = w.Hostname()
 	if route.Resolve == "" {
@@ -119,7 +149,7 @@ func (r *router) viaWaypoint(waypoint *Gateway, addressed *Service) (Route, erro
 		route.Waypoint = err == nil
 		return route, err
 	}
-	return h.complete(Route{Protocol: HBONE, Authority: r.Destination.String(), Service: addressed, Waypoint: true})
+	return r.complete(h, Route{Protocol: HBONE, Authority: r.Destination.String(), Service: addressed, Waypoint: true})
 }
 
 func (r *router) viaNetworkGateway(remote hop, addressed *Service) (Route, error) {
@@ -142,7 +172,7 @@ func (r *router) viaNetworkGateway(remote hop, addressed *Service) (Route, error
 		// The gateway picks the real endpoint, so only the service can say who it may be.
 		route.InnerIdentities = remote.service.SubjectAltNames
 	}
-	return h.complete(route)
+	return r.complete(h, route)
 }
 
 // lookupGateway returns the service, or else the workload, that g names.
@@ -176,7 +206,7 @@ func (r *router) comesFrom(waypoint *Gateway) bool {
 func (r *router) resolve(g *Gateway, waypoint bool) (h hop, err error) {
 	switch svc, w := r.lookupGateway(g, r.Source.Namespace); {
 	case svc != nil:
-		h, err = r.balance(svc, g.Port, waypoint)
+		h, err = r.balance(poolKey{service: svc, client: r.Source.Placement, port: g.Port, waypoint: waypoint})
 	case w == nil:
 		err = ErrUnknownGateway
 	case r.tried(w):
@@ -190,28 +220,38 @@ func (r *router) resolve(g *Gateway, waypoint bool) (h hop, err error) {
 	return h, err
 }
 
-func (r *router) balance(svc *Service, port uint16, waypoint bool) (hop, error) {
-	if _, ok := svc.Ports.Target(port); !ok && !waypoint {
+func (r *router) balance(key poolKey) (hop, error) {
+	svc, port := key.service, key.port
+	if _, ok := svc.Ports.Target(port); !ok && !key.waypoint {
 		return hop{}, fmt.Errorf("%s:%d: %w", svc.Hostname, port, ErrUnknownPort)
 	}
-	key := poolKey{service: svc, client: r.Source.Placement, port: port, waypoint: waypoint}
-	set := r.endpointSet(svc.Key)
-	var p *pool
-	switch {
-	case set == nil:
-	case len(r.Tried) == 0:
-		p = set.cachedPool(key)
-	default:
-		p = newPool(key, slices.DeleteFunc(slices.Clone(set.members), r.exhausted))
-	}
+	p := r.pool(key)
 	if p == nil || len(p.members) == 0 {
 		return hop{}, fmt.Errorf("%s:%d: %w", svc.Hostname, port, ErrNoEndpoint)
 	}
-	w := p.members[r.choices.choose(p.weights)]
-	return hop{
-		workload: w, port: key.targetPort(w), service: svc,
-		like: r.Destination.Addr(), others: len(set.members) > 1,
-	}, nil
+	var w *Workload
+	if svc.Affinity > 0 && r.Memory != nil {
+		w = r.Workload(r.Memory.Endpoint(svc, port))
+	}
+	if w == nil || !slices.Contains(p.members, w) {
+		w = p.members[r.choices.choose(p.weights)]
+	}
+	return hop{workload: w, port: key.targetPort(w), service: svc, like: r.Destination.Addr(), others: len(r.Endpoints(svc)) > 1}, nil
+}
+
+// pool returns nil for a service with no endpoints.
+func (r *router) pool(key poolKey) *pool {
+	if key.service.Parts != nil {
+		key.namespace = r.Source.Namespace
+	}
+	switch set := r.endpointSet(key.service.Key); {
+	case set == nil:
+		return nil
+	case len(r.Tried) == 0:
+		return set.cachedPool(key)
+	default:
+		return newPool(key, slices.DeleteFunc(slices.Clone(set.members), r.exhausted))
+	}
 }
 
 // tried compares UIDs, because an earlier attempt may have used another snapshot.

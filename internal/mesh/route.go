@@ -18,6 +18,7 @@ var (
 	ErrNoAddress          = errors.New("no usable address")
 	ErrNoNetworkGateway   = errors.New("the endpoint's network has no gateway")
 	ErrBadAuthority       = errors.New("the authority is not host:port")
+	ErrWrongPort          = errors.New("a tunnel to an application's port reaches no other")
 	ErrWrongDestination   = errors.New("the address is neither this pod's nor one that it is a waypoint for")
 )
 
@@ -56,8 +57,18 @@ type Outbound struct {
 	// SourceIP is the address that it comes from.
 	SourceIP    netip.Addr
 	Destination netip.AddrPort
-	// Tried holds the Workload of each route that has already failed.
+	// Tried holds the Chosen of each route that has already failed.
 	Tried []*Workload
+	// Memory may be nil.
+	Memory Memory
+}
+
+// Memory is what a proxy remembers of a client. Each method returns "" for nothing.
+type Memory interface {
+	// Endpoint returns the UID of the endpoint that has its session with a port of a service.
+	Endpoint(svc *Service, port uint16) string
+	// HostAt returns the entry's host that DNS has given it an address for.
+	HostAt(ip netip.Addr) string
 }
 
 // Route is where an outbound connection goes. Its slices are shared.
@@ -66,7 +77,7 @@ type Route struct {
 	// NextHop is the address to dial.
 	NextHop netip.AddrPort
 	// Resolve, if set, is the next hop's hostname. NextHop and Authority are
-	// then incomplete until Resolved is called.
+	// then incomplete until Snapshot.Resolved is called.
 	Resolve string
 	// Authority is the target of the CONNECT request, or of both of them.
 	Authority string
@@ -78,6 +89,8 @@ type Route struct {
 	// Workload is the next hop: an endpoint, a waypoint or a network gateway.
 	// It is nil if the mesh does not know the destination.
 	Workload *Workload
+	// Chosen is Workload, or the endpoint that merely has Workload's address.
+	Chosen *Workload
 	// Remote is the endpoint or waypoint behind the gateway of DoubleHBONE.
 	Remote *Workload
 	// Service is the service that was addressed, if any.
@@ -86,17 +99,44 @@ type Route struct {
 	Waypoint bool
 	// TargetPort is the application's port, if Workload is the final destination.
 	TargetPort uint16
+	// SessionPort is the service's port, if the client is to stay with Chosen.
+	SessionPort uint16
 	// Retry says that another next hop may exist if this one fails.
 	Retry bool
 }
 
-// Resolved completes a route with an address of its Resolve hostname.
-func (r Route) Resolved(ip netip.Addr) Route {
-	r.Resolve, r.NextHop = "", netip.AddrPortFrom(plain(ip), r.NextHop.Port())
-	if r.Protocol == HBONE && !r.Waypoint {
-		r.Authority = netip.AddrPortFrom(r.NextHop.Addr(), r.TargetPort).String()
+// Resolved completes a client's route with its next hop's address. Whatever has led there, an enrolled pod gets a tunnel.
+func (s *Snapshot) Resolved(source *Workload, r Route, ip netip.Addr) Route {
+	ip, port := plain(ip), r.NextHop.Port()
+	if r.Protocol != DoubleHBONE && !r.Waypoint {
+		if r.Workload == nil || !r.Workload.isPod() {
+			r.takeOwner(s.workloadSeenAt(source.Network, ip, source.Namespace))
+		}
+		if r.Protocol == HBONE {
+			r.Authority, port = netip.AddrPortFrom(ip, r.TargetPort).String(), wellknown.HBONEPort
+		}
+		if r.Protocol == HBONE && NeedsAppPort(source, r.Workload) && MayUseAppPort(source, r.Workload, r.TargetPort) {
+			port = r.TargetPort
+		}
 	}
+	r.Resolve, r.NextHop = "", netip.AddrPortFrom(ip, port)
 	return r
+}
+
+// takeOwner makes the workload that has the next hop's address the next hop, if it is enrolled.
+func (r *Route) takeOwner(owner *Workload) {
+	if owner == nil || !owner.HBONE || owner == r.Workload {
+		return
+	}
+	if r.Protocol == TCP {
+		r.Protocol, r.Identities = HBONE, owner.identities[:]
+	}
+	r.Workload = owner
+}
+
+// OnAppPort reports whether the route's tunnel goes to the application's own port.
+func (r *Route) OnAppPort() bool {
+	return r.Protocol == HBONE && !r.Waypoint && r.NextHop.Port() != wellknown.HBONEPort
 }
 
 // Route decides where a connection goes, choosing by weight where there is a choice.

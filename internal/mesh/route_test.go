@@ -19,7 +19,7 @@ func describe(r mesh.Route) string {
 	accounts := func(ids []string) string { return strings.ReplaceAll(fmt.Sprint(ids), identity(""), "") }
 	text := ""
 	if r.Resolve != "" {
-		text, r = r.Resolve+": ", r.Resolved(ip("203.0.113.9"))
+		text, r = r.Resolve+": ", mesh.NewStore().Snapshot().Resolved(&mesh.Workload{Profile: &mesh.Profile{}, Placement: &mesh.Placement{}}, r, ip("203.0.113.9"))
 	}
 	text += fmt.Sprint(r.Protocol, " ", r.NextHop)
 	if r.Protocol != mesh.TCP {

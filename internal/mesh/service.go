@@ -2,6 +2,7 @@ package mesh
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
@@ -34,6 +35,13 @@ type Service struct {
 	Canonical bool
 	// Private hides the service from clients in other namespaces.
 	Private bool
+
+	// Entry says that it is no Kubernetes Service. It has Parts if several entries share it, or only some namespaces see it.
+	Entry bool
+	Parts []Part
+	// Affinity is how long a client stays with its endpoint after a connection.
+	Affinity time.Duration
+	Outer    []Outer
 
 	waypoints       []*Gateway // those in force
 	waypointWeights weights
@@ -118,17 +126,24 @@ func (s *Service) targetPort(w *Workload, port uint16) uint16 {
 type contest struct {
 	client    string // the client's namespace; empty sees every service
 	preferred string // a namespace that ranks just after canonical services
+	port      uint16 // if set, a service that declares it comes first
 	best      *Service
 	score     int
 }
 
 func (c *contest) enter(s *Service, prefixBits int) {
-	if s.Private && c.client != "" && s.Namespace != c.client {
+	if !s.visibleTo(c.client) {
 		return
 	}
-	score := prefixBits << 2
+	score := prefixBits << 3
+	if declared, _ := s.declares(c.client, c.port); declared {
+		score |= 1 << 12
+	}
 	if s.Namespace == c.client {
-		score |= 1 << 10
+		score |= 1 << 11
+	}
+	if !s.Entry {
+		score |= 4
 	}
 	if s.Canonical {
 		score |= 2

@@ -18,6 +18,10 @@ type Snapshot struct {
 	workloadsByHost *index[*Workload]
 	workloadsByIP   *index[*Workload]
 
+	workloadsByHostPort *index[*Workload]
+	nodesByIP           *index[*Workload]
+	servicesByOuter     *index[*Service]
+
 	servicesByHost *index[*Service]
 	servicesByVIP  *index[*Service]
 	servicesByCIDR *index[*Service]
@@ -68,10 +72,14 @@ func (s *Snapshot) LocalWorkload(node, namespace, name, account string) (best *W
 }
 
 // WorkloadAt finds the workload that an address identifies.
-func (s *Snapshot) WorkloadAt(network string, ip netip.Addr) (best *Workload) {
+func (s *Snapshot) WorkloadAt(network string, ip netip.Addr) *Workload {
+	return s.workloadSeenAt(network, ip, "")
+}
+
+func (s *Snapshot) workloadSeenAt(network string, ip netip.Addr, namespace string) (best *Workload) {
 	ip = plain(ip)
 	for w := range s.workloadsByIP.find(hashOf(s.seed, ip.As16())) {
-		if w.Network == network && w.HasAddress(ip) && w.outranks(best) {
+		if w.Network == network && w.HasAddress(ip) && w.Audience.Includes(namespace) && w.outranks(best) {
 			best = w
 		}
 	}
@@ -119,15 +127,18 @@ func (s *Snapshot) ServiceNamed(hostname, namespace, preferred string, usable fu
 // address can be both a VIP and a workload's. A service's CIDR counts only for
 // an address that is neither. An empty namespace sees every service.
 func (s *Snapshot) Lookup(network string, ip netip.Addr, namespace string) (*Service, *Workload) {
+	return s.lookup(network, ip, contest{client: namespace})
+}
+
+func (s *Snapshot) lookup(network string, ip netip.Addr, c contest) (*Service, *Workload) {
 	ip = plain(ip)
-	c := contest{client: namespace}
 	vip := hostVIP(network, ip)
 	for svc := range s.servicesByVIP.find(s.hashVIP(vip)) {
 		if slices.Contains(svc.VIPs, vip) {
 			c.enter(svc, 0)
 		}
 	}
-	w := s.WorkloadAt(network, ip)
+	w := s.workloadSeenAt(network, ip, c.client)
 	if c.best != nil || w != nil || s.servicesByCIDR == nil {
 		return c.best, w
 	}

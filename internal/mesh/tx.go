@@ -84,10 +84,15 @@ func (tx *Tx) indexWorkload(w *Workload, present bool) {
 	if w.Hostname() != "" {
 		s.workloadsByHost = s.workloadsByHost.set(tx.id, hashOf(s.seed, namespaced{w.Namespace, w.Hostname()}), w, present)
 	}
-	if !w.HostNetwork {
-		for ip := range w.Addresses() {
+	for ip := range w.Addresses() {
+		if w.IsNode {
+			s.nodesByIP = s.nodesByIP.set(tx.id, hashOf(s.seed, ip.As16()), w, present)
+		} else if !w.HostNetwork {
 			s.workloadsByIP = s.workloadsByIP.set(tx.id, hashOf(s.seed, ip.As16()), w, present)
 		}
+	}
+	for _, outer := range w.HostPorts {
+		s.workloadsByHostPort = s.workloadsByHostPort.set(tx.id, hashOf(s.seed, outer.Address), w, present)
 	}
 }
 
@@ -152,6 +157,9 @@ func (tx *Tx) indexService(svc *Service, present bool) {
 	s.servicesByHost = s.servicesByHost.set(tx.id, hashOf(s.seed, svc.Hostname), svc, present)
 	for _, vip := range svc.VIPs {
 		s.servicesByVIP = s.servicesByVIP.set(tx.id, s.hashVIP(vip), svc, present)
+	}
+	for _, outer := range svc.Outer {
+		s.servicesByOuter = s.servicesByOuter.set(tx.id, hashOf(s.seed, outer.Address), svc, present)
 	}
 	for _, cidr := range svc.CIDRs {
 		s.servicesByCIDR = s.servicesByCIDR.set(tx.id, s.hashVIP(cidr), svc, present)

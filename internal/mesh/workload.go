@@ -53,6 +53,15 @@ type Profile struct {
 	// Policies holds the keys of the policies that select the workload.
 	Policies []string
 
+	// StillServing says that it is unhealthy only because it is terminating.
+	StillServing bool
+	// IsNode says that it stands for a node's address.
+	IsNode    bool
+	HostPorts []Outer
+	// Audience is who takes the workload's addresses to mean it.
+	Audience Audience
+	Guard    Guard
+
 	identities [1]string // Identity, to be sliced without allocating
 	digest     digest
 }
@@ -77,6 +86,7 @@ type Membership struct {
 	Ports   Ports
 	// ForZones lists the zones whose clients should prefer this endpoint.
 	ForZones []string
+	Audience Audience
 }
 
 // AppTunnel is the last hop to a waypoint whose HBONE the node proxy ends.
@@ -145,8 +155,8 @@ func (w *Workload) outranks(other *Workload) bool {
 	if other == nil {
 		return true
 	}
-	if pod := strings.Contains(w.UID(), "//Pod/"); pod != strings.Contains(other.UID(), "//Pod/") {
-		return pod
+	if w.isPod() != other.isPod() {
+		return w.isPod()
 	}
 	if w.HBONE != other.HBONE {
 		return w.HBONE

@@ -31,7 +31,7 @@ type caller struct {
 	origin nfqueue.SYN
 
 	setup joiner // nil once that is over
-	due   bool  // the server has been reached
+	due   bool   // the server has been reached
 	timer loop.Timer
 }
 

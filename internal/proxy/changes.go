@@ -18,16 +18,18 @@ const policyGrace = 5 * time.Second
 
 // changes collects what has happened to the mesh since followChanges last looked.
 type changes struct {
-	wake pace.Signal // has followChanges look again
+	wake   pace.Signal // has followChanges look again
+	guards guards
 
 	mu       sync.Mutex
 	signal   chan struct{}
 	policies bool
-	removed  map[string]bool // workloads, by UID
+	// These are workloads, by UID.
+	removed, reguarded map[string]bool
 }
 
 func newChanges() *changes {
-	return &changes{wake: pace.NewSignal(), signal: make(chan struct{}), removed: map[string]bool{}}
+	return &changes{wake: pace.NewSignal(), signal: make(chan struct{}), removed: map[string]bool{}, reguarded: map[string]bool{}}
 }
 
 // next returns a channel that the next change closes.
@@ -44,6 +46,8 @@ func (c *changes) publish(change mesh.Change) {
 	for _, w := range change.Workloads {
 		if w.New == nil {
 			c.removed[w.Old.UID()] = true
+		} else if c.guards.note(w, time.Now()) && w.Old != nil {
+			c.reguarded[w.New.UID()] = true
 		}
 	}
 	close(c.signal)
@@ -51,12 +55,12 @@ func (c *changes) publish(change mesh.Change) {
 	c.wake.Raise()
 }
 
-func (c *changes) take() (policies bool, removed map[string]bool) {
+func (c *changes) take() (policies bool, removed, reguarded map[string]bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	policies, removed = c.policies, c.removed
-	c.policies, c.removed = false, map[string]bool{}
-	return policies, removed
+	policies, removed, reguarded = c.policies, c.removed, c.reguarded
+	c.policies, c.removed, c.reguarded = false, map[string]bool{}, map[string]bool{}
+	return policies, removed, reguarded
 }
 
 // podView is what followChanges last saw of a pod.
@@ -83,7 +87,7 @@ func (p *Proxy) followChanges(ctx context.Context) error {
 		case <-revocations:
 			revocations, revoked = p.certs.RevocationsChanged(), true
 		}
-		policies, removed := p.changes.take()
+		policies, removed, reguarded := p.changes.take()
 		snapshot, previous := p.store.Snapshot(), views
 		views, again = make(map[*pod]podView, len(previous)), nil
 		for _, pod := range p.allPods() {
@@ -95,6 +99,11 @@ func (p *Proxy) followChanges(ctx context.Context) error {
 			if revoked || len(removed) > 0 {
 				for _, sh := range pod.shards {
 					sh.Post(func() { sh.recheckLinks(removed) })
+				}
+			}
+			if len(reguarded) > 0 {
+				for _, sh := range pod.shards {
+					sh.Post(func() { sh.recheckGuards(reguarded) })
 				}
 			}
 		}

@@ -42,6 +42,8 @@ type conn struct {
 	record *telemetry.Record
 	ticket ticket
 	over   bool
+	// guarded says that a NetworkPolicy has a say in its tunnel.
+	guarded bool
 	// connectedBy is when an application in the pod has surely returned from its connect.
 	connectedBy time.Duration
 }
@@ -149,7 +151,7 @@ func (c *conn) flag(err error) telemetry.Flag {
 		return telemetry.IdentityError
 	case handshaking:
 		return telemetry.TLSFailure
-	case dialling && errors.Is(err, os.ErrDeadlineExceeded) && !c.Inbound && c.Protocol != mesh.TCP:
+	case dialling && (c.guarded || errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, unix.EACCES)) && !c.Inbound && c.Protocol != mesh.TCP:
 		return telemetry.NetworkPolicy
 	}
 	return telemetry.NoFlag

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -16,14 +17,20 @@ import (
 type dial struct {
 	shard *shard
 	fd    int
+	from  source
 	to    netip.AddrPort
 	done  func(fd int, err error) // nil unless a connect is under way
 	timer loop.Timer
+
+	began, deadline time.Duration
 }
 
 // start connects to an address, and calls done now or later.
 func (d *dial) start(sh *shard, from source, to netip.AddrPort, done func(fd int, err error)) {
-	d.shard, d.to, d.done = sh, to, done
+	d.shard, d.from, d.to, d.done, d.began = sh, from, to, done, sh.Now()
+	if d.deadline == 0 {
+		d.deadline = sh.Now() + sh.pod.proxy.config.Limits.ConnectTimeout
+	}
 	err := d.connectFromAnyPort(from)
 	pending := false
 	if err == nil { // over loopback the whole handshake has already happened
@@ -40,13 +47,21 @@ func (d *dial) start(sh *shard, from source, to netip.AddrPort, done func(fd int
 		sh.pod.proxy.metrics.reached(sh.pod, limitConnectTime)
 		d.finish(os.ErrDeadlineExceeded)
 	}
-	sh.Start(&d.timer, sh.pod.proxy.config.Limits.ConnectTimeout)
+	sh.Start(&d.timer, d.deadline-sh.Now())
+}
+
+// again sends a new SYN for a connect that is under way, and keeps its deadline.
+func (d *dial) again() {
+	done, deadline := d.done, d.deadline
+	d.cancel()
+	d.deadline = deadline
+	d.start(d.shard, d.from, d.to, done)
 }
 
 func (d *dial) connectFromAnyPort(from source) error {
 	pod := d.shard.pod
 	for try := range from.tries {
-		port := pod.choosePort(try)
+		port := pod.choosePort(from, try)
 		if pod.clashes(from, port, d.to) {
 			continue
 		}
@@ -55,6 +70,10 @@ func (d *dial) connectFromAnyPort(from source) error {
 			return err
 		}
 		unix.Close(d.fd)
+	}
+	if from.tunnel {
+		d.fd = noSocket
+		return unix.EADDRNOTAVAIL
 	}
 	return d.connect(from, 0)
 }
@@ -117,7 +136,7 @@ func (d *dial) release() {
 		d.shard.Stop(&d.timer)
 		d.shard.Unwatch(d.fd)
 	}
-	d.fd, d.done, d.timer.Fire = noSocket, nil, nil
+	d.fd, d.done, d.timer.Fire, d.deadline = noSocket, nil, nil, 0
 }
 
 type dialError struct {

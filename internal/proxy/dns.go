@@ -2,8 +2,13 @@ package proxy
 
 import (
 	"context"
+	"net/netip"
+	"os"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/proxy/dns"
 )
@@ -31,18 +36,14 @@ func (p *Proxy) setUpDNS() error {
 	}
 	options := dns.Options{
 		Store: p.store, ClusterDomain: c.ClusterDomain, Network: c.Network, PreferredNamespace: c.DNS.PreferredNamespace,
-		IPv6: c.Sockets.IPv6, Registerer: p.registry, Log: p.logs.Logger("dns"),
+		IPv6: c.Sockets.IPv6, RefuseUnknown: c.Decisions.RefuseUnknown, Registerer: p.registry, Log: p.logs.Logger("dns"),
 	}
 	if p.xds != nil {
 		options.Synced = p.xds.Ready()
 	}
-	conf, err := dns.ReadResolvConf("/etc/resolv.conf")
-	if err != nil {
+	var err error
+	if options.Fallback, err = dns.ReadServers("/etc/resolv.conf"); err != nil {
 		options.Log.Warn("queries sent straight to the proxy's DNS port cannot be forwarded", "error", err)
-	}
-	options.Fallback = conf.Servers
-	if c.Dedicated {
-		options.Search = conf.Search
 	}
 	p.dns, err = dns.NewServer(options)
 	return err
@@ -70,13 +71,39 @@ func (pod *pod) listenDNS() error {
 func (pod *pod) attachDNS(sockets []int) (err error) {
 	p := pod.proxy
 	pod.dns.attached, err = p.dns.Attach(dns.Pod{
-		Namespace: pod.Namespace, Name: pod.Name, NS: pod.ns, Mark: p.config.Sockets.Mark, Sockets: sockets,
+		UID: pod.UID, Namespace: pod.Namespace, Name: pod.Name, NS: pod.ns, Tunnel: pod.tunnelQueries, Mark: p.config.Sockets.Mark, Sockets: sockets,
 		Workload: func() *mesh.Workload { return pod.workload(p.store.Snapshot()) },
 	})
 	if err == nil {
 		pod.dns.sockets = sockets
 	}
 	return err
+}
+
+// tunnelQueries returns a connection to a name server in the mesh, or nil for any other.
+func (pod *pod) tunnelQueries(client, server netip.AddrPort) *os.File {
+	p, sh, t := pod.proxy, pod.shards[0], ticket{descriptors: 1}
+	snapshot := p.store.Snapshot()
+	w := pod.workload(snapshot)
+	if w == nil {
+		return nil
+	}
+	route, err := snapshot.Route(p.config.Decisions, mesh.Outbound{Source: w, SourceIP: client.Addr(), Destination: server})
+	if err != nil || route.Protocol == mesh.TCP {
+		return nil
+	}
+	pair, err := tunnel.SocketPair()
+	if err != nil {
+		return nil
+	}
+	pod.keep(t)
+	if !sh.Post(func() {
+		sh.startOutbound(&caller{flow: flow{client: client, destination: server}, fd: pair[0], shard: sh}, t)
+	}) {
+		pod.release(t)
+		unix.Close(pair[0])
+	}
+	return os.NewFile(uintptr(pair[1]), server.String())
 }
 
 // closeDNS lets queries in progress finish, unless the pod has stopped.

@@ -89,7 +89,7 @@ func (g *gate) read() (syns []nfqueue.SYN, more bool) {
 
 func (g *gate) take(syn *nfqueue.SYN) {
 	pod := g.home.pod
-	if !syn.Source.IsValid() {
+	if !syn.Source.IsValid() || syn.Queue == wellknown.InboundQueue && wellknown.OpensTunnel(syn.Source.Port(), syn.Class) {
 		syn.Accept(g.fd)
 		return
 	}

@@ -127,7 +127,7 @@ func (g *giving) giveListeners(pod *pod) error {
 	pod.mu.Lock()
 	defer pod.mu.Unlock()
 	p := pod.shards[0].newParcel()
-	p.DNS = pod.dns.sockets
+	p.DNS, p.Affinities = pod.dns.sockets, pod.sessions.export()
 	p.Listeners = each(pod.listeners, func(l *listener) handover.Listener { return l.Listener })
 	if g.to.Revision >= takesSetups && pod.ctx.Err() == nil {
 		p.Workload = &handover.Workload{Name: pod.Name, Namespace: pod.Namespace, ServiceAccount: pod.ServiceAccount, NetnsFD: pod.ns.FD()}

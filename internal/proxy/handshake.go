@@ -31,6 +31,11 @@ func (pod *pod) handshake(ctx context.Context, fd int, state *linkState) (int, *
 	if err != nil {
 		return noSocket, nil, err
 	}
+	if state.onAppPort() {
+		if err := greet(ctx, file, state.Server); err != nil {
+			return noSocket, nil, err
+		}
+	}
 	config := &tls.Config{
 		Certificates: []tls.Certificate{*own.TLS}, NextProtos: []string{"h2"},
 		// Peers have SPIFFE identities and no hostnames, so VerifyConnection checks the whole chain.

@@ -56,7 +56,6 @@ func (sh *shard) startPlaintext(c *caller, transparent bool, t ticket) {
 // Connect implements tunnel.Owner.
 func (l *link) Connect(s *tunnel.Stream, r tunnel.Request) {
 	sh, t := l.shard, ticket{peer: l.Remote.Addr(), descriptors: 1}
-	l.drainIfExpired()
 	if !sh.pod.admit(t) {
 		s.Refuse(http.StatusServiceUnavailable)
 		return

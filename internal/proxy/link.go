@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/datapath/loop"
 	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
@@ -23,6 +24,7 @@ type poolKey struct {
 	Workload   string // the next hop's UID
 	Address    netip.AddrPort
 	Identities string // of which the next hop must have one
+	AppPort    bool   // Address has the application's port
 }
 
 func newPoolKey(from *mesh.Workload, route *mesh.Route) poolKey {
@@ -40,9 +42,9 @@ func (k poolKey) identities() []string   { return strings.Split(k.Identities, "\
 // linkState is what the proxy knows about a tunnel.
 type linkState struct {
 	Peer identity.Peer
-	// Expires is when the first of the two certificates does.
+	// Expires is when it takes no more connections: at its age, or when either certificate expires.
 	Expires time.Time
-	// Local is the socket's address. An inner client has none.
+	// Local is the socket's address, or the one that a server's client dialled. An inner client has none.
 	Local netip.AddrPort
 
 	// Of a client:
@@ -65,6 +67,7 @@ type link struct {
 	proven bool
 	// listed says that the mesh has had a record of the peer.
 	listed bool
+	retire loop.Timer
 }
 
 func (s *linkState) ticket() ticket { return ticket{peer: s.Remote.Addr(), descriptors: 1} }
@@ -79,6 +82,7 @@ func (sh *shard) tunnelConfig(s *linkState) *tunnel.Config {
 func (sh *shard) addLink(l *link) {
 	sh.links[l] = struct{}{}
 	l.listed = l.peerRecord() != nil
+	l.limitAge()
 	sh.pod.keep(l.ticket())
 	if !l.Server {
 		sh.pod.proxy.clients.set(l.Local, sh.Worker)
@@ -87,6 +91,7 @@ func (sh *shard) addLink(l *link) {
 
 func (l *link) forget() {
 	delete(l.shard.links, l)
+	l.shard.Stop(&l.retire)
 	l.shard.pool.Prune(l.Key)
 	l.shard.pod.release(l.ticket())
 	if !l.Server {
@@ -119,31 +124,33 @@ func peerGone(owner tunnel.Owner) bool {
 	return l.listed
 }
 
-// drainIfExpired stops new connections on a tunnel once one of its certificates
-// has expired. Open ones go on.
-func (l *link) drainIfExpired() {
-	if time.Now().After(l.Expires) {
-		l.tunnel.Drain()
-	}
-}
-
 // dialLink makes a tunnel for the pool.
 func (sh *shard) dialLink(key poolKey, done func(*tunnel.Tunnel, error)) {
 	if sh.stopped {
 		done(nil, errPodStopped)
 		return
 	}
-	new(dial).start(sh, source{}, key.Address, func(fd int, err error) {
+	var from source
+	if key.AppPort {
+		from = source{addr: unspecifiedLike(key.Address.Addr()), tunnel: true, tries: allTries}
+	}
+	d := new(dial)
+	sh.dialling[key] = d
+	d.start(sh, from, key.Address, func(fd int, err error) {
+		delete(sh.dialling, key)
 		if err != nil {
 			done(nil, err)
 			return
+		}
+		if key.AppPort {
+			_ = setClass(fd, sock.Family(key.Address.Addr()), 0) // Only the SYN needs it.
 		}
 		sh.secureLink(fd, linkState{Key: key, Local: sock.LocalAddress(fd)}, done)
 	})
 }
 
-func (sh *shard) acceptLink(fd int, client netip.AddrPort, transparent bool, t ticket) {
-	pod, p := sh.pod, sh.pod.proxy
+func (sh *shard) acceptLink(c *caller, transparent bool, t ticket) {
+	pod, p, fd, client := sh.pod, sh.pod.proxy, c.fd, c.client
 	reached := pod.handshakes.take(t, p.config.Limits.Handshakes, int(p.descriptors.limit))
 	if reached != "" {
 		p.metrics.reached(pod, limitHandshakes)
@@ -151,7 +158,7 @@ func (sh *shard) acceptLink(fd int, client netip.AddrPort, transparent bool, t t
 		pod.release(t)
 		return
 	}
-	state := linkState{Server: true, Local: sock.LocalAddress(fd), Remote: client, Transparent: transparent}
+	state := linkState{Server: true, Local: c.destination, Remote: client, Transparent: transparent}
 	sh.secureLink(fd, state, func(_ *tunnel.Tunnel, err error) {
 		pod.handshakes.add(t, -1)
 		pod.release(t)

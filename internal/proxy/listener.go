@@ -119,6 +119,9 @@ func (pod *pod) bindListener(role handover.Role, address netip.AddrPort) (handov
 func (pod *pod) startListener(state handover.Listener) error {
 	l := &listener{Listener: state, home: pod.shards[0]}
 	l.retry.Fire = l.Turn
+	if l.Role == handover.RolePlaintext {
+		_ = sock.SetOption(l.FD, unix.SOL_TCP, unix.TCP_SAVE_SYN, 1) // Without it, tunnels come to port 15008.
+	}
 	err := errPodStopped
 	if pod.ctx.Err() == nil {
 		l.home.Call(func() { err = l.home.Watch(l.FD, l) })
@@ -212,27 +215,33 @@ func (l *listener) acceptOne() bool {
 		unix.Close(fd)
 		return true
 	}
-	sh := l.chooseShard()
-	sh.run(l.home, func() { l.dispatch(&caller{flow: f, fd: fd, shard: sh}, t) })
+	role := l.Role
+	if f.inbound && isTunnel(fd, client) {
+		role = handover.RoleHBONE
+	} else if role == handover.RoleHBONE {
+		f.destination = sock.LocalAddress(fd)
+	}
+	sh := l.chooseShard(role)
+	sh.run(l.home, func() { l.dispatch(role, &caller{flow: f, fd: fd, shard: sh}, t) })
 	return true
 }
 
 // chooseShard spreads tunnels evenly, since each may carry many connections.
-func (l *listener) chooseShard() *shard {
-	if l.Role == handover.RoleHBONE {
+func (l *listener) chooseShard(role handover.Role) *shard {
+	if role == handover.RoleHBONE {
 		return l.home.pod.nextShard()
 	}
 	return l.home.idleShard()
 }
 
-func (l *listener) dispatch(c *caller, t ticket) {
-	switch sh := c.shard; l.Role {
+func (l *listener) dispatch(role handover.Role, c *caller, t ticket) {
+	switch sh := c.shard; role {
 	case handover.RoleOutbound:
 		sh.startOutbound(c, t)
 	case handover.RolePlaintext:
 		sh.startPlaintext(c, l.Transparent, t)
 	case handover.RoleHBONE:
-		sh.acceptLink(c.fd, c.client, l.Transparent, t)
+		sh.acceptLink(c, l.Transparent, t)
 	case handover.RoleSOCKS5:
 		sh.startSOCKS5(c.fd, c.client, t)
 	}

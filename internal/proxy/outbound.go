@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"net/netip"
 	"time"
 
 	"github.com/ambientd/ambientd/internal/datapath/loop"
@@ -18,6 +19,8 @@ const (
 	answerGrace = 5 * time.Second
 	// connectGrace is how long an application may take to wake up from its connect.
 	connectGrace = 200 * time.Millisecond
+	// redialAfter is how old a tunnel's unanswered SYN may be for a new client to wait on it.
+	redialAfter = 2 * time.Second
 	// maxStale is how many pooled tunnels may turn out to be dead or draining
 	// before the next hop counts as having failed.
 	maxStale = 3
@@ -36,6 +39,9 @@ type outbound struct {
 	tried   []*mesh.Workload
 	failure error // of the last hop that was tried
 	stale   int
+	// addresses are those of the next hop's hostname that have not been tried.
+	addresses  []netip.Addr
+	unresolved *mesh.Route
 
 	dial dial
 	link *link
@@ -79,7 +85,7 @@ func (o *outbound) decide(err error) {
 		return
 	}
 	route, err := snapshot.Route(p.config.Decisions, mesh.Outbound{
-		Source: source, SourceIP: o.Source.Addr(), Destination: o.Destination, Tried: o.tried,
+		Source: source, SourceIP: o.Source.Addr(), Destination: o.Destination, Tried: o.tried, Memory: sh.pod,
 	})
 	if err != nil {
 		if o.failure != nil {
@@ -88,38 +94,57 @@ func (o *outbound) decide(err error) {
 		o.Abort(err)
 		return
 	}
-	o.source, o.route, o.routed, o.stale = source, route, true, 0
+	o.source, o.route, o.routed, o.addresses = source, route, true, nil
+	if route.SessionPort != 0 {
+		sh.pod.sessions.keep(sessionKey{route.Service.Key, route.SessionPort}, session{route.Chosen.UID(), time.Now()})
+	}
 	if route.Resolve == "" {
 		o.connect()
 		return
 	}
 	p.traffic.CountLookup(source, route.Resolve)
 	like := o.Destination.Addr()
-	if ip, ok := p.resolver.Cached(route.Resolve, like); ok {
-		o.route = route.Resolved(ip)
-		o.connect()
+	if o.addresses = p.resolver.Cached(route.Resolve, like); o.addresses != nil {
+		o.nextAddress()
 		return
 	}
 	sh.offload(func(ctx context.Context) func() {
-		ip, err := p.resolver.Resolve(ctx, route.Resolve, like)
+		addresses, err := p.resolver.Resolve(ctx, route.Resolve, like)
 		return func() {
 			if err != nil || o.over {
 				o.hopFailed(err)
 				return
 			}
-			o.route = route.Resolved(ip)
-			o.connect()
+			o.addresses = addresses
+			o.nextAddress()
 		}
 	})
 }
 
+// nextAddress goes through a hostname's addresses, as the application would have.
+func (o *outbound) nextAddress() {
+	if o.unresolved == nil || o.route.Resolve != "" {
+		o.unresolved = new(o.route)
+	}
+	o.route = o.shard.pod.proxy.store.Snapshot().Resolved(o.source, *o.unresolved, o.addresses[0])
+	o.addresses = o.addresses[1:]
+	o.connect()
+}
+
 func (o *outbound) connect() {
+	sh, onAppPort := o.shard, o.choosePort()
 	o.Protocol, o.Actual = o.route.Protocol, o.route.NextHop
 	if o.Protocol == mesh.TCP {
-		o.dial.start(o.shard, o.dialFrom(), o.route.NextHop, o.dialled)
+		o.dial.start(sh, o.dialFrom(), o.route.NextHop, o.dialled)
 		return
 	}
-	o.shard.pool.Get(newPoolKey(o.source, &o.route), o.request)
+	key := newPoolKey(o.source, &o.route)
+	key.AppPort, o.guarded = onAppPort, mesh.Guarded(o.source, o.route.Workload)
+	// The kernel repeats a SYN ever more rarely, while this client's own would go at once.
+	if d := sh.dialling[key]; d != nil && sh.Now()-d.began > redialAfter {
+		d.again()
+	}
+	sh.pool.Get(key, o.request)
 }
 
 func (o *outbound) dialled(fd int, err error) {
@@ -152,11 +177,21 @@ func (o *outbound) facts() telemetry.Facts {
 
 // request sends the CONNECT.
 func (o *outbound) request(t *tunnel.Tunnel, err error) {
+	sh := o.shard
+	if errors.Is(err, errNoGreeting) {
+		sh.decline(o.route.NextHop)
+	} else if err != nil {
+		delete(sh.declined, netip.AddrPortFrom(o.route.NextHop.Addr(), o.route.TargetPort))
+	}
+	if outdated := errors.Is(err, errNoGreeting) || errors.Is(err, errGuardChanged); outdated && o.stale < maxStale {
+		o.stale++
+		o.decide(nil)
+		return
+	}
 	if err != nil || o.over {
 		o.hopFailed(err)
 		return
 	}
-	sh := o.shard
 	o.link = t.Owner().(*link)
 	fields := append(make(tunnel.Fields, 0, 4),
 		tunnel.Field{Name: telemetry.BaggageHeader, Value: sh.describe(o.source)},
@@ -166,7 +201,6 @@ func (o *outbound) request(t *tunnel.Tunnel, err error) {
 		fields = append(fields, tunnel.Field{Name: telemetry.NetworkHeader, Value: o.source.Network})
 	}
 	o.stream = t.Open(tunnel.Request{Authority: o.route.Authority, Fields: fields}, o.answered)
-	o.link.drainIfExpired()
 	o.startTimer()
 }
 
@@ -238,13 +272,18 @@ func (o *outbound) tunnelThrough(outer *tunnel.Stream) {
 // hopFailed tries another next hop, if there may be one.
 func (o *outbound) hopFailed(err error) {
 	p := o.shard.pod.proxy
+	o.stale = 0
+	if len(o.addresses) > 0 && !o.over && !o.shard.stopped {
+		o.nextAddress()
+		return
+	}
 	if o.over || !o.route.Retry || len(o.tried)+1 >= p.config.Limits.ConnectAttempts || o.shard.stopped {
 		o.Abort(err)
 		return
 	}
 	p.metrics.retries.Inc()
 	p.log.Debug("trying another endpoint", "pod", o.shard.pod.String(), "failed", o.route.NextHop, "error", err)
-	o.tried, o.failure = append(o.tried, o.route.Workload), err
+	o.tried, o.failure = append(o.tried, o.route.Chosen), err
 	o.decide(nil)
 }
 

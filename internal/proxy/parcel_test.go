@@ -133,12 +133,12 @@ func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
 		reflect.TypeFor[tlsrecord.Conn]():   {"suiteID client read write message updateOwed", "suite idleRecords"},
 		reflect.TypeFor[telemetry.Record](): {"labels source destination authority sourcePod destinationPod start request response", "traffic series ended"},
 		reflect.TypeFor[listener]():         {"Listener", "home retry scheduled closed"},
-		reflect.TypeFor[link]():             {"linkState tunnel", "shard proven listed"},
+		reflect.TypeFor[link]():             {"linkState tunnel", "shard proven listed retire"},
 		reflect.TypeFor[inbound]():          {"conn stream caller app request transparent", "link arrival foreign target dial giveUp"},
-		reflect.TypeFor[outbound]():         {"conn caller route tried stream remote", "source routed failure stale dial link baggage timer"},
+		reflect.TypeFor[outbound]():         {"conn caller route tried stream remote", "source routed failure stale addresses unresolved dial link baggage timer"},
 		reflect.TypeFor[caller]():           {"flow fd syn", "shard origin setup due timer"},
 		reflect.TypeFor[heldSYN]():          {"SYN flow first last state", "caller fd"},
-		reflect.TypeFor[conn]():             {"path carrier record", "shard prev next ticket over"},
+		reflect.TypeFor[conn]():             {"path carrier record", "shard prev next ticket over guarded connectedBy"},
 	} {
 		decided := strings.Fields(fields.carried + " " + fields.rebuilt)
 		for field := range live.Fields() {

@@ -36,6 +36,7 @@ type pod struct {
 	keepsSource atomic.Bool
 	lastPort    atomic.Uint32
 	diagnostics diagnostics
+	sessions    sessions
 
 	mu          sync.Mutex
 	listeners   []*listener
@@ -54,7 +55,7 @@ func (p *Proxy) newPod(w ztunnelapi.Workload, ns *netns.NS) *pod {
 	home := int(p.nextWorker.Add(1) % uint32(len(p.workers)))
 	for i := range p.workers {
 		at := (home + i) % len(p.workers)
-		sh := &shard{pod: pod, index: i, Worker: p.workers[at], queues: &p.queueReaders[at], links: map[*link]struct{}{}}
+		sh := &shard{pod: pod, index: i, Worker: p.workers[at], queues: &p.queueReaders[at], links: map[*link]struct{}{}, dialling: map[poolKey]*dial{}}
 		sh.pool.Dial = sh.dialLink
 		pod.shards = append(pod.shards, sh)
 	}

@@ -179,7 +179,7 @@ func (o *outbound) resume(setup *handover.Setup, server int, l *link, s *tunnel.
 		Protocol: o.Protocol, NextHop: o.Actual, Authority: r.Authority, Identities: r.Identities, InnerIdentities: r.InnerIdentities,
 		Workload: snapshot.Workload(r.Workload), Service: snapshot.Service(r.Service), Retry: r.Retry,
 	}
-	o.link, o.stream, o.remote = l, s, server
+	o.route.Chosen, o.link, o.stream, o.remote = o.route.Workload, l, s, server
 	if s == nil || !s.Asked() {
 		o.caller.accept()
 		return

@@ -31,6 +31,10 @@ type shard struct {
 	described *mesh.Workload // the record that baggage was made from
 	baggage   string
 
+	// dialling has the pool's connects that are under way, and declined the ports that gave no greeting, each with a deadline.
+	dialling map[poolKey]*dial
+	declined map[netip.AddrPort]time.Duration
+
 	dials      map[netip.AddrPort]int
 	dialsSince time.Duration
 }

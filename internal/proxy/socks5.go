@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -25,7 +26,8 @@ func (sh *shard) startSOCKS5(fd int, client netip.AddrPort, t ticket) {
 		defer cancel()
 		defer context.AfterFunc(ctx, func() { _ = file.SetDeadline(time.Now()) })()
 		destination, err := readSOCKS5(file, func(host string) (netip.Addr, error) {
-			return p.resolver.Resolve(ctx, host, client.Addr())
+			addresses, err := p.resolver.Resolve(ctx, host, client.Addr())
+			return cmp.Or(addresses...), err
 		})
 		if err == nil {
 			fd, err = rawfd.Dup(file)

@@ -20,7 +20,9 @@ type source struct {
 	foreign    bool
 	clientPort uint16
 	// tries is how many ports the proxy tries itself, before it leaves the choice to the kernel.
-	tries  int
+	tries int
+	// tunnel marks the SYN as that of a tunnel to an application's port.
+	tunnel bool
 	device int
 	mark   uint32
 }
@@ -30,7 +32,7 @@ type source struct {
 // used again at once. So the proxy names ports from above that range, and turns
 // to others only when a pair of addresses has thousands of connections open.
 const (
-	firstUnprivileged, firstEphemeral, firstHigh, portCount = 1024, 32768, 61000, 1 << 16
+	firstUnprivileged, firstEphemeral, firstHigh, endOfDials = 1024, 32768, 61000, wellknown.FirstTunnelPort
 
 	highTries, lowTries, allTries = 4, 12, 76
 
@@ -39,17 +41,19 @@ const (
 	kernelDials, maxCounted = 1024, 1024
 )
 
-func (pod *pod) choosePort(try int) uint16 {
+func (pod *pod) choosePort(from source, try int) uint16 {
 	between := func(first, end uint32) uint16 { return uint16(first + rand.N(end-first)) }
 	switch {
+	case from.tunnel:
+		return between(wellknown.FirstTunnelPort, 1<<16)
 	case try == 0: // In turn, so that a port rests for as long as it can.
-		return uint16(firstHigh + pod.lastPort.Add(1)%(portCount-firstHigh))
+		return uint16(firstHigh + pod.lastPort.Add(1)%(endOfDials-firstHigh))
 	case try < highTries:
-		return between(firstHigh, portCount)
+		return between(firstHigh, endOfDials)
 	case try < lowTries:
 		return between(firstUnprivileged, firstEphemeral)
 	}
-	return between(firstUnprivileged, portCount)
+	return between(firstUnprivileged, endOfDials)
 }
 
 // clashes reports whether a dial in a client's name would meet a connection of
@@ -70,6 +74,9 @@ func (from source) apply(fd, domain int, port uint16) (err error) {
 	if from.device != 0 {
 		err = errors.Join(err, sock.SetOption(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, from.device))
 	}
+	if from.tunnel {
+		err = errors.Join(err, setClass(fd, domain, wellknown.TunnelClass))
+	}
 	if from.foreign {
 		err = errors.Join(err, sock.SetTransparent(fd, domain))
 	}
@@ -85,6 +92,13 @@ func (from source) apply(fd, domain int, port uint16) (err error) {
 		return nil
 	}
 	return err
+}
+
+func unspecifiedLike(ip netip.Addr) netip.Addr {
+	if ip.Is4() {
+		return netip.IPv4Unspecified()
+	}
+	return netip.IPv6Unspecified()
 }
 
 // dialFrom shows the application its client's address, where that can be done.

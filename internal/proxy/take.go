@@ -117,6 +117,7 @@ func (pod *pod) adopt(p *handover.Parcel) {
 	if p.Workload != nil {
 		unix.Close(p.Workload.NetnsFD)
 	}
+	pod.sessions.adopt(p.Affinities)
 	pod.mu.Lock()
 	// The gate comes first, since a listener may already have the socket of one of its SYNs.
 	if p.Gate != nil {

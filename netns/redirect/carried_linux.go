@@ -3,6 +3,7 @@ package redirect
 import (
 	"slices"
 
+	"github.com/ambientd/ambientd/internal/sys/wellknown"
 	"github.com/ambientd/ambientd/netns"
 )
 
@@ -17,7 +18,9 @@ func Carrying(ns *netns.NS) (Carried, error) {
 
 // Open reports whether a connection depends on the proxy. An idle tunnel does not count.
 func (c Carried) Open() bool {
-	return c.Undelivered() || slices.ContainsFunc(c, func(s netns.Socket) bool { return s.Local.Port() != HBONEPort && s.Remote.Port() != HBONEPort })
+	tunnelPort := func(port uint16) bool { return port == HBONEPort || port >= wellknown.FirstTunnelPort }
+	// A plaintext connection with such a port has a second socket that has none.
+	return c.Undelivered() || slices.ContainsFunc(c, func(s netns.Socket) bool { return !tunnelPort(s.Local.Port()) && !tunnelPort(s.Remote.Port()) })
 }
 
 // Undelivered reports whether the proxy has acknowledged bytes that the next hop has not. Bytes that the proxy is

@@ -10,6 +10,7 @@ kind: ClusterRole
 rules:
   - {apiGroups: [""], resources: [pods, services, namespaces, nodes], verbs: [get, list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch]}
   - {apiGroups: [gateway.networking.k8s.io], resources: [gateways, gatewayclasses], verbs: [get, list, watch]}
   - {apiGroups: [security.istio.io], resources: [authorizationpolicies, peerauthentications], verbs: [get, list, watch]}
   - {apiGroups: [security.istio.io], resources: [authorizationpolicies/status, peerauthentications/status], verbs: [patch]}

@@ -51,6 +51,9 @@ spec:
             - --log-format={{ .Values.logFormat }}
             - --cluster-domain={{ .Values.clusterDomain }}
             - --cert-ttl={{ $control.certTTL }}
+            {{- with $control.appPortTunnels }}
+            - --app-port-tunnels={{ . }}
+            {{- end }}
             {{- with $control.rootNamespace }}
             - --root-namespace={{ . }}
             {{- end }}

@@ -44,8 +44,8 @@ spec:
     {{- include "ambientd.strategy" $proxy.updateStrategy | nindent 4 }}
   template:
     metadata:
-      {{- /* istioctl, istio-cni and Istio's dashboards know a node proxy by app=ztunnel. */}}
-      {{- include "ambientd.podMetadata" (list . "proxy" 15020 (dict "app" "ztunnel") dict) | nindent 6 }}
+      {{- /* istioctl, istio-cni and Istio's dashboards know a node proxy by app=ztunnel. Control knows ours by the other label. */}}
+      {{- include "ambientd.podMetadata" (list . "proxy" 15020 (dict "app" "ztunnel" "ambientd.io/app-port-tunnels" "true") dict) | nindent 6 }}
     spec:
       serviceAccountName: {{ quote $name }}
       {{- /* The proxy never calls the API server. Its one token is for the CA. */}}

@@ -30,10 +30,16 @@ func names() []scenario {
 		check: func(r *run) {
 			for _, network := range []string{"udp", "tcp"} {
 				for name, want := range map[string]string{
-					"api.${ns}.svc.cluster.local.": "${vip}.1", "api.": "${vip}.1", "API.${ns}.": "${vip}.1",
-					"entry.${ns}.test.": "${ext}.0.1", "entry.${ns}.test.${ns}.svc.cluster.local.": "${ext}.0.1",
+					"API.${ns}.svc.cluster.local.": "${vip}.1", "entry.${ns}.test.": "${ext}.0.1",
 					"any.thing.wild.test.": "${ext}.0.2", "unknown.test.": "NXDOMAIN",
 				} {
+					r.expectAddresses(network, name, want)
+				}
+				// ztunnel completes names, and strips search domains.
+				for name, want := range map[string]string{"api.": "${vip}.1", "api.${ns}.": "${vip}.1", "entry.${ns}.test.${ns}.svc.cluster.local.": "${ext}.0.1"} {
+					if !r.has(ZtunnelClient) {
+						want = "NXDOMAIN"
+					}
 					r.expectAddresses(network, name, want)
 				}
 			}

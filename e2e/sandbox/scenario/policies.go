@@ -16,15 +16,15 @@ func policies() []scenario {
 			authorization("nothing", selecting("shut")),
 		calls: []call{
 			{from: "client", to: "${by-name}:8080", want: "by-name"},
-			{from: "other", to: "${by-name}:8080", want: reset},
-			{from: "stranger", to: "${by-name}:8080", want: reset},
-			{from: "client", to: "${by-name}:8081", want: reset},
+			{from: "other", to: "${by-name}:8080", want: refused},
+			{from: "stranger", to: "${by-name}:8080", want: refused},
+			{from: "client", to: "${by-name}:8081", want: refused},
 			{from: "client", to: "${vip}.1:8081", want: "by-name"}, // policy sees the target port
 			{from: "client", to: "${by-place}:8080", want: "by-place"},
-			{from: "other", to: "${by-place}:8080", want: reset},
-			{from: "stranger", to: "${by-place}:8080", want: reset},
+			{from: "other", to: "${by-place}:8080", want: refused},
+			{from: "stranger", to: "${by-place}:8080", want: refused},
 			{from: "stranger", to: "${by-place}:8081", want: "by-place:8081"},
-			{from: "client", to: "${shut}:8080", want: reset},
+			{from: "client", to: "${shut}:8080", want: refused},
 		},
 		check: func(r *run) {
 			r.awaitLog(ServerNode, "\terror\taccess\t", `error="connection closed due to policy rejection: explicitly denied by: ${ns}/not-8081"`)
@@ -40,9 +40,9 @@ func policies() []scenario {
 			peerAuthentication("relaxed", selecting("relaxed")+", mtls: {mode: PERMISSIVE}"),
 		calls: []call{
 			{from: "client", to: "${inherits}:8080", want: "inherits"},
-			{from: "stranger", to: "${inherits}:8080", want: reset},
+			{from: "stranger", to: "${inherits}:8080", want: refused},
 			{from: "client", to: "${one-port}:8080", want: "one-port"},
-			{from: "stranger", to: "${one-port}:8080", want: reset},
+			{from: "stranger", to: "${one-port}:8080", want: refused},
 			{from: "stranger", to: "${one-port}:8081", want: "one-port:8081"},
 			{from: "stranger", to: "${relaxed}:8080", want: "relaxed"},
 		},
@@ -73,7 +73,7 @@ func policies() []scenario {
 			} {
 				denied, kept := r.open(change.victim, "${api}:8080", "api"), r.open("client", "${api}:8080", "api")
 				r.replace(change.manifest)
-				r.await(change.victim, "${api}:8080", reset)
+				r.await(change.victim, "${api}:8080", refused)
 				if change.attached && r.has(ZtunnelServer) {
 					r.must(harness.Exchange(denied, 1, 100))
 				} else if got := readLine(denied); got != reset && (got != cleanEnd || !r.has(ztunnel)) {

@@ -18,6 +18,8 @@ import (
 
 // What a client gets in place of a greeting.
 const (
+	refused  = "connection refused"
+	unreachableNetwork = "no route"
 	reset    = "reset"
 	cleanEnd = "a clean end"
 	silence  = "silence"
@@ -65,8 +67,9 @@ func (r *run) ask(from, to string) string {
 		answer = readLine(conn)
 		conn.Close()
 	}
-	if answer == cleanEnd && r.has(ztunnel) {
-		return reset // ztunnel refuses a connection by closing it
+	// With these no SYN is held, so a refusal comes after the connect. ztunnel's is a close.
+	if answer == cleanEnd && r.has(ztunnel) || answer == reset && r.has(ztunnel|IstioCNI) {
+		return refused
 	}
 	return answer
 }
@@ -101,7 +104,9 @@ func describe(err error) string {
 	case errors.Is(err, syscall.ECONNRESET):
 		return reset
 	case errors.Is(err, syscall.ECONNREFUSED):
-		return "connection refused"
+		return refused
+	case errors.Is(err, syscall.ENETUNREACH):
+		return unreachableNetwork
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return silence
 	}

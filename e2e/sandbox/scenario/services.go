@@ -18,10 +18,10 @@ func services() []scenario {
 			service("headless", "clusterIP: None, selector: {app: api}"),
 		calls: []call{
 			{from: "client", to: "${vip}.1:80", want: "a, b"},
-			{from: "client", to: "${vip}.1:8080", want: reset},
+			{from: "client", to: "${vip}.1:8080", want: refused},
 			{from: "client", to: "${vip}.2:80", want: "a, b:8081"},
 			{from: "client", to: "${vip}.3:80", want: "a, b, sick"},
-			{from: "client", to: "${vip}.4:80", want: reset},
+			{from: "client", to: "${vip}.4:80", want: refused},
 			{from: "client", to: "${sick}:8080", want: "sick"},
 		},
 		check: func(r *run) {
@@ -62,7 +62,7 @@ func services() []scenario {
 			{from: "client", to: "${vip}.4:80", want: "zone"},
 			{from: "client", to: "${vip}.5:80", want: "region"},
 			{from: "client", to: "${vip}.6:80", want: "node"},
-			{from: "client", to: "${vip}.7:80", want: reset},
+			{from: "client", to: "${vip}.7:80", want: refused},
 		},
 	}, {
 		name: "manual endpoint slices give endpoints and zone hints", namespace: "slices",
@@ -94,7 +94,7 @@ func services() []scenario {
 		calls: []call{
 			{from: "client", to: "${ext}.0.1:80", want: "legacy:8081"},
 			{from: "client", to: "${ext}.0.2:80", want: "legacy"},
-			{from: "client", to: "${ext}.0.3:80", want: reset},
+			{from: "client", to: "${ext}.0.3:80", want: refused},
 			// ztunnel misses the endpoints that reach it after a service with a range has.
 			{from: "client", to: "${ext}.7.7:80", want: "api", erratic: ZtunnelClient},
 			{from: "client", to: tunedNodeIP + ":80", want: "the address itself"},
@@ -118,8 +118,8 @@ func services() []scenario {
 		},
 		manifests: service("api", "clusterIP: ${vip}.1, selector: {app: api}") + service("dead", "clusterIP: ${vip}.2, selector: {state: dead}"),
 		calls: []call{
-			{from: "client", to: "${vip}.1:80", want: "alive", but: differs{ZtunnelClient: "alive, " + reset}},
-			{from: "client", to: "${vip}.2:80", want: reset},
+			{from: "client", to: "${vip}.1:80", want: "alive", but: differs{ZtunnelClient: "alive, " + refused}},
+			{from: "client", to: "${vip}.2:80", want: refused},
 		},
 	}, {
 		name: "unknown destinations pass unless the proxy is told to refuse them", namespace: "unknown",
@@ -131,7 +131,7 @@ func services() []scenario {
 		},
 		calls: []call{
 			{from: "client", to: hubIP + ":9000", want: "stranger"},
-			{from: "confined", to: hubIP + ":9000", want: reset},
+			{from: "confined", to: hubIP + ":9000", want: refused},
 			{from: "confined", to: "${known}:8080", want: "known"},
 			// The passthrough entry of another scenario makes this address known.
 			{from: "confined", to: tunedNodeIP + ":9000", want: "stranger"},

@@ -86,21 +86,21 @@ func transport() []scenario {
 			}
 		}),
 	}, {
-		name: "a dead peer gives a reset and an excluded port fails as plain TCP", namespace: "dead",
+		name: "a dead peer fails the connect, as it does from an excluded port", namespace: "dead",
 		pods: append([]pod{{name: "gossip", node: TunedNode, annotations: "ambient.istio.io/exclude-outbound-ports: '7946'"}}, pods...),
 		manifests: workloadEntry("gone, labels: {networking.istio.io/tunnel: http}", "address: ${ext}.0.1") +
 			workloadEntry("no-proxy, labels: {networking.istio.io/tunnel: http}", "address: "+clientNodeIP),
 		calls: []call{
-			{from: "client", to: "${api}:7946", want: reset},
-			{from: "client", to: "${plain}:7946", want: reset},
-			{from: "plain", to: "${api}:7946", want: reset},
-			{from: "client", to: clientNodeIP + ":7946", want: reset},
-			{from: "gossip", to: "${plain}:7946", want: "connection refused", but: differs{IstioCNI: reset}},
+			{from: "client", to: "${api}:7946", want: refused},
+			{from: "client", to: "${plain}:7946", want: refused},
+			{from: "plain", to: "${api}:7946", want: refused},
+			{from: "client", to: clientNodeIP + ":7946", want: refused},
+			{from: "gossip", to: "${plain}:7946", want: refused},
 		},
 		check: func(r *run) {
 			// Each is asked once, since the kernel rations its "no route" messages.
 			for _, unreachable := range []string{"${ext}.0.1:7946", "${ext}.0.2:7946"} {
-				if got := r.ask("client", unreachable); got != reset {
+				if got := r.ask("client", unreachable); got != unreachableNetwork && (got != refused || !r.has(ZtunnelClient|IstioCNI)) {
 					r.Errorf("%s: got %s", unreachable, got)
 				}
 			}

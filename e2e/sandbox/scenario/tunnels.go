@@ -52,7 +52,7 @@ func tunnels() []scenario {
 			if heir := askAs("heir", "shared"); !isTunnel(heir) || heir == original && !r.has(ZtunnelClient) {
 				r.Errorf("after %s, the address's next owner got %s", original, heir)
 			}
-			if got := askAs("unrelated", "other"); got != reset {
+			if got := askAs("unrelated", "other"); got != refused {
 				r.Errorf("an owner with another identity got %s", got)
 			}
 		},
@@ -105,7 +105,7 @@ func tunnels() []scenario {
 		prepare: func(r *run) { r.startDedicatedProxy("own") },
 		calls: []call{
 			{from: "client", to: "${own}:8080", want: "own"},
-			{from: "other", to: "${own}:8080", want: reset},
+			{from: "other", to: "${own}:8080", want: refused},
 		},
 		check: func(r *run) {
 			to := netip.MustParseAddr(r.expand("${vip}.1")).As4()

@@ -60,8 +60,8 @@ func waypoints() []scenario {
 			{from: "client", to: "${vip}.1:80", want: "client for ${vip}.1:80 then api"},
 			{from: "client", to: "${api}:8080", want: "client for ${api}:8080 then api"},
 			{from: "client", to: "${vip}.2:80", want: "api:8081"}, // an endpoint's own waypoint is not used
-			{from: "client", to: "${vip}.3:80", want: reset},
-			{from: "client", to: "${vip}.4:80", want: reset}, // a waypoint that is down is not bypassed
+			{from: "client", to: "${vip}.3:80", want: refused},
+			{from: "client", to: "${vip}.4:80", want: refused}, // a waypoint that is down is not bypassed
 		},
 		check: func(r *run) {
 			r.must(harness.Exchange(r.open("client", "${vip}.1:80", r.expand("client for ${vip}.1:80 then api")), 1, 1<<20))
@@ -109,7 +109,7 @@ func waypoints() []scenario {
 		},
 		calls: []call{{
 			from: "client", to: "${vip}.1:80", want: "for ${vip}.1:80" + asClient,
-			but: differs{ZtunnelClient: "for ${vip}.1:80" + asClient + ", " + reset},
+			but: differs{ZtunnelClient: refused + ", for ${vip}.1:80" + asClient},
 		}},
 	}}
 }
@@ -141,8 +141,8 @@ func otherNetwork() scenario {
 		},
 		calls: []call{
 			{from: "client", to: "${ext}.0.1:80", want: "far"},
-			{from: "client", to: "${ext}.0.2:80", want: reset},
-			{from: "client", to: "${ext}.0.3:80", want: reset},
+			{from: "client", to: "${ext}.0.2:80", want: refused},
+			{from: "client", to: "${ext}.0.3:80", want: refused},
 		},
 		check: func(r *run) {
 			conn := r.open("client", "${ext}.0.1:80", "far")

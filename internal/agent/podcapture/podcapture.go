@@ -29,6 +29,12 @@ func ProxyPorts() []uint16 {
 	return []uint16{redirect.OutboundPort, redirect.InboundPort, redirect.HBONEPort, redirect.DNSPort}
 }
 
+// InboundGaps says which of a pod's ports its annotations may keep a peer's connection from the proxy on: all, or some.
+func InboundGaps(annotations map[string]string) (all bool, ports []uint16) {
+	config, _ := Config(redirect.Config{}, annotations)
+	return config.Ingress || len(config.ExcludeInboundCIDRs) > 0 || slices.Contains(config.ExcludeInterfaces, "eth0"), config.ExcludeInboundPorts
+}
+
 // Config lays a pod's annotations over the agent's settings. Whatever
 // cannot be read is left out and described, so a typing mistake never keeps a
 // pod from being captured.

@@ -12,10 +12,8 @@ import (
 
 	"github.com/ambientd/ambientd/internal/kube/crd"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh"
 )
-
-// Hosts get one address from the first 65,536 of each range.
-var allocationRanges = []netip.Prefix{netip.MustParsePrefix("240.240.0.0/16"), netip.MustParsePrefix("2001:2::/48")}
 
 func wantsAllocation(entry *crd.ServiceEntry, host string) bool {
 	spec := entry.Spec
@@ -69,7 +67,7 @@ func Allocate(options Options, entries []*crd.ServiceEntry) (changes []Allocatio
 	for i, entry := range own {
 		addresses := kept[i]
 		for _, host := range entry.Spec.GetHosts() {
-			for _, within := range allocationRanges {
+			for _, within := range mesh.AllocationRanges {
 				has := func(held crd.HostAddress) bool {
 					return held.Host == host && strings.Contains(held.Value, ":") == within.Addr().Is6()
 				}
@@ -89,7 +87,7 @@ func Allocate(options Options, entries []*crd.ServiceEntry) (changes []Allocatio
 	return changes
 }
 
-// freeAddress starts its search at a hash of the name. So an entry that is made
+// freeAddress takes one of the first 65,536 of a range. It starts its search at a hash of the name. So an entry that is made
 // again gets its old address, and one that clients may still have cached is
 // rarely given to another host.
 func freeAddress(within netip.Prefix, name string, taken sets.Set[netip.Addr]) (netip.Addr, bool) {

@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/internal/kube/crd"
+	"github.com/ambientd/ambientd/internal/mesh"
 )
 
 func dnsEntry(name string, age int64, hosts ...string) *crd.ServiceEntry {
@@ -42,7 +43,7 @@ func TestEachHostGetsItsOwnAddressInBothFamilies(t *testing.T) {
 			t.Fatalf("%s has %v", entry.Name, entry.Status.Addresses)
 		}
 		for i, held := range entry.Status.Addresses {
-			if seen[held.Value] || !allocationRanges[i%2].Contains(netip.MustParseAddr(held.Value)) {
+			if seen[held.Value] || !mesh.AllocationRanges[i%2].Contains(netip.MustParseAddr(held.Value)) {
 				t.Fatalf("%s is given twice or out of range", held.Value)
 			}
 			seen[held.Value] = true

@@ -45,6 +45,9 @@ func checkServiceEntry(entry *crd.ServiceEntry) error {
 			return fmt.Errorf("host %q is not a DNS name", host)
 		}
 	}
+	if err := checkExportTo(entry.Spec.GetExportTo()); err != nil {
+		return err
+	}
 	for _, address := range entry.Spec.GetAddresses() {
 		if _, err := parsePrefix(address); err != nil {
 			return fmt.Errorf("address %q is not an IP address or a CIDR range", address)
@@ -87,16 +90,14 @@ func checkEndpoint(endpoint *networking.WorkloadEntry) error {
 }
 
 func (t *Translator) fromServiceEntry(entry *crd.ServiceEntry, hostname string) *service {
-	visibility := t.visibility(entry.Namespace)
-	if visibility == visibleToNone || checkServiceEntry(entry) != nil {
+	audience, seen := t.audienceOf(entry)
+	if !seen || checkServiceEntry(entry) != nil {
 		return nil
 	}
 	spec := entry.Spec
 	m := &workload.Service{Name: entry.Name, Namespace: entry.Namespace, Hostname: hostname, SubjectAltNames: spec.GetSubjectAltNames()}
-	s := &service{object: entry, message: m, selector: spec.GetWorkloadSelector().GetLabels()}
-	if visibility == visibleToNamespace {
-		m.Visibility = workload.Service_NAMESPACE
-	}
+	s := &service{object: entry, message: m, selector: spec.GetWorkloadSelector().GetLabels(), audience: audience}
+	s.waypoint, _ = t.bindService(m, entry)
 	addresses := spec.GetAddresses()
 	if wantsAllocation(entry, hostname) {
 		addresses = nil
@@ -105,6 +106,7 @@ func (t *Translator) fromServiceEntry(entry *crd.ServiceEntry, hostname string) 
 				addresses = append(addresses, allocated.Value)
 			}
 		}
+		addresses = append(addresses, datagramAddresses(entry)...)
 	}
 	for _, text := range addresses {
 		if prefix, err := parsePrefix(text); err == nil {
@@ -116,7 +118,7 @@ func (t *Translator) fromServiceEntry(entry *crd.ServiceEntry, hostname string) 
 		}
 	}
 	for _, p := range spec.GetPorts() {
-		if strings.EqualFold(p.GetProtocol(), "UDP") {
+		if isUDP(p) {
 			continue
 		}
 		port := servicePort{name: p.GetName(), number: p.GetNumber(), target: cmp.Or(p.GetTargetPort(), p.GetNumber())}
@@ -129,14 +131,34 @@ func (t *Translator) fromServiceEntry(entry *crd.ServiceEntry, hostname string) 
 	} else {
 		m.LoadBalancing = t.annotatedDistribution(entry)
 	}
-	s.waypoint, _ = t.bindService(m, entry)
 	return s
+}
+
+// datagramAddresses returns the endpoints of an entry with a UDP port, if DNS can give them. A datagram to an allocated address is lost.
+func datagramAddresses(entry *crd.ServiceEntry) (addresses []string) {
+	if !hasUDPPort(entry) {
+		return nil
+	}
+	for _, endpoint := range entry.Spec.GetEndpoints() {
+		if _, err := netip.ParseAddr(endpoint.GetAddress()); err != nil {
+			return nil
+		}
+		addresses = append(addresses, endpoint.GetAddress())
+	}
+	slices.Sort(addresses)
+	return slices.Compact(addresses)
+}
+
+func isUDP(p *networking.ServicePort) bool { return strings.EqualFold(p.GetProtocol(), "UDP") }
+
+func hasUDPPort(entry *crd.ServiceEntry) bool {
+	return slices.ContainsFunc(entry.Spec.GetPorts(), isUDP)
 }
 
 // servicesOf returns the hosts of an entry that it has not lost to another claimant.
 func (t *Translator) servicesOf(entry *crd.ServiceEntry) (out []*service) {
 	for hostname := range sets.New(entry.Spec.GetHosts()...) {
-		if s := inNamespace(t.resolved[hostname], entry.Namespace); s != nil && s.source == (source{fromServiceEntry, refOf(entry)}) {
+		if s := madeFrom(t.resolved[hostname], source{fromServiceEntry, refOf(entry)}); s != nil {
 			out = append(out, s)
 		}
 	}
@@ -150,15 +172,19 @@ func (t *Translator) inlineWorkloads(entry *crd.ServiceEntry) (out []*workload.W
 	if len(services) == 0 {
 		return nil
 	}
+	listed := map[string]int{}
 	add := func(endpoint *networking.WorkloadEntry, services []*service, mayHaveWaypoint bool) {
 		w := t.endpointWorkload(endpoint, services)
 		w.Uid = t.options.ClusterID + "/networking.istio.io/ServiceEntry/" + refOf(entry).String() + "/" + endpoint.GetAddress()
+		if listed[endpoint.GetAddress()]++; listed[endpoint.GetAddress()] > 1 { // with other ports, say
+			w.Uid += fmt.Sprint("/", listed[endpoint.GetAddress()])
+		}
 		w.WorkloadName = entry.Name
 		var via *waypoint
 		if mayHaveWaypoint {
 			via = t.bindWorkload(w, entry.Namespace, endpoint.GetLabels())
 		}
-		t.finishWorkload(w, &entry.ObjectMeta, via, services)
+		t.finishWorkload(w, &entry.ObjectMeta, via, services, &workload.WorkloadExtras{ExportedTo: services[0].audience})
 		out = append(out, w)
 	}
 	spec := entry.Spec
@@ -197,7 +223,7 @@ func (t *Translator) entryWorkload(entry *crd.WorkloadEntry) *workload.Workload 
 	w := t.endpointWorkload(entry.Spec, services)
 	w.Uid = t.entryUID(refOf(entry))
 	w.WorkloadName = firstLabel(meta.Annotations, firstLabel(meta.Labels, meta.Name, labelWorkloadName), "istio.io/autoRegistrationGroup")
-	t.finishWorkload(w, &meta, t.bindWorkload(w, meta.Namespace, meta.Labels), services)
+	t.finishWorkload(w, &meta, t.bindWorkload(w, meta.Namespace, meta.Labels), services, &workload.WorkloadExtras{})
 	return w
 }
 

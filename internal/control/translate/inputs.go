@@ -7,6 +7,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
@@ -18,7 +19,7 @@ import (
 var Kinds = []*resource.Type{
 	resource.Namespaces.Type, resource.Nodes.Type, resource.Pods.Type, resource.Services.Type, resource.EndpointSlices.Type,
 	resource.ServiceEntries.Type, resource.WorkloadEntries.Type, resource.AuthorizationPolicies.Type,
-	resource.PeerAuthentications.Type, resource.Gateways.Type, resource.GatewayClasses.Type,
+	resource.PeerAuthentications.Type, resource.Gateways.Type, resource.GatewayClasses.Type, resource.NetworkPolicies.Type,
 }
 
 // Set adds an object, or replaces the one of its kind and name.
@@ -33,15 +34,14 @@ func (t *Translator) change(o metav1.Object, present bool) {
 	switch o := o.(type) {
 	case *corev1.Pod:
 		before, after := t.pods.swap(r, o, present)
-		t.indexPod(before, false)
-		t.indexPod(after, true)
-		t.stale.Insert(source{fromPod, r})
+		t.podChanged(r, before, after)
 	case *corev1.Node:
 		t.nodeChanged(o, present)
 	case *corev1.Namespace:
 		t.namespaceChanged(o, present)
 	case *corev1.Service:
-		before, _ := t.services.swap(r, o, present)
+		before, after := t.services.swap(r, o, present)
+		t.nodePortsChanged(hasNodePort(before), hasNodePort(after))
 		hostname := t.serviceHostname(r)
 		if (before != nil) != present {
 			t.claimants.update(hostname, source{fromService, r}, present)
@@ -50,6 +50,10 @@ func (t *Translator) change(o metav1.Object, present bool) {
 	case *discoveryv1.EndpointSlice:
 		before, after := t.slices.swap(r, o, present)
 		t.sliceChanged(r, before, after)
+	case *networkingv1.NetworkPolicy:
+		if before, after := t.networkPolicies.swap(r, o, present); before != nil || after != nil {
+			t.networkPolicyChanged(before, after)
+		}
 	case *crd.ServiceEntry:
 		before, after := t.serviceEntries.swap(r, o, owned)
 		t.claimHosts(before, false)
@@ -73,9 +77,30 @@ func (t *Translator) change(o metav1.Object, present bool) {
 	}
 }
 
+func (t *Translator) podChanged(r ref, before, after *corev1.Pod) {
+	t.indexPod(after, true)
+	t.indexPod(before, false)
+	t.stale.Insert(source{fromPod, r})
+	for _, slice := range t.slicesNaming[r] {
+		t.stale.Insert(source{fromSlice, slice})
+	}
+}
+
 func (t *Translator) indexPod(pod *corev1.Pod, add bool) {
 	if pod == nil {
 		return
+	}
+	if add {
+		t.countHostIPs(pod, 1)
+	} else {
+		t.countHostIPs(pod, -1)
+	}
+	if node := pod.Spec.NodeName; t.isOtherProxy(pod) {
+		had := len(t.otherProxies[node]) > 0
+		t.otherProxies.update(node, pod, add)
+		if had != (len(t.otherProxies[node]) > 0) {
+			t.markPodsOn(node)
+		}
 	}
 	if pod.Spec.NodeName != "" {
 		t.podsOnNode.update(pod.Spec.NodeName, pod, add)
@@ -101,9 +126,27 @@ func (t *Translator) nodeChanged(node *corev1.Node, present bool) {
 		t.localities[node.Name] = l
 	}
 	if !proto.Equal(before, t.localities[node.Name]) {
-		for _, pod := range t.podsOnNode[node.Name] {
-			t.stale.Insert(source{fromPod, refOf(pod)})
-		}
+		t.markPodsOn(node.Name)
+	}
+}
+
+func (t *Translator) markPodsOn(node string) {
+	for _, pod := range t.podsOnNode[node] {
+		t.stale.Insert(source{fromPod, refOf(pod)})
+	}
+}
+
+func (t *Translator) nodePortsChanged(had, has bool) {
+	switch {
+	case had == has:
+		return
+	case has:
+		t.nodePortServices++
+	default:
+		t.nodePortServices--
+	}
+	if t.nodePortServices <= 1 {
+		t.markHostIPs()
 	}
 }
 
@@ -117,6 +160,11 @@ func (t *Translator) namespaceChanged(o *corev1.Namespace, present bool) {
 	}
 	if t.options.Discovers(before) != t.options.Discovers(after) {
 		t.stale.Insert(source{kind: fromStrictDefault})
+		for pod := range t.pods[name] {
+			for _, slice := range t.slicesNaming[ref{name, pod}] {
+				t.stale.Insert(source{fromSlice, slice})
+			}
+		}
 		markIn(t, fromPolicy, t.policies, name)
 		markIn(t, fromPeerAuth, t.peerAuths, name)
 	}
@@ -147,6 +195,12 @@ func (t *Translator) sliceChanged(r ref, before, after *discoveryv1.EndpointSlic
 	}
 	if service, ok := sliceService(after); ok {
 		t.slicesOf.update(service, after, true)
+	}
+	for _, pod := range namedPods(before) {
+		t.slicesNaming.update(pod, r, false)
+	}
+	for _, pod := range namedPods(after) {
+		t.slicesNaming.update(pod, r, true)
 	}
 	old, now := podClaims(before), podClaims(after)
 	for claim := range old.SymmetricDifference(now) {

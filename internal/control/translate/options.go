@@ -8,7 +8,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/validation"
 	"sigs.k8s.io/yaml"
+
+	"github.com/ambientd/ambientd/internal/kube/crd"
 )
 
 // Defaults for Options.
@@ -33,12 +36,14 @@ type Options struct {
 	DryRunPolicies bool
 	// AutoAllowWaypoints gives workloads an ALLOW policy for their waypoints.
 	AutoAllowWaypoints bool
+	AppPortTunnels     AppPortTunnels
 	// MeshConfig is what ReadMeshConfig last read, so that a copy made through JSON can read it again.
 	MeshConfig string
 
 	discovery         []labels.Selector
 	visibilityRules   []visibilityRule
 	defaultVisibility visibility
+	defaultExportTo   []string
 }
 
 // WithDefaults fills in the settings that are empty.
@@ -78,6 +83,7 @@ func (o *Options) ReadMeshConfig(data []byte) error {
 	var config struct {
 		RootNamespace          string
 		TrustDomain            string
+		DefaultServiceExportTo []string
 		DiscoverySelectors     []*metav1.LabelSelector
 		ServiceEntryVisibility struct {
 			DefaultVisibility visibility
@@ -101,6 +107,10 @@ func (o *Options) ReadMeshConfig(data []byte) error {
 			return fmt.Errorf("discoverySelectors: %w", err)
 		}
 		read.discovery = append(read.discovery, selector)
+	}
+	read.defaultExportTo = config.DefaultServiceExportTo
+	if err := checkExportTo(read.defaultExportTo); err != nil {
+		return fmt.Errorf("defaultServiceExportTo: %w", err)
 	}
 	read.defaultVisibility = config.ServiceEntryVisibility.DefaultVisibility
 	if err := read.defaultVisibility.check(); err != nil {
@@ -158,6 +168,41 @@ func (t *Translator) visibility(namespace string) visibility {
 		}
 	}
 	return t.options.defaultVisibility
+}
+
+func checkExportTo(names []string) error {
+	for _, name := range names {
+		if name != "*" && name != "." && name != "~" && len(validation.IsDNS1123Label(name)) > 0 {
+			return fmt.Errorf("exportTo has %q, which is not a namespace, \".\", \"*\" or \"~\"", name)
+		}
+	}
+	return nil
+}
+
+// audienceOf returns the namespaces that see an entry, or nil for all, and whether there is any.
+func (t *Translator) audienceOf(entry *crd.ServiceEntry) (audience []string, seen bool) {
+	names := entry.Spec.GetExportTo()
+	if len(names) == 0 {
+		names = t.options.defaultExportTo
+	}
+	everywhere := len(names) == 0 || slices.Contains(names, "*")
+	for _, name := range names {
+		if name == "." {
+			audience = append(audience, entry.Namespace)
+		} else if name != "~" {
+			audience = append(audience, name)
+		}
+	}
+	switch visibility := t.visibility(entry.Namespace); {
+	case visibility == visibleToNone:
+		return nil, false
+	case visibility == visibleToNamespace:
+		return []string{entry.Namespace}, everywhere || slices.Contains(audience, entry.Namespace)
+	case everywhere:
+		return nil, true
+	}
+	slices.Sort(audience)
+	return slices.Compact(audience), len(audience) > 0
 }
 
 // trustDomain returns the trust domain as a workload carries it.

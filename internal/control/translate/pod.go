@@ -1,6 +1,8 @@
 package translate
 
 import (
+	"cmp"
+	"maps"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -32,7 +34,7 @@ func (t *Translator) podWorkload(pod *corev1.Pod) *workload.Workload {
 		ips = []string{pod.Status.PodIP}
 	}
 	addresses := parseAddresses(ips)
-	if addresses == nil || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed {
+	if addresses == nil || hasEnded(pod) {
 		return nil
 	}
 	w := &workload.Workload{
@@ -44,7 +46,13 @@ func (t *Translator) podWorkload(pod *corev1.Pod) *workload.Workload {
 		Locality:       t.localities[pod.Spec.NodeName],
 		WorkloadName:   firstLabel(pod.Labels, ownerName(pod), labelWorkloadName),
 	}
-	if pod.DeletionTimestamp != nil || !slices.ContainsFunc(pod.Status.Conditions, isReady) {
+	ready := slices.ContainsFunc(pod.Status.Conditions, isReady)
+	extras := &workload.WorkloadExtras{StillServing: ready && pod.DeletionTimestamp != nil}
+	if isEnrolled(&pod.ObjectMeta) && !pod.Spec.HostNetwork {
+		extras.HostPorts = hostPorts(pod)
+		t.guard(pod, extras)
+	}
+	if pod.DeletionTimestamp != nil || !ready {
 		w.Status = workload.WorkloadStatus_UNHEALTHY
 	}
 	if pod.Spec.HostNetwork {
@@ -65,8 +73,20 @@ func (t *Translator) podWorkload(pod *corev1.Pod) *workload.Workload {
 		}
 		return port.target, true
 	})
-	t.finishWorkload(w, &pod.ObjectMeta, t.bindWorkload(w, pod.Namespace, pod.Labels), services)
+	t.finishWorkload(w, &pod.ObjectMeta, t.bindWorkload(w, pod.Namespace, pod.Labels), services, extras)
 	return w
+}
+
+func hasEnded(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+func hasNativeTunnel(meta *metav1.ObjectMeta) bool {
+	return slices.Contains(strings.Split(meta.Labels[labelTunnel], ","), "http")
+}
+
+func isEnrolled(meta *metav1.ObjectMeta) bool {
+	return meta.Annotations[annotationRedirection] == "enabled" || hasNativeTunnel(meta)
 }
 
 func isReady(c corev1.PodCondition) bool {
@@ -74,21 +94,37 @@ func isReady(c corev1.PodCondition) bool {
 }
 
 // finishWorkload fills in what pods and entries derive alike from their metadata.
-func (t *Translator) finishWorkload(w *workload.Workload, meta *metav1.ObjectMeta, via *waypoint, services []*service) {
+func (t *Translator) finishWorkload(w *workload.Workload, meta *metav1.ObjectMeta, via *waypoint, services []*service, extras *workload.WorkloadExtras) {
 	w.Name, w.Namespace = meta.Name, meta.Namespace
 	w.ClusterId, w.TrustDomain = t.options.ClusterID, t.trustDomain()
 	w.NetworkGateway = t.networkGatewayOf(w.Network)
 	w.WorkloadType = workload.WorkloadType_POD
 	w.CanonicalName = firstLabel(meta.Labels, w.WorkloadName, "service.istio.io/canonical-name", "app.kubernetes.io/name", "app")
 	w.CanonicalRevision = firstLabel(meta.Labels, "latest", "service.istio.io/canonical-revision", "app.kubernetes.io/version", "version")
-	w.NativeTunnel = slices.Contains(strings.Split(meta.Labels[labelTunnel], ","), "http")
-	if w.NativeTunnel || meta.Annotations[annotationRedirection] == "enabled" {
+	w.NativeTunnel = hasNativeTunnel(meta)
+	if isEnrolled(meta) {
 		w.TunnelProtocol = workload.TunnelProtocol_HBONE
 	}
 	w.AuthorizationPolicies = slices.Concat(
 		t.selectorPolicies(meta.Namespace, meta.Labels),
 		t.peerPolicies(meta.Namespace, meta.Labels),
 		waypointPolicyNames(via, services))
+	extras.Memberships = limitedMemberships(services)
+	w.Extensions = workload.Extend(nil, workload.WorkloadExtension, extras)
+}
+
+// limitedMemberships hides an endpoint from those who see a host only through other entries.
+func limitedMemberships(services []*service) (out []*workload.WorkloadExtras_Membership) {
+	audiences := map[string][]string{}
+	for _, s := range services {
+		if s.shared && !slices.ContainsFunc(services, func(other *service) bool { return other.key == s.key && other.audience == nil }) {
+			audiences[s.key] = append(audiences[s.key], s.audience...)
+		}
+	}
+	for _, key := range slices.Sorted(maps.Keys(audiences)) {
+		out = append(out, &workload.WorkloadExtras_Membership{Service: key, ExportedTo: slices.Compact(slices.Sorted(slices.Values(audiences[key])))})
+	}
+	return out
 }
 
 // memberships maps each service's ports to a workload's. A port for which
@@ -98,8 +134,9 @@ func memberships(services []*service, target func(*service, servicePort) (uint32
 		return nil
 	}
 	out := make(map[string]*workload.PortList, len(services))
-	for _, s := range services {
-		list := &workload.PortList{}
+	// Entries may share a key, and they come in no order.
+	for _, s := range slices.SortedFunc(slices.Values(services), func(a, b *service) int { return strings.Compare(a.source.name, b.source.name) }) {
+		list := cmp.Or(out[s.key], &workload.PortList{})
 		for _, port := range s.ports {
 			if number, ok := target(s, port); ok {
 				list.Ports = append(list.Ports, &workload.Port{ServicePort: port.number, TargetPort: number})
@@ -122,11 +159,11 @@ func parseAddresses(ips []string) (out [][]byte) {
 	return out
 }
 
-// namedPorts returns the TCP ports that have a name, in the order in which a name is looked up.
-func namedPorts(pod *corev1.Pod) (ports []corev1.ContainerPort) {
+// listedPorts returns the TCP ports that have a name or a host port, in the order in which a name is looked up.
+func listedPorts(pod *corev1.Pod) (ports []corev1.ContainerPort) {
 	add := func(c *corev1.Container) {
 		for _, port := range c.Ports {
-			if port.Name != "" && isTCP(port.Protocol) {
+			if (port.Name != "" || port.HostPort != 0) && isTCP(port.Protocol) {
 				ports = append(ports, port)
 			}
 		}
@@ -145,8 +182,8 @@ func namedPorts(pod *corev1.Pod) (ports []corev1.ContainerPort) {
 func isTCP(protocol corev1.Protocol) bool { return protocol == corev1.ProtocolTCP || protocol == "" }
 
 func containerPort(pod *corev1.Pod, name string) (uint32, bool) {
-	for _, port := range namedPorts(pod) {
-		if port.Name == name {
+	for _, port := range listedPorts(pod) {
+		if port.Name == name && name != "" {
 			return uint32(port.ContainerPort), true
 		}
 	}

@@ -85,11 +85,18 @@ func (t *Translator) serviceEntryNotes(entry *crd.ServiceEntry) (notes []string)
 	if t.visibility(entry.Namespace) == visibleToNone {
 		return []string{"the mesh's serviceEntryVisibility is NONE for this namespace"}
 	}
+	if _, seen := t.audienceOf(entry); !seen {
+		return []string{"its exportTo names no namespace that may see it"}
+	}
 	for _, host := range entry.Spec.GetHosts() {
-		if s := inNamespace(t.resolved[host], entry.Namespace); s != nil && s.source.kind == fromService {
-			notes = append(notes, fmt.Sprintf("host %s belongs to the Service %s", host, s.source.name))
-		} else if s != nil && s.source.name != entry.Name {
-			notes = append(notes, fmt.Sprintf("host %s belongs to the older ServiceEntry %s", host, s.source.name))
+		switch first, own := inNamespace(t.resolved[host], entry.Namespace), madeFrom(t.resolved[host], source{fromServiceEntry, refOf(entry)}); {
+		case first == nil:
+		case first.source.kind == fromService:
+			notes = append(notes, fmt.Sprintf("host %s belongs to the Service %s", host, first.source.name))
+		case own == nil:
+			notes = append(notes, fmt.Sprintf("host %s belongs to the older ServiceEntry %s, which has another waypoint", host, first.source.name))
+		case hasUDPPort(entry) && wantsAllocation(entry, host) && datagramAddresses(entry) == nil && (len(entry.Spec.GetEndpoints()) > 0 || own.selector != nil || own.waypoint != nil):
+			notes = append(notes, fmt.Sprintf("UDP to host %s is lost, since DNS gives an address that only the proxy serves; give the entry addresses", host))
 		}
 	}
 	if _, err := t.bindService(&workload.Service{}, entry); err != nil {

@@ -2,23 +2,19 @@ package translate
 
 import (
 	"cmp"
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
 
-	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 const annotationDistribution = "networking.istio.io/traffic-distribution"
 
-// service is one hostname in one namespace, with what its endpoints need to know.
+// service is one object's claim to a hostname, with what its endpoints need to know.
 type service struct {
 	key      string
 	source   source
@@ -27,6 +23,9 @@ type service struct {
 	selector map[string]string
 	ports    []servicePort
 	waypoint *waypoint
+	// audience is the namespaces that see it, or nil for all. shared says that other entries have the same key.
+	audience []string
+	shared   bool
 }
 
 type servicePort struct {
@@ -36,23 +35,8 @@ type servicePort struct {
 	targetName string
 }
 
-// sameForMembers reports whether workloads can tell two services apart.
-func sameForMembers(a, b *service) bool {
-	return a != nil && b != nil && a.source == b.source && maps.Equal(a.selector, b.selector) &&
-		slices.Equal(a.ports, b.ports) && a.waypoint.policyName() == b.waypoint.policyName()
-}
-
 func (t *Translator) serviceHostname(r ref) string {
 	return r.name + "." + r.namespace + ".svc." + t.options.ClusterDomain
-}
-
-func inNamespace(services []*service, namespace string) *service {
-	for _, s := range services {
-		if s.source.namespace == namespace {
-			return s
-		}
-	}
-	return nil
 }
 
 func (t *Translator) kubernetesService(r ref) *service {
@@ -60,74 +44,6 @@ func (t *Translator) kubernetesService(r ref) *service {
 		return s
 	}
 	return nil
-}
-
-// winners settles the claims to a hostname. A Service beats a ServiceEntry and
-// an older entry a newer one, both for a namespace and for being canonical.
-func (t *Translator) winners(hostname string) (out []*service) {
-	var claims []*service
-	for _, claimant := range t.claimants[hostname] {
-		var s *service
-		switch {
-		case !t.discovered(claimant.namespace):
-		case claimant.kind == fromService:
-			s = t.fromService(t.services.get(claimant.ref))
-		default:
-			s = t.fromServiceEntry(t.serviceEntries.get(claimant.ref), hostname)
-		}
-		if s != nil {
-			s.key, s.source = claimant.namespace+"/"+hostname, claimant
-			claims = append(claims, s)
-		}
-	}
-	slices.SortFunc(claims, func(a, b *service) int {
-		if a.source.kind == fromService {
-			return -1
-		} else if b.source.kind == fromService {
-			return 1
-		}
-		return resource.ByAge(a.object, b.object)
-	})
-	taken, needCanonical := sets.New[string](), true
-	for _, s := range claims {
-		if taken.Has(s.source.namespace) {
-			continue
-		}
-		taken.Insert(s.source.namespace)
-		if needCanonical && s.message.Visibility == workload.Service_PUBLIC {
-			s.message.Canonical, needCanonical = true, false
-		}
-		out = append(out, s)
-	}
-	return out
-}
-
-func (t *Translator) resolveHostname(hostname string, out Resources) {
-	before, after := t.resolved[hostname], t.winners(hostname)
-	for _, old := range before {
-		t.serviceMatcher.remove(old)
-		now := inNamespace(after, old.source.namespace)
-		if now == nil {
-			out.Addresses[old.key] = nil
-		}
-		if !sameForMembers(old, now) {
-			t.markMembers(old)
-		}
-	}
-	for _, now := range after {
-		t.serviceMatcher.add(now, now.source.namespace, now.selector)
-		old := inNamespace(before, now.source.namespace)
-		if old == nil || !proto.Equal(old.message, now.message) {
-			out.Addresses[now.key] = &workload.Address{Type: &workload.Address_Service{Service: now.message}}
-		}
-		if !sameForMembers(old, now) {
-			t.markMembers(now)
-		}
-	}
-	t.resolved[hostname] = after
-	if len(after) == 0 {
-		delete(t.resolved, hostname)
-	}
 }
 
 func (t *Translator) fromService(o *corev1.Service) *service {
@@ -176,6 +92,7 @@ func (t *Translator) fromService(o *corev1.Service) *service {
 		m.LoadBalancing = cmp.Or(m.LoadBalancing, &workload.LoadBalancing{})
 		m.LoadBalancing.HealthPolicy = workload.LoadBalancing_ALLOW_ALL
 	}
+	m.Extensions = workload.Extend(nil, workload.ServiceExtension, &workload.ServiceExtras{AffinitySeconds: affinitySeconds(spec), Outer: outerAddresses(o)})
 	s.waypoint, _ = t.bindService(m, o)
 	return s
 }

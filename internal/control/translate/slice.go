@@ -1,9 +1,15 @@
 package translate
 
 import (
+	"bytes"
+	"cmp"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
 
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
@@ -32,9 +38,31 @@ func isPod(endpoint discoveryv1.Endpoint) bool {
 	return endpoint.TargetRef != nil && endpoint.TargetRef.Kind == "Pod"
 }
 
+// isHandWritten is false for a slice that only repeats what a Service's selector and its pods say.
+func isHandWritten(slice *discoveryv1.EndpointSlice) bool {
+	return slice.Labels[discoveryv1.LabelManagedBy] != "endpointslice-controller.k8s.io"
+}
+
+func targetOf(slice *discoveryv1.EndpointSlice, endpoint discoveryv1.Endpoint) ref {
+	return ref{cmp.Or(endpoint.TargetRef.Namespace, slice.Namespace), endpoint.TargetRef.Name}
+}
+
+// namedPods returns the pods that a hand-written slice's endpoints say they are.
+func namedPods(slice *discoveryv1.EndpointSlice) (pods []ref) {
+	if slice == nil || !isHandWritten(slice) {
+		return nil
+	}
+	for _, endpoint := range slice.Endpoints {
+		if isPod(endpoint) {
+			pods = append(pods, targetOf(slice, endpoint))
+		}
+	}
+	return pods
+}
+
 func podClaims(slice *discoveryv1.EndpointSlice) sets.Set[podClaim] {
 	service, ok := sliceService(slice)
-	if !ok {
+	if !ok || isHandWritten(slice) {
 		return nil
 	}
 	claims := sets.New[podClaim]()
@@ -46,7 +74,8 @@ func podClaims(slice *discoveryv1.EndpointSlice) sets.Set[podClaim] {
 	return claims
 }
 
-// sliceWorkloads returns a workload for each endpoint that is not a pod.
+// sliceWorkloads returns a workload for each endpoint that is not a pod of the Service. As for kube-proxy, such an
+// endpoint is its address, with the slice's own ports and conditions.
 func (t *Translator) sliceWorkloads(slice *discoveryv1.EndpointSlice) (out []*workload.Workload) {
 	name, ok := sliceService(slice)
 	s := t.kubernetesService(name)
@@ -57,7 +86,7 @@ func (t *Translator) sliceWorkloads(slice *discoveryv1.EndpointSlice) (out []*wo
 	seen := sets.New[string]()
 	for _, endpoint := range slice.Endpoints {
 		addresses := parseAddresses(endpoint.Addresses)
-		if isPod(endpoint) || addresses == nil || seen.Has(endpoint.Addresses[0]) {
+		if isPod(endpoint) && !isHandWritten(slice) || addresses == nil || seen.Has(endpoint.Addresses[0]) {
 			continue
 		}
 		seen.Insert(endpoint.Addresses[0])
@@ -74,12 +103,30 @@ func (t *Translator) sliceWorkloads(slice *discoveryv1.EndpointSlice) (out []*wo
 			NetworkMode: workload.NetworkMode_HOST_NETWORK,
 			Extensions:  zoneHints(s.key, endpoint.Hints),
 		}
-		if ready := endpoint.Conditions.Ready; ready != nil && !*ready {
+		if c := endpoint.Conditions; !ptr.Deref(c.Ready, true) {
 			w.Status = workload.WorkloadStatus_UNHEALTHY
+			extras := &workload.WorkloadExtras{StillServing: ptr.Deref(c.Serving, true) && ptr.Deref(c.Terminating, false)}
+			w.Extensions = workload.Extend(w.Extensions, workload.WorkloadExtension, extras)
+		}
+		w.Node = ptr.Deref(endpoint.NodeName, "")
+		if isPod(endpoint) {
+			t.takeIdentity(w, t.pods.get(targetOf(slice, endpoint)))
 		}
 		out = append(out, w)
 	}
 	return out
+}
+
+// takeIdentity lets ztunnel reach an enrolled pod through a hand-written endpoint. Our proxy goes by the address alone.
+func (t *Translator) takeIdentity(w *workload.Workload, pod *corev1.Pod) {
+	if pod == nil || !isEnrolled(&pod.ObjectMeta) || !t.discovered(pod.Namespace) {
+		return
+	}
+	own := t.podWorkload(pod)
+	if own != nil && slices.ContainsFunc(own.Addresses, func(a []byte) bool { return bytes.Equal(a, w.Addresses[0]) }) {
+		w.TunnelProtocol, w.Namespace, w.ServiceAccount = own.TunnelProtocol, own.Namespace, own.ServiceAccount
+		w.WorkloadName, w.CanonicalName, w.CanonicalRevision = own.WorkloadName, own.CanonicalName, own.CanonicalRevision
+	}
 }
 
 func slicePorts(slice *discoveryv1.EndpointSlice, s *service) *workload.PortList {
@@ -106,9 +153,5 @@ func zoneHints(serviceKey string, hints *discoveryv1.EndpointHints) []*workload.
 	for _, zone := range hints.ForZones {
 		hint.Zones = append(hint.Zones, zone.Name)
 	}
-	extension, err := (&workload.ZoneHints{Hints: []*workload.ZoneHints_Hint{hint}}).Extension()
-	if err != nil {
-		return nil // A zone's name is not UTF-8. Without hints, every endpoint is used.
-	}
-	return []*workload.Extension{extension}
+	return workload.Extend(nil, workload.ZoneHintsExtension, &workload.ZoneHints{Hints: []*workload.ZoneHints_Hint{hint}})
 }

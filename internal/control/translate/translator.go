@@ -11,10 +11,12 @@ package translate
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
@@ -46,21 +48,28 @@ type Translator struct {
 	peerAuths       table[*crd.PeerAuthentication]
 	gateways        table[*crd.Gateway]
 	classes         table[*crd.GatewayClass]
+	networkPolicies table[*networkingv1.NetworkPolicy]
 
 	podsOnNode     index[string, *corev1.Pod]
 	accountsOf     index[ref, string]                     // by Gateway: the account of each of its pods
 	slicesOf       index[ref, *discoveryv1.EndpointSlice] // by Service
 	sliceClaims    index[ref, sliceClaim]
+	slicesNaming   index[ref, ref]       // by pod: the hand-written slices
 	claimants      index[string, source] // the Services and ServiceEntries of each hostname
 	policyMatcher  matcher[ref]
 	serviceMatcher matcher[*service]
 	peerMatcher    matcher[*crd.PeerAuthentication]
 	widePeerAuths  index[string, *crd.PeerAuthentication] // by namespace: those with no selector
 
+	peerLabels       map[labelKey]int           // how often NetworkPolicies' rules read each
+	otherProxies     index[string, *corev1.Pod] // by node
+	podsAtHostIP     map[netip.Addr]int
+	nodePortServices int
+
 	network         string
 	waypoints       map[ref]*waypoint
 	networkGateways []networkGateway
-	resolved        map[string][]*service // by hostname, one for each namespace
+	resolved        map[string][]*service // by hostname
 
 	// Until the first Flush, and after a change that reaches the whole mesh,
 	// everything is stale and nothing is marked singly.
@@ -92,6 +101,7 @@ const (
 	fromServiceEntry
 	fromSlice
 	fromService
+	fromHostIP
 	fromNetworkGateways // all of them together
 	fromPolicy
 	fromPeerAuth
@@ -102,13 +112,15 @@ const (
 // New returns a translator for an empty cluster.
 func New(options Options) *Translator {
 	return &Translator{
-		options:    options.WithDefaults(),
-		localities: map[string]*workload.Locality{},
-		resolved:   map[string][]*service{},
-		produced:   map[source][]string{},
-		staleHosts: sets.New[string](),
-		stale:      sets.New[source](),
-		allStale:   true,
+		options:      options.WithDefaults(),
+		localities:   map[string]*workload.Locality{},
+		peerLabels:   map[labelKey]int{},
+		podsAtHostIP: map[netip.Addr]int{},
+		resolved:     map[string][]*service{},
+		produced:     map[source][]string{},
+		staleHosts:   sets.New[string](),
+		stale:        sets.New[source](),
+		allStale:     true,
 	}
 }
 
@@ -136,6 +148,7 @@ func (t *Translator) Flush() Resources {
 func (t *Translator) markEverything() {
 	t.staleHosts.Insert(slices.Collect(maps.Keys(t.claimants))...)
 	t.stale.Insert(source{kind: fromNetworkGateways}, source{kind: fromStrictDefault}, source{kind: fromWaypoints})
+	t.markHostIPs()
 	markAll(t, fromPod, t.pods)
 	markAll(t, fromWorkloadEntry, t.workloadEntries)
 	markAll(t, fromServiceEntry, t.serviceEntries)
@@ -160,6 +173,8 @@ func (t *Translator) build(s source, out Resources) {
 	switch s.kind {
 	case fromPod:
 		out.Addresses[t.podUID(s.ref)] = workloadAddress(buildFrom(t, t.pods, s.ref, t.podWorkload))
+	case fromHostIP:
+		out.Addresses[t.hostIPUID(s.ref)] = workloadAddress(t.hostIPWorkload(s.ref))
 	case fromWorkloadEntry:
 		out.Addresses[t.entryUID(s.ref)] = workloadAddress(buildFrom(t, t.workloadEntries, s.ref, t.entryWorkload))
 	case fromServiceEntry:

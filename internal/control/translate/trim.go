@@ -1,8 +1,11 @@
 package translate
 
 import (
+	"maps"
 	"slices"
+	"strings"
 
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -25,7 +28,7 @@ func Trim(o metav1.Object) {
 	case *discoveryv1.EndpointSlice:
 		o.Annotations, o.OwnerReferences = nil, nil
 		for i, endpoint := range o.Endpoints {
-			if isPod(endpoint) {
+			if isPod(endpoint) && !isHandWritten(o) {
 				o.Endpoints[i] = discoveryv1.Endpoint{TargetRef: endpoint.TargetRef}
 			}
 		}
@@ -34,20 +37,26 @@ func Trim(o metav1.Object) {
 
 func trimPod(pod *corev1.Pod) {
 	redirected := pod.Annotations[annotationRedirection] == "enabled"
-	pod.Annotations, pod.Finalizers = nil, nil
-	if redirected {
+	all, excluded := podcapture.InboundGaps(pod.Annotations)
+	pod.Finalizers = nil
+	switch {
+	case !redirected:
+		pod.Annotations = nil
+	case !all && len(excluded) == 0:
 		pod.Annotations = redirectedAnnotations
+	default:
+		maps.DeleteFunc(pod.Annotations, func(key, _ string) bool { return !strings.HasPrefix(key, "ambient.istio.io/") })
 	}
 	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
 		pod.OwnerReferences = []metav1.OwnerReference{{Kind: owner.Kind, Name: owner.Name, Controller: owner.Controller}}
 	}
-	ports := namedPorts(pod)
+	ports := listedPorts(pod)
 	pod.Spec = corev1.PodSpec{NodeName: pod.Spec.NodeName, ServiceAccountName: pod.Spec.ServiceAccountName, HostNetwork: pod.Spec.HostNetwork}
 	if len(ports) > 0 {
 		pod.Spec.Containers = []corev1.Container{{Ports: ports}}
 	}
 	ready := slices.ContainsFunc(pod.Status.Conditions, isReady)
-	pod.Status = corev1.PodStatus{Phase: pod.Status.Phase, PodIP: pod.Status.PodIP, PodIPs: pod.Status.PodIPs}
+	pod.Status = corev1.PodStatus{Phase: pod.Status.Phase, PodIP: pod.Status.PodIP, PodIPs: pod.Status.PodIPs, HostIP: pod.Status.HostIP, HostIPs: pod.Status.HostIPs}
 	if ready {
 		pod.Status.Conditions = readyConditions
 	}

@@ -54,7 +54,11 @@ func printExplanation(p *printer, e *explain.Explanation) {
 				peer(strings.ToUpper(hop.Role[:1])+hop.Role[1:], hop.To, hop.Port)
 			}
 			if hop.MTLS {
-				row("  transport", "mTLS (HBONE)")
+				transport := "mTLS (HBONE)"
+				if hop.Role == "endpoint" && hop.TunnelPort == hop.Port {
+					transport += ", on the application's port for the CNI to judge"
+				}
+				row("  transport", transport)
 				row("  client is", hop.ClientIdentity)
 				row("  server is", hop.To.Identity)
 			} else if hop.Role != "" {

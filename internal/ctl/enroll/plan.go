@@ -20,6 +20,7 @@ import (
 	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/mesh/netpol"
 )
 
@@ -178,7 +179,12 @@ func (c *Change) planJoin(ctx context.Context) error {
 		maps.Copy(listening, answer.Value)
 	}
 	for _, pod := range c.moving {
-		breaks := netpol.Breaks(policies, pod)
+		breaks := netpol.ProbeBreaks(policies, pod)
+		if obstacle := c.appPortObstacle(pod); obstacle != "" {
+			for _, text := range netpol.PortBreaks(policies, pod) {
+				breaks = append(breaks, text+", since "+obstacle)
+			}
+		}
 		for _, port := range podcapture.ProxyPorts() {
 			declares := func(container corev1.Container) bool {
 				return slices.ContainsFunc(container.Ports, func(p corev1.ContainerPort) bool { return p.ContainerPort == int32(port) })
@@ -195,7 +201,7 @@ func (c *Change) planJoin(ctx context.Context) error {
 			c.Breaks = append(c.Breaks, "pod "+pod.Name+": "+text)
 		}
 	}
-	c.planPeers(ctx)
+	c.planPeers()
 	nodes, err := kube.List(ctx, c.view.Mesh.Cluster, resource.Nodes, resource.Filter{})
 	// A namespace with no pod yet will have some.
 	mayMove := len(c.moving) > 0 || len(c.pods) == 0
@@ -205,17 +211,40 @@ func (c *Change) planJoin(ctx context.Context) error {
 	return err
 }
 
-// planPeers checks the NetworkPolicies of enrolled pods, whose traffic with the new ones moves to port 15008 too.
-func (c *Change) planPeers(ctx context.Context) {
-	policies, err := kube.List(ctx, c.view.Mesh.Cluster, resource.NetworkPolicies, resource.Filter{})
-	if err != nil {
-		c.Notes = append(c.Notes, fmt.Sprintf("the NetworkPolicies of other namespaces were not checked: %v", err))
+// appPortObstacle says why some of a pod's tunnels would go to port 15008 whatever its NetworkPolicies say, or is empty.
+func (c *Change) appPortObstacle(pod *corev1.Pod) string {
+	var nodes []string
+	for _, proxy := range c.view.Parts.Proxies {
+		nodes = append(nodes, proxy.Node)
+	}
+	if obstacle := c.view.AppPortObstacle(nodes...); obstacle != "" {
+		return obstacle
+	}
+	if all, _ := podcapture.InboundGaps(pod.Annotations); all {
+		return "its annotations limit inbound capture"
+	}
+	w := c.view.Workload(pod)
+	if w != nil && (w.Waypoint != nil || slices.ContainsFunc(w.Services, func(m mesh.Membership) bool {
+		svc := c.view.Snapshot.Service(m.Service)
+		return svc != nil && svc.Waypoint != nil
+	})) {
+		return "it is behind a waypoint"
+	}
+	return ""
+}
+
+// planPeers checks the NetworkPolicies of enrolled pods, if their traffic with the new ones moves to port 15008.
+func (c *Change) planPeers() {
+	policies := c.view.NetworkPolicies
+	if c.view.UnreadPolicies != nil {
+		c.Notes = append(c.Notes, fmt.Sprintf("the NetworkPolicies of other namespaces were not checked: %v", c.view.UnreadPolicies))
 	}
 	var joining []netpol.End
 	for _, pod := range c.moving {
 		address, _ := netip.ParseAddr(pod.Status.PodIP) // It may have none yet.
 		joining = append(joining, netpol.End{Pod: pod, NamespaceLabels: c.namespace.Labels, Address: address})
 	}
+	obstructed := slices.DeleteFunc(slices.Clone(joining), func(end netpol.End) bool { return c.appPortObstacle(end.Pod) == "" })
 	var breaks []string
 	checked := map[string]bool{}
 	for w := range c.view.Snapshot.Workloads() {
@@ -226,7 +255,11 @@ func (c *Change) planPeers(ctx context.Context) {
 		// Policies treat replicas alike.
 		if kind := fmt.Sprint(peer.Namespace, peer.Labels); !checked[kind] {
 			checked[kind] = true
-			breaks = append(breaks, netpol.PeerBreaks(policies, peer, joining)...)
+			affected := obstructed
+			if c.appPortObstacle(peer) != "" {
+				affected = joining
+			}
+			breaks = append(breaks, netpol.PeerBreaks(policies, peer, affected)...)
 		}
 	}
 	slices.Sort(breaks)

@@ -80,6 +80,8 @@ type Hop struct {
 	Role string `json:"role,omitempty"`
 	Port uint16 `json:"port,omitempty"`
 	MTLS bool   `json:"mtls"`
+	// TunnelPort is the port that the network sees, if the hop has a tunnel.
+	TunnelPort uint16 `json:"tunnelPort,omitempty"`
 	// ClientIdentity is what the client's certificate proves.
 	ClientIdentity string `json:"clientIdentity,omitempty"`
 	Decision

@@ -1,6 +1,11 @@
 package explain
 
 import (
+	"cmp"
+	"slices"
+
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/mesh/netpol"
 	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
@@ -11,16 +16,48 @@ func (e *explainer) checkNetwork() {
 		from := e.Source
 		for i := range path.Hops {
 			hop := &path.Hops[i]
-			port := hop.Port
-			if hop.MTLS && hop.Role == "endpoint" {
-				port = wellknown.HBONEPort
+			if hop.MTLS {
+				hop.TunnelPort = e.tunnelPort(from, *hop, i > 0)
 			}
 			if hop.Role != "" && hop.To.Address != from.Address {
-				hop.NetworkPolicy = netpol.Refusal(e.NetworkPolicies, e.end(from), e.end(hop.To), port)
+				hop.NetworkPolicy = netpol.Refusal(e.NetworkPolicies, e.end(from), e.end(hop.To), cmp.Or(hop.TunnelPort, hop.Port))
 			}
 			from = hop.To
 		}
 	}
+}
+
+func (e *explainer) tunnelPort(from Peer, hop Hop, fromWaypoint bool) uint16 {
+	port := hop.Port
+	if hop.Role == "endpoint" {
+		port = wellknown.HBONEPort
+	}
+	client, server := e.Snapshot.WorkloadAt(e.network(), from.Address), e.Snapshot.WorkloadAt(e.network(), hop.To.Address)
+	if client == nil || server == nil || !mesh.NeedsAppPort(client, server) {
+		return port
+	}
+	obstacle := e.AppPortObstacle(client.Node, server.Node)
+	switch {
+	case fromWaypoint || hop.Role != "endpoint":
+		obstacle = "a waypoint or a gateway is on the way"
+	case obstacle == "" && !mesh.MayUseAppPort(client, server, hop.Port):
+		obstacle = "no proxy of ours captures that port in " + server.String()
+	case obstacle == "":
+		return hop.Port
+	}
+	e.note("the CNI sees port %d and not the application's, since %s; a NetworkPolicy then opens all of a pod's ports or none", port, obstacle)
+	return port
+}
+
+// AppPortObstacle says why tunnels between pods on these nodes cannot go to applications' ports, or is empty if they can.
+func (w *World) AppPortObstacle(nodes ...string) string {
+	if w.options.AppPortTunnels == translate.Never {
+		return "control is istiod, or has --app-port-tunnels=never"
+	}
+	if i := slices.IndexFunc(nodes, func(node string) bool { return w.ztunnels[node] }); i >= 0 {
+		return "the proxy of " + nodes[i] + " is ztunnel"
+	}
+	return ""
 }
 
 func (w *World) end(peer Peer) netpol.End {

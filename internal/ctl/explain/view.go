@@ -9,9 +9,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/control/translate"
 	"github.com/ambientd/ambientd/internal/ctl/health"
 	"github.com/ambientd/ambientd/internal/ctl/live"
-	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/mesh/dump"
@@ -24,6 +24,8 @@ type View struct {
 	Parts live.Parts
 	// Guessed says why the default settings stand in for control's.
 	Guessed error
+	// UnreadPolicies says why no NetworkPolicy is known.
+	UnreadPolicies error
 }
 
 // Observe reads a running mesh's objects, and translates them.
@@ -32,13 +34,21 @@ func Observe(ctx context.Context, m *live.Mesh) (*View, error) {
 	if err != nil {
 		return nil, err
 	}
-	objects, err := m.Objects(ctx)
+	// Most of what the commands say holds without NetworkPolicies, which a user may lack the right to read.
+	objects, err := m.Objects(ctx, slices.DeleteFunc(slices.Clone(translate.Kinds), func(kind *resource.Type) bool { return kind == resource.NetworkPolicies.Type })...)
 	if err != nil {
 		return nil, err
 	}
+	policies, unread := m.Objects(ctx, resource.NetworkPolicies.Type)
 	settings, guessed := m.Settings(ctx, parts)
-	world, err := NewWorld(settings, objects)
-	return &View{world, m, parts, guessed}, err
+	world, err := NewWorld(settings, append(objects, policies...))
+	if err != nil {
+		return nil, err
+	}
+	for _, proxy := range parts.Proxies {
+		world.ztunnels[proxy.Node] = world.ztunnels[proxy.Node] || proxy.Istio
+	}
+	return &View{world, m, parts, guessed, unread}, nil
 }
 
 // ExplainRunning is Explain, corrected by what the agents and proxies on the connection's paths report.
@@ -48,8 +58,8 @@ func (v *View) ExplainRunning(ctx context.Context, source, destination, namespac
 		return nil, err
 	}
 	var notes []string
-	if v.NetworkPolicies, err = kube.List(ctx, v.Mesh.Cluster, resource.NetworkPolicies, resource.Filter{}); err != nil {
-		notes = append(notes, fmt.Sprintf("NetworkPolicies were not checked: %v", err))
+	if v.UnreadPolicies != nil {
+		notes = append(notes, fmt.Sprintf("NetworkPolicies were not checked: %v", v.UnreadPolicies))
 	}
 	if v.Guessed != nil {
 		notes = append(notes, fmt.Sprintf("the mesh's default settings are assumed: %v", v.Guessed))

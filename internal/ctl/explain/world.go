@@ -36,6 +36,7 @@ type World struct {
 	namespaces map[string]*corev1.Namespace
 	pods       map[string]*corev1.Pod
 	policies   map[string]*crd.AuthorizationPolicy
+	ztunnels   map[string]bool // by node
 }
 
 // NewWorld translates objects, which must not change afterwards.
@@ -43,6 +44,7 @@ func NewWorld(options translate.Options, objects []metav1.Object) (*World, error
 	w := &World{
 		options: options.WithDefaults(), translator: translate.New(options),
 		namespaces: map[string]*corev1.Namespace{}, pods: map[string]*corev1.Pod{}, policies: map[string]*crd.AuthorizationPolicy{},
+		ztunnels: map[string]bool{},
 	}
 	for _, o := range objects {
 		w.translator.Set(o)

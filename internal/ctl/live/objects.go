@@ -15,10 +15,10 @@ import (
 	"github.com/ambientd/ambientd/internal/kube/resource"
 )
 
-// Objects returns every object that control translates.
-func (m *Mesh) Objects(ctx context.Context) ([]metav1.Object, error) {
+// Objects returns every object of some kinds.
+func (m *Mesh) Objects(ctx context.Context, kinds ...*resource.Type) ([]metav1.Object, error) {
 	var all []metav1.Object
-	for _, kind := range translate.Kinds {
+	for _, kind := range kinds {
 		objects, err := kube.List(ctx, m.Cluster, kind.Untyped(), resource.Filter{})
 		if err != nil {
 			return nil, fmt.Errorf("listing every %s: %w", kind, err)
@@ -66,6 +66,7 @@ func (m *Mesh) settingsOf(ctx context.Context, control Instance) (translate.Opti
 		return options, err
 	}
 	options := translate.Options{SystemNamespace: control.Namespace, Revision: control.Pod.Labels["istio.io/rev"], ClusterID: control.variable("CLUSTER_ID")}
+	options.AppPortTunnels = translate.Never
 	name := "istio"
 	if options.Revision != "" && options.Revision != translate.DefaultRevision {
 		name += "-" + options.Revision

@@ -26,7 +26,7 @@ import (
 // otherKinds lists what else there is in the groups that hold the mesh's kinds.
 var otherKinds = map[string][]string{
 	"": {
-		"Binding", "ComponentStatus", "Config", "Endpoints", "LimitRange", "List", "PersistentVolume", "PersistentVolumeClaim",
+		"Binding", "ComponentStatus", "Config", "LimitRange", "List", "PersistentVolume", "PersistentVolumeClaim",
 		"PodTemplate", "ReplicationController", "ResourceQuota",
 	},
 	"networking.istio.io": {"DestinationRule", "EnvoyFilter", "Gateway", "ProxyConfig", "Sidecar", "VirtualService"},

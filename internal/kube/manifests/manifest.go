@@ -182,6 +182,9 @@ func (p *manifestParser) add(value any, n *yaml.Node, implied map[string]string)
 		if p.applying != nil && templatePath(apiVersion, kind) != nil {
 			return p.addController(apiVersion, kind, value, n)
 		}
+		if apiVersion == "v1" && kind == "Endpoints" {
+			return p.addEndpoints(value, n)
+		}
 		r, err := resourceOf(apiVersion, kind)
 		if err != nil {
 			return p.errorf(n.Line, "%w", err)

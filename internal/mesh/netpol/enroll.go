@@ -12,10 +12,8 @@ import (
 	"github.com/ambientd/ambientd/internal/sys/wellknown"
 )
 
-// Breaks says how policies would break a pod once it is enrolled. In the mesh, a
-// pod's peers reach it on port 15008, it reaches them on theirs, and the
-// kubelet's probes come from a link-local address.
-func Breaks(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod) (breaks []string) {
+// PortBreaks says how policies would break an enrolled pod whose tunnels all go to port 15008.
+func PortBreaks(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod) (breaks []string) {
 	for _, direction := range []networkingv1.PolicyType{ingress, egress} {
 		names, rules := applying(policies, pod, direction)
 		rules = slices.DeleteFunc(rules, func(r rule) bool { return !r.carriesMeshTraffic() })
@@ -24,6 +22,11 @@ func Breaks(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod) (breaks []s
 				names, wellknown.HBONEPort, strings.ToLower(string(direction))))
 		}
 	}
+	return breaks
+}
+
+// ProbeBreaks says whether policies would block the kubelet's probes, which in the mesh come from a link-local address.
+func ProbeBreaks(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod) (breaks []string) {
 	names, rules := applying(policies, pod, ingress)
 	kubelet := End{Address: probeSource(pod)}
 	if names != "" && slices.ContainsFunc(probePorts(pod), func(port int32) bool {

@@ -65,7 +65,7 @@ func applying(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod, direction
 	for _, policy := range policies {
 		spec := policy.Spec
 		switch {
-		case pod == nil || pod.Spec.HostNetwork || policy.Namespace != pod.Namespace || !selects(&spec.PodSelector, pod.Labels):
+		case pod == nil || !Selects(policy, pod):
 		case direction == ingress && Isolates(policy):
 			found = append(found, policy.Name)
 			for _, r := range spec.Ingress {

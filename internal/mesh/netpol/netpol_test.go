@@ -33,7 +33,8 @@ func TestNetworkPoliciesThatWouldBreakAPod(t *testing.T) {
 		if err := yaml.UnmarshalStrict([]byte("{metadata: {name: p}, spec: {"+spec+"}}"), &policy); err != nil {
 			t.Fatal(err)
 		}
-		breaks := Breaks([]*networkingv1.NetworkPolicy{&policy}, &pod)
+		policies := []*networkingv1.NetworkPolicy{&policy}
+		breaks := append(PortBreaks(policies, &pod), ProbeBreaks(policies, &pod)...)
 		if len(breaks) != min(len(want), 1) || !strings.Contains(strings.Join(breaks, ""), want) {
 			t.Errorf("%s: got %q, want %q", spec, breaks, want)
 		}

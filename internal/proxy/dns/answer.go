@@ -53,40 +53,56 @@ func (q query) asksForAddress() bool {
 	return question.Qclass == dns.ClassINET && (question.Qtype == dns.TypeA || question.Qtype == dns.TypeAAAA)
 }
 
-// answer returns the reply to a query for a mesh name, and else nil.
-func (o *Options) answer(s *mesh.Snapshot, c client, q query) []byte {
-	if !q.asksForAddress() {
+// verdict is what the mesh has to say to a query.
+type verdict struct {
+	// reply is nil if it has nothing.
+	reply []byte
+	// deferred says that the reply counts only if the pod's own server does not know the name. host is then the entry's.
+	deferred bool
+	host     string
+}
+
+// final returns the reply, unless the query must be forwarded.
+func (v verdict) final() []byte {
+	if v.deferred {
 		return nil
+	}
+	return v.reply
+}
+
+func (o *Options) answer(s *mesh.Snapshot, c client, q query) verdict {
+	if !q.asksForAddress() {
+		return verdict{}
 	}
 	question := q.msg.Question[0]
 	// An escape could hide a dot inside a label. No service has such a name.
 	if strings.Contains(question.Name, `\`) {
-		return nil
+		return verdict{}
 	}
-	svc, alias := o.find(s, c, strings.ToLower(strings.TrimSuffix(question.Name, ".")))
-	if svc == nil {
-		return nil
+	svc := o.find(s, c, strings.ToLower(strings.TrimSuffix(question.Name, ".")))
+	inCluster := svc != nil && strings.HasSuffix(svc.Hostname, ".svc."+o.ClusterDomain)
+	// Without a VIP, only a headless service has addresses to give.
+	if svc == nil || len(svc.VIPs) == 0 && (!inCluster || !slices.ContainsFunc(s.Endpoints(svc), svc.Serves)) {
+		return verdict{}
 	}
 	if opt := q.msg.IsEdns0(); opt != nil && opt.Version() != 0 {
-		return q.reply(dns.RcodeBadVers, nil)
+		return verdict{reply: q.reply(dns.RcodeBadVers, nil)}
 	}
-	addresses := o.addresses(s, c, svc, question.Qtype == dns.TypeAAAA)
-	header := dns.RR_Header{Name: question.Name, Rrtype: dns.TypeCNAME, Class: dns.ClassINET, Ttl: answerTTL}
+	v6 := question.Qtype == dns.TypeAAAA
+	header := dns.RR_Header{Name: question.Name, Rrtype: question.Qtype, Class: dns.ClassINET, Ttl: answerTTL}
 	var records []dns.RR
-	if alias != "" && len(addresses) > 0 {
-		// Clients check that the records are for the name that they asked for.
-		records = append(records, &dns.CNAME{Hdr: header, Target: alias + "."})
-		header.Name = alias + "."
-	}
-	header.Rrtype = question.Qtype
-	for _, ip := range addresses {
-		if ip.Is4() {
-			records = append(records, &dns.A{Hdr: header, A: ip.AsSlice()})
-		} else {
+	for _, ip := range o.addresses(s, c, svc, v6) {
+		if v6 {
 			records = append(records, &dns.AAAA{Hdr: header, AAAA: ip.AsSlice()})
+		} else {
+			records = append(records, &dns.A{Hdr: header, A: ip.AsSlice()})
 		}
 	}
-	return q.reply(dns.RcodeSuccess, records)
+	reply := q.reply(dns.RcodeSuccess, records)
+	if svc.Entry {
+		return verdict{reply, o.defersTo(s, svc), svc.Hostname}
+	}
+	return verdict{reply: reply, deferred: v6 && !o.IPv6}
 }
 
 func (o *Options) addresses(s *mesh.Snapshot, c client, svc *mesh.Service, v6 bool) []netip.Addr {
@@ -96,9 +112,11 @@ func (o *Options) addresses(s *mesh.Snapshot, c client, svc *mesh.Service, v6 bo
 			found = append(found, ip)
 		}
 	}
+	// An address that the network routes also takes datagrams.
+	hasReal := slices.ContainsFunc(svc.VIPs, func(vip mesh.VIP) bool { return vip.Network == c.network && !mesh.IsVirtual(vip.Prefix.Addr()) })
 	for _, vip := range svc.VIPs {
-		if vip.Network == c.network {
-			add(vip.Prefix.Addr())
+		if ip := vip.Prefix.Addr(); vip.Network == c.network && (!hasReal || !svc.Entry || !mesh.IsVirtual(ip)) {
+			add(ip)
 		}
 	}
 	if len(svc.VIPs) == 0 {

@@ -29,14 +29,14 @@ func testOptions(t testing.TB) Options {
 			}
 			check(tx.PutService("", s))
 		}
-		service(&workload.Service{Namespace: "shop", Hostname: "db.shop.svc.cluster.local"}, "/10.96.0.1", "/fd96::1", "east/10.97.0.1")
-		service(&workload.Service{Namespace: "bank", Hostname: "v4.bank.svc.cluster.local", IpFamilies: workload.IPFamilies_IPV4_ONLY}, "/10.96.0.2", "/fd96::2")
+		service(&workload.Service{Name: "db", Namespace: "shop", Hostname: "db.shop.svc.cluster.local"}, "/10.96.0.1", "/fd96::1", "east/10.97.0.1")
+		service(&workload.Service{Name: "v4", Namespace: "bank", Hostname: "v4.bank.svc.cluster.local", IpFamilies: workload.IPFamilies_IPV4_ONLY}, "/10.96.0.2", "/fd96::2")
 		service(&workload.Service{Namespace: "bank", Hostname: "*.wild.test"}, "/240.0.0.1")
 		service(&workload.Service{Namespace: "bank", Hostname: "private.test", Visibility: workload.Service_NAMESPACE}, "/240.0.0.2")
 		service(&workload.Service{Namespace: "a", Hostname: "shared.test"}, "/240.0.0.3")
 		service(&workload.Service{Namespace: "preferred", Hostname: "shared.test"}, "/240.0.0.4")
 		service(&workload.Service{Namespace: "shop", Hostname: "novip.test"})
-		service(&workload.Service{Namespace: "shop", Hostname: "many.shop.svc.cluster.local"})
+		service(&workload.Service{Name: "many", Namespace: "shop", Hostname: "many.shop.svc.cluster.local"})
 		for i := range 43 {
 			check(tx.PutWorkload("", &workload.Workload{
 				Uid: fmt.Sprint(i), Namespace: "shop", CanonicalName: "web", Addresses: [][]byte{{10, 1, 0, byte(i)}}, Status: workload.WorkloadStatus(i / 42),
@@ -62,13 +62,14 @@ func TestMeshNames(t *testing.T) {
 	const forwarded = ""
 	for asked, want := range map[string]string{
 		"A db.shop.svc.cluster.local.":      "NOERROR db.shop.svc.cluster.local. 30 IN A 10.96.0.1",
-		"AAAA Db.Shop.":                     "NOERROR Db.Shop. 30 IN AAAA fd96::1",
-		"A db.":                             "NOERROR db. 30 IN A 10.96.0.1",
-		"A db.shop.svc.":                    "NOERROR db.shop.svc. 30 IN A 10.96.0.1",
-		"A v4.bank.shop.svc.cluster.local.": "NOERROR v4.bank.shop.svc.cluster.local. 30 IN CNAME v4.bank.; v4.bank. 30 IN A 10.96.0.2",
-		"AAAA v4.bank.":                     "NOERROR",
+		"AAAA Db.Shop.svc.cluster.local.":   "NOERROR Db.Shop.svc.cluster.local. 30 IN AAAA fd96::1",
+		"AAAA v4.bank.svc.cluster.local.":   "NOERROR",
+		"A db.":                             forwarded,
+		"A db.shop.":                        forwarded,
+		"A db.shop.svc.":                    forwarded,
+		"A v4.bank.shop.svc.cluster.local.": forwarded,
 		"A a.b.wild.test.":                  "NOERROR a.b.wild.test. 30 IN A 240.0.0.1",
-		"A a.wild.test.cluster.local.":      "NOERROR a.wild.test.cluster.local. 30 IN A 240.0.0.1",
+		"A a.wild.test.cluster.local.":      forwarded,
 		"A shared.test.":                    "NOERROR shared.test. 30 IN A 240.0.0.4",
 		"A v4.":                             forwarded,
 		"A wild.test.":                      forwarded,
@@ -83,7 +84,7 @@ func TestMeshNames(t *testing.T) {
 		wire, _ := question(name, dns.StringToType[kind]).Pack()
 		q, _ := parseQuery(wire, false)
 		got := forwarded
-		if wire := opts.answer(opts.Store.Snapshot(), client{namespace: "shop"}, q); wire != nil {
+		if wire := opts.answer(opts.Store.Snapshot(), client{namespace: "shop"}, q).final(); wire != nil {
 			var reply dns.Msg
 			if err := reply.Unpack(wire); err != nil || !reply.Authoritative {
 				t.Errorf("%s: %v, %v", asked, reply, err)
@@ -97,7 +98,8 @@ func TestMeshNames(t *testing.T) {
 }
 
 func FuzzEveryReplyFitsAndMatchesItsQuery(f *testing.F) {
-	for _, seed := range []*dns.Msg{question("db.", dns.TypeA), question("many.", dns.TypeA), question("many.", dns.TypeA).SetEdns0(600, true)} {
+	const many = "many.shop.svc.cluster.local."
+	for _, seed := range []*dns.Msg{question("db.shop.svc.cluster.local.", dns.TypeA), question(many, dns.TypeA), question(many, dns.TypeA).SetEdns0(600, true)} {
 		wire, _ := seed.Pack()
 		f.Add(wire)
 		f.Add(wire[:headerSize+1])
@@ -112,7 +114,7 @@ func FuzzEveryReplyFitsAndMatchesItsQuery(f *testing.F) {
 		if q.msg != nil && q.msg.IsEdns0() != nil {
 			limit = max(limit, int(q.msg.IsEdns0().UDPSize()))
 		}
-		for _, out := range [][]byte{opts.answer(opts.Store.Snapshot(), client{namespace: "shop"}, q), q.failure()} {
+		for _, out := range [][]byte{opts.answer(opts.Store.Snapshot(), client{namespace: "shop"}, q).reply, q.failure()} {
 			var reply dns.Msg
 			if out != nil && (reply.Unpack(out) != nil || reply.Id != q.id() || !reply.Response || len(out) > limit) {
 				t.Errorf("%x got %x", wire, out)

@@ -1,7 +1,11 @@
 package dns
 
 import (
+	"net/netip"
 	"strings"
+	"sync"
+
+	"github.com/miekg/dns"
 
 	"github.com/ambientd/ambientd/internal/mesh"
 )
@@ -9,70 +13,67 @@ import (
 // client is who asks. It is known before the pod's workload record has arrived.
 type client struct{ namespace, network string }
 
-// find looks up a lower-case name that has no final dot. The alias, if there is
-// one, is the name without the search domain that it ended in.
-func (o *Options) find(s *mesh.Snapshot, c client, name string) (svc *mesh.Service, alias string) {
-	local := c.namespace + ".svc." + o.ClusterDomain
-	if svc := o.findExpanded(s, c, name, local); svc != nil {
-		return svc, ""
-	}
-	search := o.Search
-	if search == nil {
-		search = []string{local, "svc." + o.ClusterDomain, o.ClusterDomain}
-	}
-	for _, domain := range search {
-		stem, ok := strings.CutSuffix(name, "."+domain)
-		if !ok {
-			continue
-		}
-		if svc := o.findExpanded(s, c, stem, local); svc != nil {
-			if strings.HasPrefix(svc.Hostname, "*.") {
-				return svc, ""
-			}
-			return svc, stem
-		}
-	}
-	return nil, ""
-}
-
-// findExpanded tries the name, and then the full names that Kubernetes lets it abbreviate.
-func (o *Options) findExpanded(s *mesh.Snapshot, c client, name, local string) *mesh.Service {
-	if svc := o.findWildcard(s, c, name); svc != nil {
-		return svc
-	}
-	services := "svc." + o.ClusterDomain
-	var domains []string
-	switch labels, svc := strings.Count(name, ".")+1, strings.HasSuffix(name, ".svc"); {
-	case labels == 1:
-		domains = []string{local}
-	case labels == 2:
-		domains = []string{services, local}
-	case labels == 3 && svc:
-		domains = []string{o.ClusterDomain, services}
-	case labels == 3:
-		domains = []string{services}
-	case labels == 4 && svc:
-		domains = []string{o.ClusterDomain}
-	}
-	for _, domain := range domains {
-		if svc := o.findWildcard(s, c, name+"."+domain); svc != nil {
-			return svc
-		}
-	}
-	return nil
-}
-
-// findWildcard tries the name, then *.parent, *.grandparent and so on.
-func (o *Options) findWildcard(s *mesh.Snapshot, c client, name string) *mesh.Service {
-	// Without a VIP, only a Kubernetes headless service has addresses to give.
-	answerable := func(svc *mesh.Service) bool {
-		return len(svc.VIPs) > 0 || strings.HasSuffix(svc.Hostname, ".svc."+o.ClusterDomain)
-	}
+// find looks up a lower-case name that has no final dot: as it is, and then as *.parent, *.grandparent and so
+// on. It completes nothing, since only the client's resolver knows whether the name is absolute.
+func (o *Options) find(s *mesh.Snapshot, c client, name string) *mesh.Service {
 	for hostname, rest, more := name, name, true; more; hostname = "*." + rest {
-		if svc := s.ServiceNamed(hostname, c.namespace, o.PreferredNamespace, answerable); svc != nil {
+		if svc := s.ServiceNamed(hostname, c.namespace, o.PreferredNamespace, nil); svc != nil {
 			return svc
+		}
+		// A wider wildcard would catch every name that the client's search list makes.
+		if rest == o.ClusterDomain {
+			break
 		}
 		_, rest, more = strings.Cut(rest, ".")
 	}
 	return nil
+}
+
+// defersTo reports whether the pod's own server is asked first about an entry's host. The cluster's names are
+// that server's. And a host that an entry merely declares keeps its real addresses, at which UDP reaches it too.
+func (o *Options) defersTo(s *mesh.Snapshot, entry *mesh.Service) bool {
+	return strings.HasSuffix(entry.Hostname, "."+o.ClusterDomain) || !o.RefuseUnknown && s.OnlyNames(entry.Hostname)
+}
+
+const maxHosts = 16384
+
+// hosts remembers which entry's host each pod has been given an address for.
+type hosts struct {
+	mu        sync.RWMutex
+	byAddress map[podAddress]string
+}
+
+type podAddress struct {
+	pod string
+	ip  netip.Addr
+}
+
+// HostAt returns the entry's host for which a pod's server has answered with ip, or "".
+func (s *Server) HostAt(podUID string, ip netip.Addr) string {
+	s.hosts.mu.RLock()
+	defer s.hosts.mu.RUnlock()
+	return s.hosts.byAddress[podAddress{podUID, ip}]
+}
+
+func (h *hosts) learn(podUID, hostname string, records []dns.RR) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, record := range records {
+		var ip netip.Addr
+		switch r := record.(type) {
+		case *dns.A:
+			ip, _ = netip.AddrFromSlice(r.A.To4())
+		case *dns.AAAA:
+			ip, _ = netip.AddrFromSlice(r.AAAA)
+		default:
+			continue
+		}
+		for victim := range h.byAddress {
+			if len(h.byAddress) < maxHosts {
+				break
+			}
+			delete(h.byAddress, victim)
+		}
+		h.byAddress[podAddress{podUID, ip}] = hostname
+	}
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,11 +34,13 @@ const (
 
 // Pod is a network namespace whose DNS is captured.
 type Pod struct {
-	Namespace, Name string
+	UID, Namespace, Name string
 	// Workload returns the pod's record, or nil. It must not block.
 	Workload func() *mesh.Workload
 	// NS is where upstream sockets are made. The caller keeps it.
 	NS *netns.NS
+	// Tunnel, if set, returns a connection to a server that is in the mesh, and else nil.
+	Tunnel func(client, server netip.AddrPort) *os.File
 	// Mark exempts upstream sockets from capture. 0 sets none.
 	Mark int
 	// Sockets are bound UDP sockets and TCP listeners, all non-blocking, as
@@ -185,19 +188,19 @@ func (a *Attachment) awaitSync(q query) {
 	}
 }
 
-// answer counts a query, and returns the mesh's reply or nil.
-func (a *Attachment) answer(q query) ([]byte, labels) {
+// answer counts a query, and returns the mesh's reply. If that is nil, the query is to be forwarded.
+func (a *Attachment) answer(q query) ([]byte, forwardedQuery) {
 	opts := &a.server.opts
 	c, w := client{a.pod.Namespace, opts.Network}, a.pod.Workload()
 	if w != nil {
 		c.network = w.Network
 	}
 	l := a.server.metrics.count(a, w, q)
-	reply := opts.answer(opts.Store.Snapshot(), c, q)
-	if reply != nil {
+	v := opts.answer(opts.Store.Snapshot(), c, q)
+	if v.final() != nil {
 		a.log(q, "success", nil)
 	}
-	return reply, l
+	return v.final(), forwardedQuery{q, v, l, time.Now()}
 }
 
 func (a *Attachment) log(q query, result string, err error) {

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -19,9 +20,11 @@ import (
 
 const (
 	maxCachedNames = 4096
-	lookupTimeout  = 10 * time.Second
-	minTTL         = time.Second
-	maxTTL         = 5 * time.Minute
+	// maxTried is how many addresses of each family one connection may try.
+	maxTried      = 8
+	lookupTimeout = 10 * time.Second
+	minTTL        = time.Second
+	maxTTL        = 5 * time.Minute
 	// defaultTTL is for an answer from the hosts file or over TCP.
 	defaultTTL = 5 * time.Second
 	// maxStale is how long old addresses serve while the name server is away.
@@ -58,18 +61,18 @@ func NewResolver(opts ResolverOptions) *Resolver {
 	return &Resolver{lookup: opts.lookup, cache: map[string]resolution{}}
 }
 
-// Cached is Resolve without waiting. It reports whether it had an address.
-func (r *Resolver) Cached(hostname string, like netip.Addr) (netip.Addr, bool) {
+// Cached is Resolve without waiting. It returns nil if it has no address.
+func (r *Resolver) Cached(hostname string, like netip.Addr) []netip.Addr {
 	found, fresh := r.get(hostname)
 	if !fresh || found.err != nil {
-		return netip.Addr{}, false
+		return nil
 	}
-	return found.pick(like), true
+	return found.pick(like)
 }
 
-// Resolve returns a random address of hostname, in like's family if it has one.
+// Resolve returns addresses of hostname in the order in which to try them: at random, but like's family first.
 // Callers that ask for one name at one time share a lookup.
-func (r *Resolver) Resolve(ctx context.Context, hostname string, like netip.Addr) (netip.Addr, error) {
+func (r *Resolver) Resolve(ctx context.Context, hostname string, like netip.Addr) ([]netip.Addr, error) {
 	found, fresh := r.get(hostname)
 	if !fresh {
 		select {
@@ -80,7 +83,7 @@ func (r *Resolver) Resolve(ctx context.Context, hostname string, like netip.Addr
 		}
 	}
 	if found.err != nil {
-		return netip.Addr{}, fmt.Errorf("resolving %s: %w", hostname, found.err)
+		return nil, fmt.Errorf("resolving %s: %w", hostname, found.err)
 	}
 	return found.pick(like), nil
 }
@@ -136,12 +139,17 @@ func (r *Resolver) refresh(hostname string) resolution {
 	return next
 }
 
-func (r resolution) pick(like netip.Addr) netip.Addr {
-	from := r.v6
-	if len(r.v6) == 0 || like.Unmap().Is4() && len(r.v4) > 0 {
-		from = r.v4
+func (r resolution) pick(like netip.Addr) (order []netip.Addr) {
+	families := [][]netip.Addr{r.v6, r.v4}
+	if like.Unmap().Is4() {
+		slices.Reverse(families)
 	}
-	return from[rand.IntN(len(from))]
+	for _, from := range families {
+		for _, i := range rand.Perm(len(from))[:min(len(from), maxTried)] {
+			order = append(order, from[i])
+		}
+	}
+	return order
 }
 
 // lookup uses Go's resolver, which knows search lists, the hosts file and

@@ -1,6 +1,7 @@
 package dns
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/netip"
@@ -29,7 +30,7 @@ func TestResolverCachesForTheTTLAndOutlastsAnOutage(t *testing.T) {
 			return []netip.Addr{v6, v4}, time.Minute, failure
 		}
 		expect := func(when string, like, want netip.Addr, wantLookups int) {
-			if got, err := r.Resolve(t.Context(), "outside.test", like); got != want || (err == nil) != want.IsValid() || lookups != wantLookups {
+			if got, err := r.Resolve(t.Context(), "outside.test", like); cmp.Or(got...) != want || (err == nil) != want.IsValid() || lookups != wantLookups {
 				t.Errorf("%s: %v, %v after %d lookups", when, got, err, lookups)
 			}
 		}
@@ -39,7 +40,7 @@ func TestResolverCachesForTheTTLAndOutlastsAnOutage(t *testing.T) {
 		}
 		callers.Wait()
 		time.Sleep(59 * time.Second)
-		if got, ok := r.Cached("outside.test", v6); !ok || got != v6 {
+		if got := r.Cached("outside.test", v6); cmp.Or(got...) != v6 {
 			t.Errorf("Cached = %v, %t", got, ok)
 		}
 

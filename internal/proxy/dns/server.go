@@ -6,7 +6,6 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/miekg/dns"
@@ -32,8 +31,8 @@ type Options struct {
 	PreferredNamespace string
 	// IPv6 allows AAAA records in answers.
 	IPv6 bool
-	// Search is the clients' search list. Nil means that of a Kubernetes pod.
-	Search []string
+	// RefuseUnknown says that the proxy carries no connection to an address outside the mesh.
+	RefuseUnknown bool
 	// Fallback takes a query whose original server is not known, as for one
 	// that was sent straight to the proxy's port.
 	Fallback []netip.AddrPort
@@ -47,6 +46,7 @@ type Server struct {
 	opts    Options
 	loop    *loop.Loop
 	metrics *metrics
+	hosts   hosts
 	// buffer receives datagrams on the loop.
 	buffer   []byte
 	complain rate.Sometimes
@@ -59,7 +59,7 @@ func NewServer(opts Options) (*Server, error) {
 		return nil, fmt.Errorf("starting the DNS proxy: %w", err)
 	}
 	return &Server{
-		opts: opts, loop: l, metrics: newMetrics(opts.Registerer),
+		opts: opts, loop: l, metrics: newMetrics(opts.Registerer), hosts: hosts{byAddress: map[podAddress]string{}},
 		buffer: make([]byte, dns.MaxMsgSize), complain: rate.Sometimes{Interval: 10 * time.Second},
 	}, nil
 }
@@ -80,29 +80,18 @@ func (s *Server) synced() bool {
 	}
 }
 
-// ResolvConf is what a Server takes from a resolv.conf file.
-type ResolvConf struct {
-	Servers []netip.AddrPort
-	// Search is never nil.
-	Search []string
-}
-
-// ReadResolvConf reads a file such as /etc/resolv.conf. A missing file is an empty one.
-func ReadResolvConf(path string) (ResolvConf, error) {
-	conf := ResolvConf{Search: []string{}}
+// ReadServers reads the name servers of a file such as /etc/resolv.conf. A missing file has none.
+func ReadServers(path string) (servers []netip.AddrPort, err error) {
 	file, err := dns.ClientConfigFromFile(path)
 	if os.IsNotExist(err) {
-		return conf, nil
+		return nil, nil
 	} else if err != nil {
-		return conf, fmt.Errorf("reading name servers: %w", err)
+		return nil, fmt.Errorf("reading name servers: %w", err)
 	}
 	for _, server := range file.Servers {
 		if ip, err := netip.ParseAddr(server); err == nil {
-			conf.Servers = append(conf.Servers, netip.AddrPortFrom(ip.Unmap(), 53))
+			servers = append(servers, netip.AddrPortFrom(ip.Unmap(), 53))
 		}
 	}
-	for _, domain := range file.Search {
-		conf.Search = append(conf.Search, strings.ToLower(strings.Trim(domain, ".")))
-	}
-	return conf, nil
+	return servers, nil
 }

@@ -175,11 +175,11 @@ func TestIdlePodsHoldNoGoroutineAndPodsWithoutIPv6AreServed(t *testing.T) {
 
 func TestResolvConf(t *testing.T) {
 	path := t.TempDir() + "/resolv.conf"
-	if conf, err := ReadResolvConf(path); err != nil || conf.Search == nil {
+	if conf, err := ReadServers(path); err != nil || conf != nil {
 		t.Errorf("missing file: %v, %v", conf, err)
 	}
 	_ = os.WriteFile(path, []byte("nameserver 10.0.0.10\nnameserver junk\nsearch Corp.Test. b.test\n"), 0o600)
-	if conf, err := ReadResolvConf(path); fmt.Sprint(conf) != "{[10.0.0.10:53] [corp.test b.test]}" {
+	if conf, err := ReadServers(path); fmt.Sprint(conf) != "[10.0.0.10:53]" {
 		t.Errorf("%v, %v", conf, err)
 	}
 }

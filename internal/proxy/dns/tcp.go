@@ -63,9 +63,9 @@ func (s *stream) serve() {
 			break
 		}
 		s.awaitSync(q)
-		reply, l := s.answer(q)
+		reply, unanswered := s.answer(q)
 		if reply == nil {
-			reply = s.forward(forwardedQuery{q, l, time.Now()})
+			reply = s.forward(unanswered)
 		}
 		if reply != nil && writeMessage(s.conn, reply) != nil {
 			break
@@ -98,8 +98,8 @@ func (s *stream) forward(q forwardedQuery) []byte {
 		_ = s.upstream.SetReadDeadline(time.Now().Add(tcpIdleTimeout))
 		err = s.send(s.upstream, q.wire)
 	}
-	if err != nil && s.finish(id, err) {
-		return q.failure()
+	if err != nil {
+		return s.finish(id, nil, err)
 	}
 	return nil
 }
@@ -109,8 +109,13 @@ func (s *stream) connect(q query) error {
 	err := errNoServer
 	for _, server := range s.upstreams(q, s.client, s.local) {
 		var conn *os.File
-		if conn, err = s.dial(unix.SOCK_STREAM, server); err != nil {
-			continue
+		if s.pod.Tunnel != nil {
+			conn = s.pod.Tunnel(s.client, server)
+		}
+		if conn == nil {
+			if conn, err = s.dial(unix.SOCK_STREAM, server); err != nil {
+				continue
+			}
 		}
 		err = s.send(conn, q.wire)
 		if err == nil {
@@ -141,7 +146,7 @@ func (s *stream) relay() {
 		var wire []byte
 		wire, err = readMessage(s.upstream)
 		if err == nil && len(wire) >= headerSize {
-			s.finish(binary.BigEndian.Uint16(wire), nil)
+			wire = s.finish(binary.BigEndian.Uint16(wire), wire, nil)
 			s.keepOpen()
 			err = writeMessage(s.conn, wire)
 		}
@@ -154,16 +159,17 @@ func (s *stream) relay() {
 	}
 }
 
-// finish records the outcome of a query, and reports whether it was pending.
-func (s *stream) finish(id uint16, err error) bool {
+// finish records the outcome of a query, and returns what the pod gets. A reply to no pending query stays as it is.
+func (s *stream) finish(id uint16, reply []byte, err error) []byte {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	q, ok := s.pending[id]
-	if ok {
-		delete(s.pending, id)
-		s.forwarded(q, err)
+	if !ok {
+		return reply
 	}
-	return ok
+	delete(s.pending, id)
+	s.forwarded(q, err)
+	return s.conclude(q, reply)
 }
 
 func readMessage(r io.Reader) ([]byte, error) {

@@ -26,10 +26,10 @@ func (s *socket) receive() error {
 	send := func(reply []byte) { _ = unix.Sendto(s.fd, reply, unix.MSG_DONTWAIT, from) }
 
 	var reply []byte
-	var l labels
+	var unanswered forwardedQuery
 	synced := s.server.synced()
 	if synced {
-		reply, l = s.answer(q)
+		reply, unanswered = s.answer(q)
 		if reply != nil {
 			send(reply)
 			return nil
@@ -38,10 +38,10 @@ func (s *socket) receive() error {
 	started := s.spawn(&s.waiting, maxWaitingQueries, func() {
 		if !synced {
 			s.awaitSync(q)
-			reply, l = s.answer(q)
+			reply, unanswered = s.answer(q)
 		}
 		if reply == nil {
-			reply = s.forward(forwardedQuery{q, l, time.Now()}, fromSockaddr(from))
+			reply = s.forward(unanswered, fromSockaddr(from))
 		}
 		// While the pod moves to another proxy, silence gets a retry and a failure does not.
 		if s.ctx.Err() == nil {
@@ -57,17 +57,18 @@ func (s *socket) receive() error {
 func (s *socket) forward(q forwardedQuery, client netip.AddrPort) (reply []byte) {
 	err := errNoServer
 	servers := s.upstreams(q.query, client, s.local)
+	timeout := upstreamTimeout
+	if q.mesh.deferred {
+		timeout = deferredTimeout
+	}
 	for _, server := range servers {
-		reply, err = s.exchange(server, q.wire, upstreamTimeout/time.Duration(len(servers)))
+		reply, err = s.exchange(server, q.wire, timeout/time.Duration(len(servers)))
 		if err == nil {
 			break
 		}
 	}
 	s.forwarded(q, err)
-	if err != nil {
-		return q.failure()
-	}
-	return reply
+	return s.conclude(q, reply)
 }
 
 var datagrams = sync.Pool{New: func() any { return new([dns.MaxMsgSize]byte) }}

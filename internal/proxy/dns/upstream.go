@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/sock"
@@ -15,7 +16,8 @@ import (
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 
-const upstreamTimeout = 5 * time.Second
+// A stub resolver waits five seconds, so a deferred answer must come sooner.
+const upstreamTimeout, deferredTimeout = 5 * time.Second, 2 * time.Second
 
 var errNoServer = errors.New("the query's server is not known, and the proxy has none of its own")
 
@@ -57,8 +59,27 @@ func (a *Attachment) dial(kind int, server netip.AddrPort) (*os.File, error) {
 // forwardedQuery is a query that the mesh did not answer.
 type forwardedQuery struct {
 	query
+	mesh   verdict
 	labels labels
 	start  time.Time
+}
+
+// conclude returns what the pod gets, given its server's reply or nil.
+func (a *Attachment) conclude(q forwardedQuery, reply []byte) []byte {
+	if !q.mesh.deferred {
+		if reply == nil {
+			return q.failure()
+		}
+		return reply
+	}
+	var msg dns.Msg
+	if msg.Unpack(reply) != nil || msg.Rcode != dns.RcodeSuccess {
+		return q.mesh.reply
+	}
+	if q.mesh.host != "" {
+		a.server.hosts.learn(a.pod.UID, q.mesh.host, msg.Answer)
+	}
+	return reply
 }
 
 // forwarded records how a forwarded query ended.

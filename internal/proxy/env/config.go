@@ -90,8 +90,8 @@ const (
 
 // Tunnels are the HBONE settings.
 type Tunnels struct {
-	MaxStreams  int
-	IdleTimeout time.Duration
+	MaxStreams          int
+	IdleTimeout, MaxAge time.Duration
 
 	StreamWindow, ConnectionWindow, FrameSize int
 

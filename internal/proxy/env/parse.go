@@ -129,6 +129,7 @@ func (r *reader) tunnels() Tunnels {
 	return Tunnels{
 		MaxStreams:       r.number("POOL_MAX_STREAMS_PER_CONNECTION", 100, 1, math.MaxUint16),
 		IdleTimeout:      r.duration("POOL_UNUSED_RELEASE_TIMEOUT", 5*time.Minute, time.Millisecond),
+		MaxAge:           r.duration("POOL_MAX_AGE", time.Minute, time.Millisecond),
 		StreamWindow:     r.number("HTTP2_STREAM_WINDOW_SIZE", 4<<20, 1<<16-1, math.MaxInt32),
 		ConnectionWindow: r.number("HTTP2_CONNECTION_WINDOW_SIZE", 16<<20, 1<<16-1, math.MaxInt32),
 		FrameSize:        r.number("HTTP2_FRAME_SIZE", 1<<20, 1<<14, 1<<24-1),

@@ -70,6 +70,7 @@ func descriptions() []Group {
 			{"USER_TIMEOUT_ENABLED", "", "Sets `TCP_USER_TIMEOUT` to the keepalive's total time"},
 			{"POOL_MAX_STREAMS_PER_CONNECTION", "", "Connections in one outbound tunnel"},
 			{"POOL_UNUSED_RELEASE_TIMEOUT", "", "How long an unused outbound tunnel is kept"},
+			{"POOL_MAX_AGE", "", "How long an outbound tunnel takes new connections. The CNI then [judges](security.md#networkpolicy) the next"},
 			{"HTTP2_STREAM_WINDOW_SIZE", "", "A stream's largest receive window, in bytes"},
 			{"HTTP2_CONNECTION_WINDOW_SIZE", "", "A tunnel's receive window, in bytes"},
 			{"HTTP2_FRAME_SIZE", "", "The largest frame that a peer may send, in bytes"},

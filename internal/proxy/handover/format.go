@@ -43,6 +43,15 @@ type Parcel struct {
 	Totals   []Totals  // belong to no pod
 
 	Gate *Gate // comes with the listeners
+
+	Affinities []Affinity // come with the listeners
+}
+
+// Affinity keeps a pod with one endpoint of a Service's port.
+type Affinity struct {
+	Service, Endpoint string // a key and a UID
+	Port              uint16
+	Used              time.Time
 }
 
 // Gate is the socket of a pod's netfilter queues, and the SYNs that wait in them.
@@ -130,6 +139,7 @@ type PoolKey struct {
 	Source, Workload string
 	Address          netip.AddrPort
 	Identities       string // joined by newlines
+	AppPort          bool
 }
 
 // Tunnel is a tunnel.State.

@@ -22,6 +22,7 @@ type SYN struct {
 	// Sequence is the same in a retransmission, and differs for a new connection with the same ports.
 	Sequence uint32
 	Mark     uint32
+	Class    uint8
 	// Device is the interface by which a SYN of this namespace would leave, and 0 for one that has arrived.
 	Device int
 }
@@ -42,7 +43,18 @@ func (s *SYN) parse(packet []byte) {
 	}
 	s.Source = netip.AddrPortFrom(from, binary.BigEndian.Uint16(tcp))
 	s.Destination = netip.AddrPortFrom(to, binary.BigEndian.Uint16(tcp[2:]))
-	s.Sequence = binary.BigEndian.Uint32(tcp[4:])
+	s.Sequence, s.Class = binary.BigEndian.Uint32(tcp[4:]), Class(packet)
+}
+
+// Class returns an IP packet's TOS or traffic class.
+func Class(packet []byte) uint8 {
+	switch {
+	case len(packet) < 2:
+		return 0
+	case packet[0]>>4 == 6:
+		return packet[0]<<4 | packet[1]>>4
+	}
+	return packet[1]
 }
 
 // parseIP returns no segment for anything but unfragmented TCP.

@@ -1,0 +1,91 @@
+package mesh
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// A client that dials a node port, an external IP, a load balancer or a host
+// port is sent to a pod by NAT on some node, in plaintext. If that pod is
+// enrolled, the proxy goes there itself instead, by tunnel.
+
+// viaOuter reports false for a connection that is best left to the network.
+func (r *router) viaOuter() (Route, bool) {
+	dst := r.Destination
+	for w := range r.workloadsByHostPort.find(hashOf(r.seed, dst)) {
+		i := slices.IndexFunc(w.HostPorts, func(o Outer) bool { return o.Address == dst })
+		if i >= 0 && w.HBONE && w.Network == r.Source.Network && !r.tried(w) {
+			own := netip.AddrPortFrom(w.addressFor(dst.Addr(), 0), w.HostPorts[i].Port)
+			route, err := r.instead(own).toAddress(Options{})
+			return route, err == nil
+		}
+	}
+	svc, port := r.serviceAt(dst)
+	if svc == nil && r.isNode(dst.Addr()) {
+		svc, port = r.serviceAt(netip.AddrPortFrom(netip.Addr{}, dst.Port()))
+	}
+	if svc == nil {
+		return Route{}, false
+	}
+	inside := r.instead(netip.AddrPortFrom(svc.vipLike(dst.Addr()), port))
+	if len(svc.waypoints) > 0 {
+		route, err := inside.viaServiceWaypoint(svc)
+		return route, err == nil
+	}
+	// As under kube-proxy, neither traffic policy limits a pod that comes this way.
+	key := poolKey{service: svc, client: r.Source.Placement, port: port, anyNode: true}
+	if p := r.pool(key); p == nil || !slices.ContainsFunc(p.members, r.isEnrolled) {
+		return Route{}, false
+	}
+	route, err := inside.toEndpoint(key)
+	return route, err == nil
+}
+
+func (r *router) instead(destination netip.AddrPort) *router {
+	other := *r
+	other.Destination = destination
+	return &other
+}
+
+// serviceAt returns the service with that outer address, and the port that it leads to.
+func (r *router) serviceAt(address netip.AddrPort) (best *Service, port uint16) {
+	admits := func(sources netip.Prefix) bool { return sources.Contains(r.SourceIP) }
+	for svc := range r.servicesByOuter.find(hashOf(r.seed, address)) {
+		i := slices.IndexFunc(svc.Outer, func(o Outer) bool {
+			return o.Address == address && (o.SourceRanges == nil || slices.ContainsFunc(o.SourceRanges, admits))
+		})
+		if i >= 0 && svc.vipLike(r.Destination.Addr()).IsValid() && (best == nil || svc.Key < best.Key) {
+			best, port = svc, svc.Outer[i].Port
+		}
+	}
+	return best, port
+}
+
+func (s *Snapshot) isNode(ip netip.Addr) bool {
+	for w := range s.nodesByIP.find(hashOf(s.seed, ip.As16())) {
+		if w.HasAddress(ip) {
+			return true
+		}
+	}
+	return false
+}
+
+// vipLike returns a VIP of ip's family, if there is one.
+func (s *Service) vipLike(ip netip.Addr) netip.Addr {
+	for _, vip := range s.VIPs {
+		if vip.Prefix.Addr().Is4() == ip.Is4() {
+			return vip.Prefix.Addr()
+		}
+	}
+	return netip.Addr{}
+}
+
+// isEnrolled also knows an endpoint that is merely the address of an enrolled pod.
+func (s *Snapshot) isEnrolled(w *Workload) bool {
+	for ip := range w.Addresses() {
+		if owner := s.WorkloadAt(w.Network, ip); owner != nil && owner.HBONE {
+			return true
+		}
+	}
+	return w.HBONE
+}

@@ -1,0 +1,80 @@
+package proxy
+
+import (
+	"maps"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/proxy/handover"
+)
+
+// sessions keeps a pod with its endpoint, for each port of a Service with sessionAffinity.
+type sessions struct {
+	mu      sync.Mutex
+	byPort  map[sessionKey]session
+	pruneAt int
+}
+
+type sessionKey struct {
+	service string
+	port    uint16
+}
+
+type session struct {
+	endpoint string // its UID
+	used     time.Time
+}
+
+// longestAffinity is Kubernetes' limit on the time-out.
+const longestAffinity = 24 * time.Hour
+
+// Endpoint implements mesh.Memory.
+func (pod *pod) Endpoint(svc *mesh.Service, port uint16) string {
+	s := &pod.sessions
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if last := s.byPort[sessionKey{svc.Key, port}]; time.Since(last.used) < svc.Affinity {
+		return last.endpoint
+	}
+	return ""
+}
+
+// HostAt implements mesh.Memory.
+func (pod *pod) HostAt(ip netip.Addr) string {
+	if pod.proxy.dns == nil {
+		return ""
+	}
+	return pod.proxy.dns.HostAt(pod.UID, ip)
+}
+
+func (s *sessions) keep(key sessionKey, latest session) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.byPort == nil {
+		s.byPort = map[sessionKey]session{}
+	}
+	if len(s.byPort) > s.pruneAt {
+		maps.DeleteFunc(s.byPort, func(_ sessionKey, old session) bool { return time.Since(old.used) > longestAffinity })
+		s.pruneAt = 2 * len(s.byPort)
+	}
+	if latest.used.After(s.byPort[key].used) {
+		s.byPort[key] = latest
+	}
+}
+
+func (s *sessions) export() (all []handover.Affinity) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for key, last := range s.byPort {
+		all = append(all, handover.Affinity{Service: key.service, Port: key.port, Endpoint: last.endpoint, Used: last.used})
+	}
+	return all
+}
+
+func (s *sessions) adopt(all []handover.Affinity) {
+	for _, a := range all {
+		s.keep(sessionKey{a.Service, a.Port}, session{a.Endpoint, a.Used})
+	}
+}
