@@ -130,12 +130,16 @@ func compare(who string, want, got translate.Resources, differs []string) error 
 }
 
 // normalize removes order and repetition from the three lists in which istiod
-// has them by accident. None of them can change a verdict.
+// has them by accident. None of them can change a verdict. It also removes our extras.
 func normalize(r translate.Resources) map[string]corpus.Fields {
 	out := map[string]corpus.Fields{}
 	for name, address := range r.Addresses {
 		address = proto.CloneOf(address)
+		if s := address.GetService(); s != nil {
+			s.Extensions = nil
+		}
 		if w := address.GetWorkload(); w != nil {
+			w.Extensions = slices.DeleteFunc(w.Extensions, func(e *workload.Extension) bool { return e.Name == workload.WorkloadExtension })
 			first := slices.IndexFunc(w.AuthorizationPolicies, isWaypointPolicy)
 			if first >= 0 {
 				w.AuthorizationPolicies = append(w.AuthorizationPolicies[:first], sets.List(sets.New(w.AuthorizationPolicies[first:]...))...)

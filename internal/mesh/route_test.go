@@ -44,8 +44,12 @@ func plaintext(w *wl) *wl {
 
 func hinted(w *wl, zones ...string) *wl {
 	hints := &workload.ZoneHints{Hints: []*workload.ZoneHints_Hint{{Service: "shop/db.example", Zones: zones}}}
-	extension, _ := hints.Extension()
-	return with(w, &wl{Extensions: []*workload.Extension{extension}})
+	return with(w, &wl{Extensions: workload.Extend(nil, workload.ZoneHintsExtension, hints)})
+}
+
+func guardedBy(ingress, egress workload.PortRules, uncaptured ...uint32) *wl {
+	extras := &workload.WorkloadExtras{Ingress: ingress, Egress: egress, UncapturedPorts: uncaptured}
+	return &wl{Extensions: workload.Extend(nil, workload.WorkloadExtension, extras)}
 }
 
 func TestOutboundRoutes(t *testing.T) {
@@ -54,6 +58,7 @@ func TestOutboundRoutes(t *testing.T) {
 	wp, wp1 := service("wp", "10.96.0.9"), in("wp", pod("wp1", "10.0.0.9"))
 	passthrough := &svc{LoadBalancing: &workload.LoadBalancing{Mode: workload.LoadBalancing_PASSTHROUGH}}
 	remote := &wl{Network: "east", NetworkGateway: gatewayAt("192.0.2.1")}
+	const byPort = workload.PortRules_BY_PORT
 	const toDB1, toDB2 = "HBONE 10.0.0.2:15008 10.0.0.2:8080 [db1] for db", "HBONE 10.0.0.3:15008 10.0.0.3:8080 [db2] for db"
 
 	for name, c := range map[string]struct {
@@ -83,8 +88,21 @@ func TestOutboundRoutes(t *testing.T) {
 		"a new pod beats a terminating one": {
 			mesh: m{db1, with(pod("a", "10.0.0.2"), &wl{Status: workload.WorkloadStatus_UNHEALTHY})}, to: "10.0.0.2:5", want: []string{"HBONE 10.0.0.2:15008 10.0.0.2:5 [db1]"},
 		},
-		"service":                   {mesh: m{db1, db, db2}, to: "10.96.0.1:80", want: []string{toDB1, toDB2}},
-		"service without the port":  {mesh: m{db, db1}, to: "10.96.0.1:81", err: mesh.ErrUnknownPort},
+		"service":                  {mesh: m{db1, db, db2}, to: "10.96.0.1:80", want: []string{toDB1, toDB2}},
+		"service without the port": {mesh: m{with(db, &svc{Hostname: "db.shop.svc.cluster.local"}), db1}, to: "10.96.0.1:81", err: mesh.ErrUnknownPort},
+		"entry without the port":   {mesh: m{db, db1}, to: "10.96.0.1:81", want: []string{"TCP 10.96.0.1:81"}},
+		"entry without the port, at an allocated address": {
+			mesh: m{service("db", "240.240.0.1")}, to: "240.240.0.1:81", want: []string{"db.example: TCP 203.0.113.9:81"},
+		},
+		"entry without the port, where the unknown is refused": {
+			mesh: m{db, db1}, opts: mesh.Options{RefuseUnknown: true}, to: "10.96.0.1:81", err: mesh.ErrUnknownPort,
+		},
+		"the server's policy names ports": {mesh: m{db, with(db1, guardedBy(byPort, 0))}, to: "10.96.0.1:80", want: []string{"HBONE 10.0.0.2:8080 10.0.0.2:8080 [db1] for db"}},
+		"the client's policy names ports": {mesh: m{db1}, client: guardedBy(0, byPort), to: "10.0.0.2:5", want: []string{"HBONE 10.0.0.2:5 10.0.0.2:5 [db1]"}},
+		"one of them names only 15008": {
+			mesh: m{db, with(db1, guardedBy(byPort, 0))}, client: guardedBy(0, workload.PortRules_HBONE_PORT), to: "10.96.0.1:80", want: []string{toDB1},
+		},
+		"the port is not captured":  {mesh: m{db, with(db1, guardedBy(byPort, 0, 8080))}, to: "10.96.0.1:80", want: []string{toDB1}},
 		"service without endpoints": {mesh: m{db}, to: "10.96.0.1:80", err: mesh.ErrNoEndpoint},
 		"service's names are accepted": {
 			mesh: m{with(db, &svc{SubjectAltNames: []string{identity("old")}}), db1}, to: "10.96.0.1:80",
@@ -233,6 +251,16 @@ func TestConnectionsFollowWaypointWeightsAndCapacity(t *testing.T) {
 	for _, c := range s.Candidates(mesh.Options{}, out) {
 		if c.Err != nil || c.Workload.Name() != "b1" {
 			t.Errorf("after the first waypoint failed: %s, %v", describe(c.Route), c.Err)
+		}
+	}
+}
+
+func TestATunnelOnAnApplicationsPortReachesNoOther(t *testing.T) {
+	s := snapshot(t, pod("db", "10.0.0.2"))
+	for authority, want := range map[string]error{"10.0.0.2:81": nil, "10.0.0.2:80": mesh.ErrWrongPort} {
+		_, err := s.Accept(mesh.Options{}, mesh.Inbound{Workload: s.WorkloadAt("", ip("10.0.0.2")), Local: addr("10.0.0.2:81"), Authority: authority})
+		if !errors.Is(err, want) {
+			t.Errorf("%s: got %v, want %v", authority, err, want)
 		}
 	}
 }

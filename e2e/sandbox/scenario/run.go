@@ -18,11 +18,11 @@ import (
 
 // What a client gets in place of a greeting.
 const (
-	refused  = "connection refused"
+	refused            = "connection refused"
 	unreachableNetwork = "no route"
-	reset    = "reset"
-	cleanEnd = "a clean end"
-	silence  = "silence"
+	reset              = "reset"
+	cleanEnd           = "a clean end"
+	silence            = "silence"
 )
 
 // run is one scenario under way. Its methods take pods by their bare names, and

@@ -116,12 +116,12 @@ serviceEntryVisibility: {policies: [{visibility: NAMESPACE, matchingRules: [{nam
 		}
 		var versions []metav1.Object
 		for i := range uint64(5) {
-			versions = append(versions, decode(t, corpus.Random(seed*5+i))...)
+			versions = append(versions, decode(t, corpus.RandomBeyondIstio(seed*5+i))...)
 		}
 		random := rand.New(rand.NewPCG(seed, 1))
 		translator, held := New(options), newResources()
 		var present []metav1.Object
-		for step := range 500 {
+		for step := range 800 {
 			o := versions[random.IntN(len(versions))]
 			present = slices.DeleteFunc(present, func(p metav1.Object) bool {
 				return reflect.TypeOf(p) == reflect.TypeOf(o) && refOf(p) == refOf(o)

@@ -21,7 +21,7 @@ func newEnrollCommand(g *globals) *cobra.Command {
 certificates, and are known as such to every proxy. No pod restarts.
 
 First it lists what would break: a program on one of the proxy's ports, or a
-NetworkPolicy or CNI setting that blocks port 15008 or the kubelet's probes. If
+NetworkPolicy or CNI setting that blocks its tunnels or the kubelet's probes. If
 anything would, it changes nothing and exits with status 2.`,
 	})
 }

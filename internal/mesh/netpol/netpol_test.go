@@ -8,6 +8,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	"sigs.k8s.io/yaml"
+
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 func TestNetworkPoliciesThatWouldBreakAPod(t *testing.T) {
@@ -71,6 +73,30 @@ func TestConnectionsThatPoliciesRefuse(t *testing.T) {
 		}
 		if got := Refusal([]*networkingv1.NetworkPolicy{&p}, web, db, 5432); (got == "") != (want == "") || !strings.Contains(got, want) {
 			t.Errorf("%s: got %q, want %q", policy, got, want)
+		}
+	}
+}
+
+func TestWhichPortTheCNIMustSee(t *testing.T) {
+	const none, alike, byPort, hbone = workload.PortRules_NO_POLICY, workload.PortRules_ALL_ALIKE, workload.PortRules_BY_PORT, workload.PortRules_HBONE_PORT
+	for spec, want := range map[string][2]workload.PortRules{
+		"podSelector: {matchLabels: {app: other}}":                   {none, none},
+		"policyTypes: [Ingress, Egress]":                             {alike, alike},
+		"ingress: [{from: [{podSelector: {}}]}]":                     {alike, none},
+		"ingress: [{ports: [{port: 81, protocol: UDP}]}]":            {alike, none},
+		"ingress: [{ports: [{port: 81}]}]":                           {byPort, none},
+		"ingress: [{ports: [{port: http}]}]":                         {byPort, none},
+		"ingress: [{ports: [{port: 15000, endPort: 15010}]}]":        {byPort, none},
+		"ingress: [{ports: [{port: 81}]}, {ports: [{port: 15008}]}]": {byPort, none},
+		"ingress: [{ports: [{port: 15008}]}]":                        {hbone, none},
+		"policyTypes: [Egress], egress: [{ports: [{port: 53}, {port: 15008}]}, {to: [{ipBlock: {cidr: 192.0.2.0/24}}], ports: [{port: 443}]}]": {none, hbone},
+	} {
+		var policy networkingv1.NetworkPolicy
+		if err := yaml.UnmarshalStrict([]byte("{metadata: {name: p}, spec: {"+spec+"}}"), &policy); err != nil {
+			t.Fatal(err)
+		}
+		if in, out := PortRules([]*networkingv1.NetworkPolicy{&policy}, &corev1.Pod{}); [2]workload.PortRules{in, out} != want {
+			t.Errorf("%s: got %v and %v, want %v", spec, in, out, want)
 		}
 	}
 }

@@ -41,7 +41,7 @@ func TestResolverCachesForTheTTLAndOutlastsAnOutage(t *testing.T) {
 		callers.Wait()
 		time.Sleep(59 * time.Second)
 		if got := r.Cached("outside.test", v6); cmp.Or(got...) != v6 {
-			t.Errorf("Cached = %v, %t", got, ok)
+			t.Errorf("Cached = %v", got)
 		}
 
 		time.Sleep(2 * time.Second)

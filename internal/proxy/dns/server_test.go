@@ -47,7 +47,7 @@ func TestCaptureDoesNotChangeAnswersOutsideTheMesh(t *testing.T) {
 				}
 			}
 			for _, server := range []string{privateDNS, clusterDNSv6} {
-				if reply, _ := ask(t, pod, "udp", server, question("db.", dns.TypeA)); len(reply.Answer) != 1 {
+				if reply, _ := ask(t, pod, "udp", server, question("db.shop.svc.cluster.local.", dns.TypeA)); len(reply.Answer) != 1 {
 					t.Errorf("a mesh name got %s", reply)
 				}
 			}
@@ -76,7 +76,7 @@ func TestLargeAnswersFitTheirTransport(t *testing.T) {
 func TestTCPCarriesPipelinedQueriesTransfersAndAHalfClose(t *testing.T) {
 	pod, _ := capturedPod(t, testOptions(t))
 	conn := connect(t, pod, "tcp", clusterDNS)
-	for _, q := range []*dns.Msg{question("zone.test.", dns.TypeAXFR), question("db.", dns.TypeA), question("outside.test.", dns.TypeA)} {
+	for _, q := range []*dns.Msg{question("zone.test.", dns.TypeAXFR), question("db.shop.svc.cluster.local.", dns.TypeA), question("outside.test.", dns.TypeA)} {
 		if err := conn.WriteMsg(q); err != nil {
 			t.Fatal(err)
 		}
@@ -135,7 +135,7 @@ func TestQueriesAreServedWhileControlIsAwayAtStart(t *testing.T) {
 func TestMeshNamesAreAnsweredWhileAPodIsAtItsLimit(t *testing.T) {
 	pod, attachment := capturedPod(t, testOptions(t))
 	attachment.waiting.Add(maxWaitingQueries)
-	for name, want := range map[string]int{"db.": dns.RcodeSuccess, "outside.test.": dns.RcodeServerFailure} {
+	for name, want := range map[string]int{"db.shop.svc.cluster.local.": dns.RcodeSuccess, "outside.test.": dns.RcodeServerFailure} {
 		if reply, _ := ask(t, pod, "udp", clusterDNS, question(name, dns.TypeA)); reply.Rcode != want {
 			t.Errorf("%s", reply)
 		}
@@ -147,7 +147,7 @@ func TestClosingAPodEndsItsQueriesAndFreesItsSockets(t *testing.T) {
 	for _, network := range []string{"udp", "tcp"} {
 		conn := connect(t, pod, network, clusterDNS)
 		// The second answer shows that the first query has been taken.
-		if err := errors.Join(conn.WriteMsg(question("silent.test.", dns.TypeA)), conn.WriteMsg(question("db.", dns.TypeA))); err != nil {
+		if err := errors.Join(conn.WriteMsg(question("silent.test.", dns.TypeA)), conn.WriteMsg(question("db.shop.svc.cluster.local.", dns.TypeA))); err != nil {
 			t.Fatal(err)
 		}
 		expect.Must(conn.ReadMsg())
@@ -168,7 +168,7 @@ func TestIdlePodsHoldNoGoroutineAndPodsWithoutIPv6AreServed(t *testing.T) {
 	if more := runtime.NumGoroutine() - before; more > 10 {
 		t.Errorf("%d more goroutines", more)
 	}
-	if reply, _ := ask(t, pod, "udp", "127.0.0.1:15053", question("db.", dns.TypeA)); len(reply.Answer) != 1 {
+	if reply, _ := ask(t, pod, "udp", "127.0.0.1:15053", question("db.shop.svc.cluster.local.", dns.TypeA)); len(reply.Answer) != 1 {
 		t.Errorf("%s", reply)
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
@@ -82,6 +83,7 @@ var kinds = map[string]struct {
 	"Namespace":           {"v1", func() metav1.Object { return new(corev1.Namespace) }},
 	"Service":             {"v1", func() metav1.Object { return new(corev1.Service) }},
 	"EndpointSlice":       {"discovery.k8s.io/v1", func() metav1.Object { return new(discoveryv1.EndpointSlice) }},
+	"NetworkPolicy":       {"networking.k8s.io/v1", func() metav1.Object { return new(networkingv1.NetworkPolicy) }},
 	"ServiceEntry":        {"networking.istio.io/v1", func() metav1.Object { return new(crd.ServiceEntry) }},
 	"WorkloadEntry":       {"networking.istio.io/v1", func() metav1.Object { return new(crd.WorkloadEntry) }},
 	"AuthorizationPolicy": {"security.istio.io/v1", func() metav1.Object { return new(crd.AuthorizationPolicy) }},

@@ -10,8 +10,13 @@ import (
 // Random returns a cluster whose objects are drawn from few names and labels, so
 // that they often select, shadow and refer to one another, also across seeds. It
 // stays clear of the cases in which istiod is known to differ.
-func Random(seed uint64) Case {
-	g := generator{Rand: rand.New(rand.NewPCG(seed, 0))}
+func Random(seed uint64) Case { return random(seed, false) }
+
+// RandomBeyondIstio is Random with the objects and fields that istiod reads otherwise, or not at all.
+func RandomBeyondIstio(seed uint64) Case { return random(seed, true) }
+
+func random(seed uint64, beyond bool) Case {
+	g := generator{Rand: rand.New(rand.NewPCG(seed, 0)), beyond: beyond}
 	meshMode := g.of("", "STRICT", "PERMISSIVE")
 	g.add("Namespace", "istio-system", Fields{"labels": g.some(3, Fields{"topology.istio.io/network": "east"})})
 	if meshMode != "" {
@@ -35,8 +40,15 @@ func Random(seed uint64) Case {
 		g.namespace(namespace, meshMode)
 	}
 	// These contest hosts, so each needs an age of its own.
-	for _, name := range []string{"a/rival", "b/rival"} {
-		g.serviceEntry(name, g.of("a.example.com", "b.example.com", "s0.a.svc.cluster.local"), true)
+	for _, rival := range [][2]string{{"a/rival", "b.example.com"}, {"b/rival", "a.example.com"}} {
+		hosts := []string{rival[1], "s0.a.svc.cluster.local"}
+		if beyond {
+			hosts = append(hosts, "a.example.com", "b.example.com")
+		}
+		g.serviceEntry(rival[0], g.of(hosts...), true)
+	}
+	if beyond {
+		g.networkPolicies()
 	}
 	return Case{Name: fmt.Sprint("random cluster ", seed), Objects: g.objects}
 }
@@ -45,6 +57,7 @@ type generator struct {
 	*rand.Rand
 	objects []Fields
 	ips     int
+	beyond  bool
 }
 
 func (g *generator) add(kind, name string, fields Fields) {
@@ -66,6 +79,27 @@ func (g *generator) some(n int, all ...Fields) Fields {
 		}
 	}
 	return out
+}
+
+// extra is some, but gives nothing where istiod must agree.
+func (g *generator) extra(n int, all ...Fields) Fields {
+	if !g.beyond {
+		return Fields{}
+	}
+	return g.some(n, all...)
+}
+
+func (g *generator) networkPolicies() {
+	for _, name := range []string{"a/n0", "a/n1", "b/n0"} {
+		peer := g.some(2, Fields{"podSelector": Fields{"matchLabels": g.selector()}, "namespaceSelector": Fields{"matchLabels": Fields{"team": "red"}}})
+		ports := []any{Fields{"port": 15008}, Fields{"port": 80}}[g.IntN(2):][:1]
+		g.add("NetworkPolicy", name, Fields{"spec": Fields{
+			"podSelector": Fields{"matchLabels": g.some(2, g.selector())}, "ingress": []any{g.some(2, Fields{"from": []any{peer}, "ports": ports})},
+		}})
+	}
+	g.add("Pod", "istio-system/proxy", Fields{
+		"labels": with(Fields{"app": "ztunnel"}, g.some(2, Fields{"ambientd.io/app-port-tunnels": "true"})), "spec": Fields{"nodeName": g.of("n0", "n1")},
+	})
 }
 
 func (g *generator) ip() string {
@@ -123,6 +157,7 @@ func (g *generator) namespace(ns, meshMode string) {
 	}
 	for i := range 2 + g.IntN(5) {
 		status := Fields{"phase": g.of("Running", "Running", "Pending", "Failed"), "podIP": g.ip(), "conditions": []any{Fields{"type": "Ready", "status": g.of("True", "False")}}}
+		status = with(status, g.extra(2, Fields{"hostIP": g.of("192.0.2.1", "192.0.2.2"), "podIP": "10.8.0.1"}))
 		g.add("Pod", fmt.Sprint(ns, "/p", i), Fields{"labels": g.workloadLabels(), "annotations": g.annotations(), "status": status, "spec": Fields{
 			"nodeName": g.of("n0", "n1", "n2", "unknown"), "serviceAccountName": g.of("default", "robot"),
 			"containers": []any{Fields{"ports": []any{Fields{"name": g.of("web", "http", "other"), "containerPort": 8000 + g.IntN(3)}}}},
@@ -144,7 +179,7 @@ func (g *generator) namespace(ns, meshMode string) {
 }
 
 func (g *generator) service(ns, name string) {
-	ports := []any{Fields{"name": "http", "port": 80, "targetPort": 8080}, Fields{"name": g.of("grpc-x", "db", "tls"), "port": 3306, "targetPort": "web"}}
+	ports := []any{with(Fields{"name": "http", "port": 80, "targetPort": 8080}, g.extra(4, Fields{"nodePort": 30080})), Fields{"name": g.of("grpc-x", "db", "tls"), "port": 3306, "targetPort": "web"}}
 	spec := with(Fields{"ports": ports[:1+g.IntN(2)]}, g.some(4, Fields{
 		"clusterIP": "None", "publishNotReadyAddresses": true, "internalTrafficPolicy": "Local", "trafficDistribution": "PreferClose",
 	}))
@@ -153,13 +188,16 @@ func (g *generator) service(ns, name string) {
 	}
 	g.add("Service", ns+"/"+name, Fields{"labels": g.useWaypoint(), "annotations": g.annotations(), "spec": spec})
 	if g.oneIn(2) {
+		const managedBy = "endpointslice.kubernetes.io/managed-by"
 		pod := g.of("p0", "p1")
 		g.add("EndpointSlice", ns+"/"+name, Fields{
-			"labels": Fields{"kubernetes.io/service-name": g.of(name, "s0")}, "addressType": "IPv4",
-			"ports": []any{Fields{"name": g.of("http", "db"), "port": 9090, "protocol": "TCP"}},
+			"labels":      with(Fields{"kubernetes.io/service-name": g.of(name, "s0"), managedBy: "endpointslice-controller.k8s.io"}, g.extra(2, Fields{managedBy: "hand"})),
+			"addressType": "IPv4",
+			"ports":       []any{Fields{"name": g.of("http", "db"), "port": 9090, "protocol": "TCP"}},
 			"endpoints": []any{
 				Fields{"addresses": []any{g.ip()}, "conditions": Fields{"ready": g.oneIn(2)}},
-				Fields{"addresses": []any{g.ip()}, "targetRef": Fields{"kind": "Pod", "namespace": g.of(ns, "a"), "name": pod, "uid": g.of(pod, pod, "stale")}},
+				with(Fields{"addresses": []any{g.ip()}, "targetRef": Fields{"kind": "Pod", "namespace": g.of(ns, "a"), "name": pod, "uid": g.of(pod, pod, "stale")}},
+					g.extra(2, Fields{"addresses": []any{"10.8.0.1"}})),
 			},
 		})
 	}
@@ -185,6 +223,7 @@ func (g *generator) serviceEntry(name, host string, newer bool) {
 	} else if g.oneIn(2) {
 		spec["workloadSelector"] = Fields{"labels": g.selector()}
 	}
+	spec = with(spec, g.extra(2, Fields{"exportTo": []any{g.of(".", "a", "b", "*", "~")}}))
 	g.add("ServiceEntry", name, Fields{"newer": newer, "labels": with(g.useWaypoint(), g.selector()), "annotations": g.annotations(), "spec": spec})
 }
 

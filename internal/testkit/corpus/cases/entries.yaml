@@ -71,16 +71,34 @@
   objects:
   - {ServiceEntry: b/first, spec: {hosts: [e.example.com, s.a.svc.cluster.local], resolution: DNS}}
   - {ServiceEntry: a/second, newer: true, spec: {hosts: [e.example.com, s.a.svc.cluster.local], resolution: DNS}}
-  - {ServiceEntry: a/third, newer: true, spec: {hosts: [e.example.com], resolution: DNS}}
   - {Service: a/s, spec: {ports: [{port: 1}]}}
   want:
     b/e.example.com: {name: first, canonical: true}
     a/e.example.com: {name: second, canonical: null}
     a/s.a.svc.cluster.local: {name: s, canonical: true}
     b/s.a.svc.cluster.local: {name: first, canonical: null}
-    Kubernetes/networking.istio.io/ServiceEntry/a/third/e.example.com: null
     Kubernetes/networking.istio.io/ServiceEntry/a/second/s.a.svc.cluster.local: null
-  problems: {ServiceEntry a/second: belongs to the Service s, ServiceEntry a/third: belongs to the older ServiceEntry second}
+  problems: {ServiceEntry a/second: belongs to the Service s}
+
+- name: entries of one namespace share a host, and each endpoint keeps its own entry's ports
+  objects:
+  - {ServiceEntry: a/first, spec: {hosts: [e.example.com], resolution: STATIC, ports: [{name: one, number: 1}], endpoints: [{address: 10.4.0.1}]}}
+  - {ServiceEntry: a/second, newer: true, spec: {hosts: [e.example.com], resolution: STATIC, ports: [{name: two, number: 2, targetPort: 22}], endpoints: [{address: 10.4.0.2}]}}
+  want:
+    a/e.example.com: {name: first, ports: [{servicePort: 1}, {servicePort: 2}]}
+    Kubernetes/networking.istio.io/ServiceEntry/a/first/10.4.0.1: {services: {a/e.example.com: {ports: [{servicePort: 1, targetPort: 1}]}}}
+    Kubernetes/networking.istio.io/ServiceEntry/a/second/10.4.0.2: {services: {a/e.example.com: {ports: [{servicePort: 2, targetPort: 22}]}}}
+  differs: [a/e.example.com, Kubernetes/networking.istio.io/ServiceEntry/a/second/10.4.0.2]
+
+- name: exportTo hides an entry from ztunnel too, where it names only the entry's namespace or none
+  objects:
+  - {ServiceEntry: a/own, spec: {hosts: [own.example.com], exportTo: ["."]}}
+  - {ServiceEntry: a/nobody, spec: {hosts: [nobody.example.com], exportTo: ["~"]}}
+  want:
+    a/own.example.com: {visibility: NAMESPACE, canonical: null}
+    a/nobody.example.com: null
+  problems: {ServiceEntry a/nobody: names no namespace}
+  differs: [a/own.example.com, a/nobody.example.com]
 
 - name: one endpoint's network is not the next one's
   objects:

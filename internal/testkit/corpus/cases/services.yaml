@@ -57,7 +57,7 @@
   - {Pod: a/listed, ip: 10.1.0.1}
   - {Pod: a/replaced, ip: 10.1.0.2}
   - EndpointSlice: a/manual
-    labels: &of {kubernetes.io/service-name: s}
+    labels: {kubernetes.io/service-name: s, endpointslice.kubernetes.io/managed-by: endpointslice-controller.k8s.io}
     addressType: IPv4
     ports: [{name: two, port: 222, protocol: TCP}, {name: one, port: 111, protocol: UDP}, {name: three, port: 333, protocol: TCP}]
     endpoints:
@@ -65,7 +65,7 @@
     - {addresses: [10.3.0.3], conditions: {ready: false}}
     - {addresses: [10.1.0.1], targetRef: {kind: Pod, namespace: a, name: listed, uid: listed}}
     - {addresses: [10.1.0.2], targetRef: {kind: Pod, namespace: a, name: replaced, uid: earlier}}
-  - {EndpointSlice: a/names, labels: *of, addressType: FQDN, endpoints: [{addresses: [example.com]}]}
+  - {EndpointSlice: a/names, labels: &of {kubernetes.io/service-name: s}, addressType: FQDN, endpoints: [{addresses: [example.com]}]}
   - {EndpointSlice: a/orphan, labels: {kubernetes.io/service-name: gone}, addressType: IPv4, endpoints: [{addresses: [10.3.0.4]}]}
   want:
     Kubernetes/discovery.k8s.io/EndpointSlice/a/manual/10.3.0.1:
@@ -77,6 +77,24 @@
     Kubernetes/discovery.k8s.io/EndpointSlice/a/orphan/10.3.0.4: null
     Kubernetes//Pod/a/listed: {services: {a/s.a.svc.cluster.local: {ports: [{servicePort: 1, targetPort: 11}, {servicePort: 2, targetPort: 22}]}}}
     Kubernetes//Pod/a/replaced: {services: null}
+
+- name: a hand-written endpoint is its address, with the slice's ports, and the identity of the pod that it names
+  objects:
+  - {Service: a/s, spec: {ports: [{name: one, port: 1, targetPort: 11}]}}
+  - {Pod: a/named, ip: 10.1.0.1, annotations: {ambient.istio.io/redirection: enabled}, spec: {serviceAccountName: robot}}
+  - EndpointSlice: a/manual
+    labels: *of
+    addressType: IPv4
+    ports: [{name: one, port: 111, protocol: TCP}]
+    endpoints:
+    - {addresses: [10.1.0.1], nodeName: n1, targetRef: {kind: Pod, namespace: a, name: named}}
+    - {addresses: [10.1.0.9], targetRef: {kind: Pod, namespace: a, name: named, uid: named}}
+  want:
+    Kubernetes/discovery.k8s.io/EndpointSlice/a/manual/10.1.0.1:
+      {tunnelProtocol: HBONE, serviceAccount: robot, node: n1, services: {a/s.a.svc.cluster.local: {ports: [{servicePort: 1, targetPort: 111}]}}}
+    Kubernetes/discovery.k8s.io/EndpointSlice/a/manual/10.1.0.9: {tunnelProtocol: null, serviceAccount: null}
+    Kubernetes//Pod/a/named: {services: null}
+  differs: [Kubernetes/discovery.k8s.io/EndpointSlice/a/manual/10.1.0.1, Kubernetes/discovery.k8s.io/EndpointSlice/a/manual/10.1.0.9, Kubernetes//Pod/a/named]
 
 - name: zone hints on a manual slice reach the proxy
   objects:
