@@ -161,6 +161,14 @@ func TestCommandsReadZtunnel(t *testing.T) {
 	})
 }
 
+var onlyHBONEPort = sandbox.Program{Args: []string{"--app-port-tunnels=never"}}
+
+func TestEnrollTakesANetworkPolicyThatHasNeverHeardOfTheMesh(t *testing.T) {
+	t.Parallel()
+	m := harness.Up(t, harness.Options{Manifests: harness.Namespace("shop", false) + harness.Pod("shop/db", "node-1") + networkPolicy("p", "db", allowPorts("Ingress", 81))})
+	wantOutput(t, m.TryCtl("enroll", "shop"), 0, "Pods in the mesh: 1 of 1")
+}
+
 func TestEnrollListsWhatWouldBreakAndThenWaits(t *testing.T) {
 	t.Parallel()
 	networkPolicy := func(ports string) string {
@@ -170,14 +178,14 @@ func TestEnrollListsWhatWouldBreakAndThenWaits(t *testing.T) {
 	m := harness.Up(t, harness.Options{
 		Manifests: harness.Namespace("shop", false) + harness.Pod("shop/web", "node-1") + harness.Pod("shop/db", "node-2") +
 			policyDocument("AuthorizationPolicy", "shop/db", onlyWeb),
-		Files: map[string]string{"network.yaml": networkPolicy("{port: 7000}")},
+		Files: map[string]string{"network.yaml": networkPolicy("{port: 7000}")}, Control: onlyHBONEPort,
 	})
 	m.Echo("shop/db", 7000)
 	squatter := m.Listen("shop/web", 15001)
 	wantOutput(t, m.TryCtl("enroll", "shop"), 2, "pod web: it uses port 15001", "pod db: NetworkPolicy db blocks port 15008", "nothing was changed")
 	squatter.Close()
 	m.Write("network.yaml", networkPolicy("{port: 7000}, {port: 15008}"))
-	wantOutput(t, m.TryCtl("enroll", "shop", "--dry-run"), 0, "would join the mesh: 2", "pod db will be subject to AuthorizationPolicy shop/db")
+	wantOutput(t, m.TryCtl("enroll", "shop", "--dry-run"), 0, "would join the mesh: 2", "pod db will be subject to AuthorizationPolicy shop/db", "opens all ports, since control")
 	wantOutput(t, m.TryCtl("enroll", "shop", "--dry-run", "-o", "yaml"), 0, "changed: false moving: - shop/db - shop/web")
 	wantOutput(t, m.TryCtl("status", "shop"), 0, "0 enrolled", "shop/web node-1 NotSelected")
 	wantOutput(t, m.TryCtl("enroll", "nowhere"), 1, "not found")
@@ -204,7 +212,7 @@ func TestEnrollChecksTheNetworkPoliciesOfEnrolledPeers(t *testing.T) {
 		return "---\n{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {namespace: shop, name: " + name + "}, spec: {podSelector: {}, " + rules + "}}\n"
 	}
 	const billing = "[{namespaceSelector: {}, podSelector: {matchLabels: {app: billing}}}]"
-	m := harness.Up(t, harness.Options{Manifests: harness.Namespace("shop", true) + harness.Pod("shop/db", "node-1") + harness.Pod("legacy/billing", "node-1")})
+	m := harness.Up(t, harness.Options{Manifests: harness.Namespace("shop", true) + harness.Pod("shop/db", "node-1") + harness.Pod("legacy/billing", "node-1"), Control: onlyHBONEPort})
 	for _, c := range []struct {
 		policies string
 		status   int

@@ -211,6 +211,19 @@ func releasedProxy(t *testing.T) sandbox.Program {
 	return sandbox.Program{Path: filepath.Join(dir, "bin/ambient-proxy")}
 }
 
+func TestAPodWithNATIsReachedAfterItsAgentIsRolledBack(t *testing.T) {
+	t.Parallel()
+	harness.Needs(t, "nft")
+	agent := sandbox.Program{Path: filepath.Join(filepath.Dir(releasedProxy(t).Path), "ambientd")}
+	m := harness.Up(t, harness.Options{Manifests: insideAndOut})
+	m.Echo("shop/db", echoPort)
+	m.Nft("shop/db", "table ip own { chain c { type nat hook prerouting priority -100; tcp dport 80 redirect to :%d; }; }", echoPort)
+	m.Eventually("the redirected port", func() error { return m.Ping("shop/web", m.Addr("shop/db", 80)) })
+	pairs := connectEach(t, m, meshRoutes)
+	m.Restart(sandbox.Agent, sandbox.RestartOptions{Program: &agent})
+	talkOnEach(t, "after the rollback", append(pairs, connectEach(t, m, meshRoutes)...))
+}
+
 func TestConnectionsSurviveAnUpgradeFromTheLastReleaseAndARollback(t *testing.T) {
 	released := releasedProxy(t)
 	m := harness.Up(t, harness.Options{Manifests: upgradeMesh, Proxy: released})

@@ -99,7 +99,7 @@ func (k poolKey) usable(w *Workload) bool {
 
 // targetPort returns the port to dial on w, or 0 if it has none.
 func (k poolKey) targetPort(w *Workload) uint16 {
-	port := k.service.targetPort(w, k.port)
+	port := k.service.TargetPort(w, k.port)
 	if port == 0 && k.waypoint && w.AppTunnel != nil && w.AppTunnel.Port != 0 {
 		// A sandwiched waypoint's service need not list the HBONE port,
 		// because the node proxy answers there.

@@ -85,15 +85,16 @@ func (r *router) named() *Service {
 	})
 }
 
-// OnlyNames reports whether the entries for a host send its connections just where DNS would.
-func (s *Snapshot) OnlyNames(hostname string) bool {
+// OnlyNames reports whether the entries for a host send a namespace's connections just where DNS would.
+func (s *Snapshot) OnlyNames(hostname, namespace string) bool {
 	for svc := range s.servicesByHost.find(hashOf(s.seed, hostname)) {
-		if svc.Hostname != hostname {
+		if svc.Hostname != hostname || !svc.visibleTo(namespace) {
 			continue
 		}
 		endpoints := s.Endpoints(svc)
 		elsewhere := func(w *Workload) bool {
-			return w.HBONE || w.Hostname() != hostname || slices.ContainsFunc(w.Membership(svc.Key).Ports, func(p Port) bool { return p.Target != p.Service })
+			m := w.Membership(svc.Key)
+			return m.Audience.Includes(namespace) && (w.HBONE || w.Hostname() != hostname || slices.ContainsFunc(m.Ports, func(p Port) bool { return p.Target != p.Service }))
 		}
 		hasOwnAddress := slices.ContainsFunc(svc.VIPs, func(vip VIP) bool { return !IsVirtual(vip.Prefix.Addr()) })
 		if len(endpoints) == 0 || len(svc.waypoints) > 0 || hasOwnAddress || slices.ContainsFunc(endpoints, elsewhere) {

@@ -17,18 +17,18 @@ func Guarded(from, to *Workload) bool {
 
 // NeedsAppPort reports whether the CNI must see the application's port to judge such a connection as it would without the mesh.
 func NeedsAppPort(from, to *Workload) bool {
-	return (from.Guard.Egress == workload.PortRules_BY_PORT || to.Guard.Ingress == workload.PortRules_BY_PORT) && !wantsHBONEPort(from, to)
+	return (from.Guard.Egress == workload.PortRules_BY_PORT || to.Guard.Ingress == workload.PortRules_BY_PORT) && from.UID() != to.UID()
 }
 
-// wantsHBONEPort is also true for a pod that calls itself, which neither the CNI nor inbound capture sees.
-func wantsHBONEPort(from, to *Workload) bool {
-	return from.Guard.Egress == workload.PortRules_HBONE_PORT || to.Guard.Ingress == workload.PortRules_HBONE_PORT || from.UID() == to.UID()
+// WantsHBONEPort reports whether a policy admits such a connection only on port 15008.
+func WantsHBONEPort(from, to *Workload) bool {
+	return from.Guard.Egress == workload.PortRules_HBONE_PORT || to.Guard.Ingress == workload.PortRules_HBONE_PORT
 }
 
-// MayUseAppPort reports whether our proxy would get a tunnel to a port of an application, and no policy asks for port 15008.
+// MayUseAppPort reports whether our proxy would get a tunnel to a port of an application. Capture does not see a pod call itself.
 func MayUseAppPort(from, to *Workload, port uint16) bool {
 	captured := to.isPod() && !to.NativeTunnel && to.AppTunnel == nil && !to.Guard.OnlyHBONEPort && !slices.Contains(to.Guard.UncapturedPorts, port)
-	return captured && !wantsHBONEPort(from, to) && !(Options{SOCKS5: true}).proxyPort(port)
+	return captured && from.UID() != to.UID() && !(Options{SOCKS5: true}).proxyPort(port)
 }
 
 // ByPort reports whether the pod's policies name applications' ports.

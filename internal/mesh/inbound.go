@@ -64,7 +64,7 @@ func (s *Snapshot) Accept(opts Options, c Inbound) (Target, error) {
 		if t.Service == nil {
 			return Target{}, fmt.Errorf("%q: %w", hostname, ErrUnknownService)
 		}
-		port = t.Service.targetPort(w, port)
+		port = t.Service.TargetPort(w, port)
 		if port == 0 {
 			return Target{}, fmt.Errorf("%s: %w", c.Authority, ErrUnknownPort)
 		}
@@ -144,7 +144,7 @@ func (s *Snapshot) likelyService(w *Workload, port uint16, hostname string) (fir
 		case svc == nil:
 		case svc.Hostname == hostname:
 			return svc
-		case first == nil && slices.ContainsFunc(svc.Ports, func(p Port) bool { return svc.targetPort(w, p.Service) == port }):
+		case first == nil && slices.ContainsFunc(svc.Ports, func(p Port) bool { return svc.TargetPort(w, p.Service) == port }):
 			first = svc
 		}
 	}

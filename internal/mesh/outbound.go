@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -15,6 +16,8 @@ type router struct {
 	*Snapshot
 	Outbound
 	choices *odometer
+	// nested says that Destination is already some route's next hop.
+	nested bool
 }
 
 // hop is a workload and port, with the service that it was chosen from, if any.
@@ -34,8 +37,8 @@ func (r *router) route(opts Options) (Route, error) {
 	if dst.Addr().IsLoopback() && opts.proxyPort(dst.Port()) {
 		return Route{}, fmt.Errorf("%s: %w", dst, ErrProxyPort)
 	}
-	if route, ok := r.viaOuter(); ok {
-		return route, nil
+	if route, err := r.viaOuter(); !errors.Is(err, errNotOuter) {
+		return route, err
 	}
 	return r.toAddress(opts)
 }
@@ -119,7 +122,7 @@ func (r *router) complete(h hop, route Route) (Route, error) {
 		route.Identities = slices.Concat(w.identities[:], extra)
 	}
 	if ip := w.addressFor(h.like, families); ip.IsValid() {
-		return r.Resolved(r.Source, route, ip), nil
+		return r.resolved(route, ip)
 	}
 	route.Resolve = w.Hostname()
 	if route.Resolve == "" {
@@ -232,6 +235,12 @@ func (r *router) balance(key poolKey) (hop, error) {
 	var w *Workload
 	if svc.Affinity > 0 && r.Memory != nil {
 		w = r.Workload(r.Memory.Endpoint(svc, port))
+	}
+	// An entry with a UDP port has its endpoints' addresses beside its allocated one, and each still means that endpoint.
+	if dialled := r.Destination.Addr(); svc.Entry && !IsVirtual(dialled) && slices.ContainsFunc(svc.VIPs, func(vip VIP) bool { return IsVirtual(vip.Prefix.Addr()) }) {
+		if i := slices.IndexFunc(p.members, func(m *Workload) bool { return m.HasAddress(dialled) }); i >= 0 {
+			w = p.members[i]
+		}
 	}
 	if w == nil || !slices.Contains(p.members, w) {
 		w = p.members[r.choices.choose(p.weights)]

@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
 )
@@ -9,36 +10,54 @@ import (
 // port is sent to a pod by NAT on some node, in plaintext. If that pod is
 // enrolled, the proxy goes there itself instead, by tunnel.
 
-// viaOuter reports false for a connection that is best left to the network.
-func (r *router) viaOuter() (Route, bool) {
+// errNotOuter leaves a connection to the usual route.
+var errNotOuter = errors.New("the address leads to no enrolled pod by NAT")
+
+func (r *router) viaOuter() (Route, error) {
 	dst := r.Destination
 	for w := range r.workloadsByHostPort.find(hashOf(r.seed, dst)) {
 		i := slices.IndexFunc(w.HostPorts, func(o Outer) bool { return o.Address == dst })
-		if i >= 0 && w.HBONE && w.Network == r.Source.Network && !r.tried(w) {
-			own := netip.AddrPortFrom(w.addressFor(dst.Addr(), 0), w.HostPorts[i].Port)
-			route, err := r.instead(own).toAddress(Options{})
-			return route, err == nil
+		if i >= 0 && w.HBONE && w.Network == r.Source.Network {
+			return r.instead(netip.AddrPortFrom(w.addressFor(dst.Addr(), 0), w.HostPorts[i].Port)).toAddress(Options{})
 		}
 	}
 	svc, port := r.serviceAt(dst)
 	if svc == nil && r.isNode(dst.Addr()) {
 		svc, port = r.serviceAt(netip.AddrPortFrom(netip.Addr{}, dst.Port()))
 	}
-	if svc == nil {
-		return Route{}, false
+	if svc == nil || r.isClusterAddress(dst.Addr()) {
+		return Route{}, errNotOuter
 	}
 	inside := r.instead(netip.AddrPortFrom(svc.vipLike(dst.Addr()), port))
 	if len(svc.waypoints) > 0 {
-		route, err := inside.viaServiceWaypoint(svc)
-		return route, err == nil
+		return inside.viaServiceWaypoint(svc)
 	}
 	// As under kube-proxy, neither traffic policy limits a pod that comes this way.
 	key := poolKey{service: svc, client: r.Source.Placement, port: port, anyNode: true}
-	if p := r.pool(key); p == nil || !slices.ContainsFunc(p.members, r.isEnrolled) {
-		return Route{}, false
+	if p := r.pool(key); len(r.Tried) == 0 && (p == nil || !slices.ContainsFunc(p.members, r.isEnrolled)) {
+		return Route{}, errNotOuter
 	}
-	route, err := inside.toEndpoint(key)
-	return route, err == nil
+	return inside.toEndpoint(key)
+}
+
+// isClusterAddress keeps an external IP, which anyone may write, from taking over a pod or a Service.
+func (r *router) isClusterAddress(ip netip.Addr) bool {
+	svc, w := r.Lookup(r.Source.Network, ip, "")
+	return svc != nil && !svc.Entry || w != nil && w.isPod()
+}
+
+// beyond follows a plain next hop that kube-proxy would lead on to a pod.
+func (r *router) beyond(hop netip.AddrPort) (Route, error) {
+	further := r.instead(hop)
+	further.Tried, further.nested = nil, true
+	route, err := further.viaOuter()
+	if !errors.Is(err, errNotOuter) {
+		return route, err
+	}
+	if svc, _ := r.Lookup(r.Source.Network, hop.Addr(), r.Source.Namespace); svc == nil || svc.Entry {
+		return Route{}, errNotOuter
+	}
+	return further.toAddress(Options{})
 }
 
 func (r *router) instead(destination netip.AddrPort) *router {

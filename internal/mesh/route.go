@@ -105,8 +105,26 @@ type Route struct {
 	Retry bool
 }
 
-// Resolved completes a client's route with its next hop's address. Whatever has led there, an enrolled pod gets a tunnel.
-func (s *Snapshot) Resolved(source *Workload, r Route, ip netip.Addr) Route {
+// Resolved completes a connection's route with its next hop's address. Whatever has led there, an enrolled pod gets a tunnel.
+func (s *Snapshot) Resolved(c Outbound, route Route, ip netip.Addr) (Route, error) {
+	r := router{Snapshot: s, Outbound: c}
+	return r.resolved(route, ip)
+}
+
+func (r *router) resolved(route Route, ip netip.Addr) (Route, error) {
+	route = r.at(r.Source, route, ip)
+	if route.Protocol != TCP || r.nested || route.Workload != nil && route.Workload.isPod() {
+		return route, nil
+	}
+	further, err := r.beyond(route.NextHop)
+	if errors.Is(err, errNotOuter) || err == nil && (further.Protocol == TCP || further.Resolve != "") {
+		return route, nil
+	}
+	further.Chosen, further.Retry, further.SessionPort = route.Chosen, route.Retry, 0
+	return further, err
+}
+
+func (s *Snapshot) at(source *Workload, r Route, ip netip.Addr) Route {
 	ip, port := plain(ip), r.NextHop.Port()
 	if r.Protocol != DoubleHBONE && !r.Waypoint {
 		if r.Workload == nil || !r.Workload.isPod() {

@@ -19,7 +19,9 @@ func describe(r mesh.Route) string {
 	accounts := func(ids []string) string { return strings.ReplaceAll(fmt.Sprint(ids), identity(""), "") }
 	text := ""
 	if r.Resolve != "" {
-		text, r = r.Resolve+": ", mesh.NewStore().Snapshot().Resolved(&mesh.Workload{Profile: &mesh.Profile{}, Placement: &mesh.Placement{}}, r, ip("203.0.113.9"))
+		text = r.Resolve + ": "
+		anyone := mesh.Outbound{Source: &mesh.Workload{Profile: &mesh.Profile{}, Placement: &mesh.Placement{}}}
+		r, _ = mesh.NewStore().Snapshot().Resolved(anyone, r, ip("203.0.113.9"))
 	}
 	text += fmt.Sprint(r.Protocol, " ", r.NextHop)
 	if r.Protocol != mesh.TCP {
@@ -58,6 +60,12 @@ func TestOutboundRoutes(t *testing.T) {
 	wp, wp1 := service("wp", "10.96.0.9"), in("wp", pod("wp1", "10.0.0.9"))
 	passthrough := &svc{LoadBalancing: &workload.LoadBalancing{Mode: workload.LoadBalancing_PASSTHROUGH}}
 	remote := &wl{Network: "east", NetworkGateway: gatewayAt("192.0.2.1")}
+	kube := with(db, &svc{Hostname: "db.shop.svc.cluster.local"})
+	inKube := with(pod("db1", "10.0.0.2"), &wl{Services: map[string]*workload.PortList{"shop/db.shop.svc.cluster.local": {}}})
+	external := func(address string) *svc {
+		extras := &workload.ServiceExtras{Outer: []*workload.ServiceExtras_Outer{{Address: ip(address).AsSlice(), Port: 80, ServicePort: 80}}}
+		return with(kube, &svc{Extensions: workload.Extend(nil, workload.ServiceExtension, extras)})
+	}
 	const byPort = workload.PortRules_BY_PORT
 	const toDB1, toDB2 = "HBONE 10.0.0.2:15008 10.0.0.2:8080 [db1] for db", "HBONE 10.0.0.3:15008 10.0.0.3:8080 [db2] for db"
 
@@ -89,7 +97,7 @@ func TestOutboundRoutes(t *testing.T) {
 			mesh: m{db1, with(pod("a", "10.0.0.2"), &wl{Status: workload.WorkloadStatus_UNHEALTHY})}, to: "10.0.0.2:5", want: []string{"HBONE 10.0.0.2:15008 10.0.0.2:5 [db1]"},
 		},
 		"service":                  {mesh: m{db1, db, db2}, to: "10.96.0.1:80", want: []string{toDB1, toDB2}},
-		"service without the port": {mesh: m{with(db, &svc{Hostname: "db.shop.svc.cluster.local"}), db1}, to: "10.96.0.1:81", err: mesh.ErrUnknownPort},
+		"service without the port": {mesh: m{kube, inKube}, to: "10.96.0.1:81", err: mesh.ErrUnknownPort},
 		"entry without the port":   {mesh: m{db, db1}, to: "10.96.0.1:81", want: []string{"TCP 10.96.0.1:81"}},
 		"entry without the port, at an allocated address": {
 			mesh: m{service("db", "240.240.0.1")}, to: "240.240.0.1:81", want: []string{"db.example: TCP 203.0.113.9:81"},
@@ -99,11 +107,18 @@ func TestOutboundRoutes(t *testing.T) {
 		},
 		"the server's policy names ports": {mesh: m{db, with(db1, guardedBy(byPort, 0))}, to: "10.96.0.1:80", want: []string{"HBONE 10.0.0.2:8080 10.0.0.2:8080 [db1] for db"}},
 		"the client's policy names ports": {mesh: m{db1}, client: guardedBy(0, byPort), to: "10.0.0.2:5", want: []string{"HBONE 10.0.0.2:5 10.0.0.2:5 [db1]"}},
-		"one of them names only 15008": {
-			mesh: m{db, with(db1, guardedBy(byPort, 0))}, client: guardedBy(0, workload.PortRules_HBONE_PORT), to: "10.96.0.1:80", want: []string{toDB1},
+		"the client's policy cannot open the server's other ports": {
+			mesh: m{with(db1, guardedBy(byPort, 0))}, client: guardedBy(0, workload.PortRules_HBONE_PORT), to: "10.0.0.2:5", want: []string{"HBONE 10.0.0.2:5 10.0.0.2:5 [db1]"},
 		},
-		"the port is not captured":  {mesh: m{db, with(db1, guardedBy(byPort, 0, 8080))}, to: "10.96.0.1:80", want: []string{toDB1}},
-		"service without endpoints": {mesh: m{db}, to: "10.96.0.1:80", err: mesh.ErrNoEndpoint},
+		"an endpoint that is a Service's address": {
+			mesh: m{service("alias", "192.0.2.1"), in("alias", plaintext(with(pod("e", "10.96.0.1"), &wl{Uid: "entry"})), 80, 80), kube, inKube}, to: "192.0.2.1:80", want: []string{toDB1},
+		},
+		"an external IP":                        {mesh: m{external("192.0.2.1"), inKube}, to: "192.0.2.1:80", want: []string{toDB1}},
+		"an external IP takes over no pod":      {mesh: m{external("10.0.0.3"), inKube, db2}, to: "10.0.0.3:80", want: []string{"HBONE 10.0.0.3:15008 10.0.0.3:80 [db2]"}},
+		"an external IP's waypoint is missing":  {mesh: m{with(external("192.0.2.1"), &svc{Waypoint: gatewayNamed("wp")}), inKube}, to: "192.0.2.1:80", err: mesh.ErrUnknownGateway},
+		"a slice's endpoint has only its ports": {mesh: m{db, with(db1, &wl{Uid: "c/discovery.k8s.io/EndpointSlice/shop/db/1"})}, to: "10.96.0.1:80", err: mesh.ErrNoEndpoint},
+		"the port is not captured":              {mesh: m{db, with(db1, guardedBy(byPort, 0, 8080))}, to: "10.96.0.1:80", want: []string{toDB1}},
+		"service without endpoints":             {mesh: m{db}, to: "10.96.0.1:80", err: mesh.ErrNoEndpoint},
 		"service's names are accepted": {
 			mesh: m{with(db, &svc{SubjectAltNames: []string{identity("old")}}), db1}, to: "10.96.0.1:80",
 			want: []string{"HBONE 10.0.0.2:15008 10.0.0.2:8080 [db1 old] for db"},

@@ -2,6 +2,7 @@ package mesh
 
 import (
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
@@ -111,12 +112,15 @@ type WeightedWaypoint struct {
 // Serves reports whether an endpoint's health lets it take connections.
 func (s *Service) Serves(w *Workload) bool { return w.Healthy || s.AllowUnhealthy }
 
-// targetPort returns w's port for a port of the service, or 0.
-func (s *Service) targetPort(w *Workload, port uint16) uint16 {
+// TargetPort returns w's port for a port of the service, or 0.
+func (s *Service) TargetPort(w *Workload, port uint16) uint16 {
 	if m := w.Membership(s.Key); m != nil {
 		if target, _ := m.Ports.Target(port); target != 0 {
 			return target
 		}
+	}
+	if strings.Contains(w.UID(), "/EndpointSlice/") { // It has no ports but its slice's.
+		return 0
 	}
 	target, _ := s.Ports.Target(port)
 	return target

@@ -91,10 +91,10 @@ func (o *outbound) choosePort() (onAppPort bool) {
 	}
 	own := netip.AddrPortFrom(r.NextHop.Addr(), r.TargetPort)
 	// When a policy goes, the CNI may take a moment to open port 15008.
-	onAppPort = r.OnAppPort() || mesh.MayUseAppPort(o.source, r.Workload, r.TargetPort) && sh.pod.proxy.changes.guards.wentByPort(o.source, r.Workload)
-	if until, ok := sh.declined[own]; ok && sh.Now() < until {
-		onAppPort = false
-	}
+	lingers := sh.pod.proxy.changes.guards.wentByPort(o.source, r.Workload) && !mesh.WantsHBONEPort(o.source, r.Workload)
+	onAppPort = r.OnAppPort() || lingers && mesh.MayUseAppPort(o.source, r.Workload, r.TargetPort)
+	o.standsIn = onAppPort && sh.Now() < sh.declined[own]
+	onAppPort = onAppPort && !o.standsIn
 	r.NextHop = netip.AddrPortFrom(own.Addr(), wellknown.HBONEPort)
 	if onAppPort {
 		r.NextHop = own

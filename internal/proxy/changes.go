@@ -24,6 +24,8 @@ type changes struct {
 	mu       sync.Mutex
 	signal   chan struct{}
 	policies bool
+	// loaded says that the first workloads have come, which were news only to this process.
+	loaded bool
 	// These are workloads, by UID.
 	removed, reguarded map[string]bool
 }
@@ -46,10 +48,11 @@ func (c *changes) publish(change mesh.Change) {
 	for _, w := range change.Workloads {
 		if w.New == nil {
 			c.removed[w.Old.UID()] = true
-		} else if c.guards.note(w, time.Now()) && w.Old != nil {
+		} else if c.loaded && c.guards.note(w, time.Now()) && w.Old != nil {
 			c.reguarded[w.New.UID()] = true
 		}
 	}
+	c.loaded = c.loaded || len(change.Workloads) > 0
 	close(c.signal)
 	c.signal = make(chan struct{})
 	c.wake.Raise()

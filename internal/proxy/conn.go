@@ -44,6 +44,8 @@ type conn struct {
 	over   bool
 	// guarded says that a NetworkPolicy has a say in its tunnel.
 	guarded bool
+	// device is the interface by which its SYN would have left the pod.
+	device int32
 	// connectedBy is when an application in the pod has surely returned from its connect.
 	connectedBy time.Duration
 }
@@ -105,7 +107,7 @@ func (c *conn) ResetCanGo() bool {
 	if c.shard.Now() >= c.connectedBy {
 		return true
 	}
-	own, _ := c.shard.pod.findSocket(c.Source, c.Destination, 0)
+	own, _ := c.shard.pod.findSocket(c.Source, c.Destination, int(c.device))
 	return own.Unread == 0
 }
 

@@ -30,6 +30,8 @@ type gate struct {
 	// offered says that a successor is being told of held, so no SYN may pass or be read.
 	offered bool
 	held    map[flow]*heldSYN
+	// inbound counts those of held that came from outside. Each direction has the limit to itself.
+	inbound int
 }
 
 // flow is a connection as its client addressed it.
@@ -124,9 +126,13 @@ func (g *gate) hold(syn *nfqueue.SYN, f flow, t ticket, sh *shard) *caller {
 		g.retransmitted(h, syn, now)
 		return nil
 	} else if h != nil {
-		g.end(h, silence)
+		g.abandon(h)
 	}
-	if len(g.held) >= pod.proxy.config.Limits.HeldSYNs {
+	waiting := len(g.held) - g.inbound
+	if f.inbound {
+		waiting = g.inbound
+	}
+	if waiting >= pod.proxy.config.Limits.HeldSYNs {
 		// To drop it would let a flood, or one dead server, stop the pod's other connections.
 		pod.proxy.metrics.reached(pod, limitHeldSYNs)
 		syn.Accept(g.fd)
@@ -138,8 +144,15 @@ func (g *gate) hold(syn *nfqueue.SYN, f flow, t ticket, sh *shard) *caller {
 	}
 	h := &heldSYN{SYN: *syn, flow: f, first: now, last: now, fd: noSocket}
 	h.caller = &caller{flow: f, fd: noSocket, shard: sh, syn: h, origin: *syn}
-	g.held[f] = h
+	g.add(h)
 	return h.caller
+}
+
+func (g *gate) add(h *heldSYN) {
+	if g.held[h.flow] == nil && h.flow.inbound {
+		g.inbound++
+	}
+	g.held[h.flow] = h
 }
 
 // retransmitted keeps the newer copy, since the kernel drops what is queued whenever a chain is deleted in the pod.
@@ -184,6 +197,9 @@ func (g *gate) end(h *heldSYN, a answer) {
 	}
 	if g.held[h.flow] == h {
 		delete(g.held, h.flow)
+		if h.flow.inbound {
+			g.inbound--
+		}
 	}
 	h.state = synOver
 }

@@ -42,6 +42,7 @@ func (g *gate) endOffer(taken bool) {
 		g.offered = false
 		if taken {
 			clear(g.held)
+			g.inbound = 0
 			g.shut()
 		}
 		g.home.Later(g)

@@ -119,7 +119,7 @@ func (g *gate) open(fd int, inherited []*heldSYN) (err error) {
 		}
 		g.fd = fd
 		for _, h := range inherited {
-			g.held[h.flow] = h
+			g.add(h)
 		}
 	})
 	if err != nil {

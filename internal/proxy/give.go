@@ -146,6 +146,9 @@ func (g *giving) giveListeners(pod *pod) error {
 	}
 	pod.gate.endOffer(err == nil)
 	if err != nil {
+		for _, l := range pod.listeners {
+			l.home.Post(func() { l.Ready(0) })
+		}
 		pod.openGate()
 	}
 	return err

@@ -18,6 +18,8 @@ const (
 	settleTime, unsettledAge = 30 * time.Second, time.Second
 	// serverSlack lets a client of ours retire a tunnel before its server does.
 	serverSlack = 500 * time.Millisecond
+	// maxRetired is how many tunnels to one peer a shard retires for their age alone.
+	maxRetired = 64
 	// maxUnsettled is how many pods are followed singly. Beyond it, all count as changed.
 	maxUnsettled = 4096
 )
@@ -96,17 +98,32 @@ func (l *link) guardedEnds() []*mesh.Workload {
 func (l *link) limitAge() {
 	p, ends := l.shard.pod.proxy, l.guardedEnds()
 	age := p.config.Tunnels.MaxAge
+	l.retire.Fire = l.reachAge
 	if changed, _ := p.changes.guards.lately(ends...); changed && ends != nil {
-		age = min(age, unsettledAge)
+		age, l.retire.Fire = min(age, unsettledAge), l.tunnel.Drain
 	}
-	if l.Server {
+	switch left := time.Until(l.Expires); {
+	case l.Server && ends == nil, left < age:
+		age, l.retire.Fire = left, l.tunnel.Drain
+	case l.Server:
 		age += serverSlack
 	}
-	if limit := time.Now().Add(age); limit.Before(l.Expires) && (!l.Server || ends != nil) {
-		l.Expires = limit
+	l.shard.Start(&l.retire, age)
+}
+
+// reachAge spares a tunnel that has many older ones beside it, each kept by a lasting connection. There would soon be no port for another.
+func (l *link) reachAge() {
+	siblings := 0
+	for other := range l.shard.links {
+		if other.Key == l.Key && other.Remote.Addr() == l.Remote.Addr() && other.tunnel.Draining {
+			siblings++
+		}
 	}
-	l.retire.Fire = l.tunnel.Drain
-	l.shard.Start(&l.retire, time.Until(l.Expires))
+	if siblings < maxRetired {
+		l.tunnel.Drain()
+	} else {
+		l.limitAge()
+	}
 }
 
 // recheckGuards acts on the pods that have just changed, by UID.

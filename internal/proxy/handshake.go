@@ -27,14 +27,14 @@ func (pod *pod) handshake(ctx context.Context, fd int, state *linkState) (int, *
 	file := os.NewFile(uintptr(fd), "tunnel")
 	defer file.Close()
 	p := pod.proxy
-	own, err := pod.certificate(ctx, state.Key.Source)
-	if err != nil {
-		return noSocket, nil, err
-	}
 	if state.onAppPort() {
 		if err := greet(ctx, file, state.Server); err != nil {
 			return noSocket, nil, err
 		}
+	}
+	own, err := pod.certificate(ctx, state.Key.Source)
+	if err != nil {
+		return noSocket, nil, err
 	}
 	config := &tls.Config{
 		Certificates: []tls.Certificate{*own.TLS}, NextProtos: []string{"h2"},

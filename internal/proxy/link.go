@@ -42,7 +42,7 @@ func (k poolKey) identities() []string   { return strings.Split(k.Identities, "\
 // linkState is what the proxy knows about a tunnel.
 type linkState struct {
 	Peer identity.Peer
-	// Expires is when it takes no more connections: at its age, or when either certificate expires.
+	// Expires is when the first of the two certificates does.
 	Expires time.Time
 	// Local is the socket's address, or the one that a server's client dialled. An inner client has none.
 	Local netip.AddrPort

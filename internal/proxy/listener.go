@@ -185,6 +185,10 @@ func (l *listener) Turn() {
 // acceptOne reports whether more connections may be waiting.
 func (l *listener) acceptOne() bool {
 	pod := l.home.pod
+	// The successor may already be passing SYNs, whose sockets would be dialled for again here.
+	if pod.gate.offered && (l.Role == handover.RoleOutbound || l.Role == handover.RolePlaintext) {
+		return false
+	}
 	fd, client, errno := sock.Accept(l.FD)
 	switch errno {
 	case 0:

@@ -39,6 +39,8 @@ type outbound struct {
 	tried   []*mesh.Workload
 	failure error // of the last hop that was tried
 	stale   int
+	// standsIn says that port 15008 is tried for a port that gave no greeting.
+	standsIn bool
 	// addresses are those of the next hop's hostname that have not been tried.
 	addresses  []netip.Addr
 	unresolved *mesh.Route
@@ -84,9 +86,7 @@ func (o *outbound) decide(err error) {
 		sh.await("the record", sh.pod.known, o.decide)
 		return
 	}
-	route, err := snapshot.Route(p.config.Decisions, mesh.Outbound{
-		Source: source, SourceIP: o.Source.Addr(), Destination: o.Destination, Tried: o.tried, Memory: sh.pod,
-	})
+	route, err := snapshot.Route(p.config.Decisions, o.from(source))
 	if err != nil {
 		if o.failure != nil {
 			err = o.failure
@@ -102,6 +102,7 @@ func (o *outbound) decide(err error) {
 		o.connect()
 		return
 	}
+	o.unresolved = new(route)
 	p.traffic.CountLookup(source, route.Resolve)
 	like := o.Destination.Addr()
 	if o.addresses = p.resolver.Cached(route.Resolve, like); o.addresses != nil {
@@ -121,13 +122,19 @@ func (o *outbound) decide(err error) {
 	})
 }
 
+func (o *outbound) from(source *mesh.Workload) mesh.Outbound {
+	return mesh.Outbound{Source: source, SourceIP: o.Source.Addr(), Destination: o.Destination, Tried: o.tried, Memory: o.shard.pod}
+}
+
 // nextAddress goes through a hostname's addresses, as the application would have.
 func (o *outbound) nextAddress() {
-	if o.unresolved == nil || o.route.Resolve != "" {
-		o.unresolved = new(o.route)
-	}
-	o.route = o.shard.pod.proxy.store.Snapshot().Resolved(o.source, *o.unresolved, o.addresses[0])
+	route, err := o.shard.pod.proxy.store.Snapshot().Resolved(o.from(o.source), *o.unresolved, o.addresses[0])
 	o.addresses = o.addresses[1:]
+	if err != nil {
+		o.hopFailed(err)
+		return
+	}
+	o.route = route
 	o.connect()
 }
 
@@ -158,7 +165,7 @@ func (o *outbound) dialled(fd int, err error) {
 
 func (o *outbound) join() {
 	facts := o.facts()
-	o.connectedBy = o.shard.Now() + connectGrace
+	o.connectedBy, o.device = o.shard.Now()+connectGrace, int32(o.caller.origin.Device)
 	if o.stream != nil && o.Protocol == mesh.DoubleHBONE && o.link != nil {
 		facts.ReachedThroughGateway(o.link.Peer.ID, o.baggage)
 	}
@@ -178,12 +185,15 @@ func (o *outbound) facts() telemetry.Facts {
 // request sends the CONNECT.
 func (o *outbound) request(t *tunnel.Tunnel, err error) {
 	sh := o.shard
+	outdated := errors.Is(err, errGuardChanged)
 	if errors.Is(err, errNoGreeting) {
 		sh.decline(o.route.NextHop)
-	} else if err != nil {
+		outdated = true
+	} else if err != nil && o.standsIn {
 		delete(sh.declined, netip.AddrPortFrom(o.route.NextHop.Addr(), o.route.TargetPort))
+		outdated = true
 	}
-	if outdated := errors.Is(err, errNoGreeting) || errors.Is(err, errGuardChanged); outdated && o.stale < maxStale {
+	if outdated && o.stale < maxStale {
 		o.stale++
 		o.decide(nil)
 		return
@@ -225,7 +235,7 @@ func (o *outbound) answered(s *tunnel.Stream, r tunnel.Response, err error) {
 	switch {
 	case wasStale && o.stale < maxStale && !o.shard.stopped:
 		o.stale++
-		o.connect()
+		o.decide(nil)
 	case err != nil:
 		o.hopFailed(err)
 	case r.Status == http.StatusUnauthorized: // every endpoint has the same policy

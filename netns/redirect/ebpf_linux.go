@@ -112,12 +112,16 @@ func (v *visit) applyEBPF(loader *tc.Loader, c Config) error {
 	if err := v.outgrown(c); err != nil {
 		return err
 	}
-	if err := openLoopback(v.rt, !hasPrograms(v.hooks)); err != nil {
+	first := !hasPrograms(v.hooks)
+	if err := openLoopback(v.rt, first); err != nil {
 		return err
 	}
-	for _, hook := range v.hooks {
+	for i, hook := range v.hooks {
 		p, _ := programFor(c, hook)
-		if err := hook.Set(loader, p); err != nil && !errors.Is(err, unix.ENODEV) {
+		err := hook.Set(loader, p)
+		if err != nil && first && i == 0 { // Whoever detaches the programs restores lo, but there are none.
+			return errors.Join(err, restoreLoopback(v.rt))
+		} else if err != nil && !errors.Is(err, unix.ENODEV) {
 			return err
 		}
 	}

@@ -3,9 +3,11 @@ package redirect
 // The proxy reaches the application over lo, where the pod's own NAT would take the dial for a connection that the pod
 // makes, and not for one that it receives. So in a pod with NAT rules, a dial in a client's name arrives as that client would have:
 //
-//  1. enter_outbound hides its packets from conntrack, and so from NAT. It puts an interface into their mark.
-//  2. A filter on lo moves them to that interface's ingress.
-//  3. enter_inbound restores the mark. Conntrack and the pod's rules then see the connection for the first time.
+//  1. flag_outbound picks its packets out. It is in the main table, which an agent of an earlier release rewrites: that
+//     agent's rules would capture the dial again.
+//  2. enter_outbound hides them from conntrack, and so from NAT. It puts an interface into their mark.
+//  3. A filter on lo moves them to that interface's ingress.
+//  4. enter_inbound restores the mark. Conntrack and the pod's rules then see the connection for the first time.
 //
 // Replies find their way back by ReturnMark, as in any pod. The functions here run inside the namespace.
 
@@ -28,9 +30,10 @@ import (
 var entryTableID = nft.TableID{Family: unix.NFPROTO_INET, Name: "ambientd_entry"}
 
 const (
-	// dialBits are those of a dial's own mark. The interface goes above them, and below wellknown.ForwardBit.
+	// dialBits are those of a dial's own mark. The interface goes above them.
 	dialBits                = MarkMask | wellknown.OwnZoneBit
-	deviceShift, deviceBits = 13, 1<<17 - 1
+	deviceShift, deviceBits = 13, 1<<16 - 1
+	flagBit                 = 1 << 29
 	// entryPriority is ahead of every rule that sets a zone, which would rule notrack out.
 	entryPriority = zonePriority - 1
 )
@@ -84,12 +87,16 @@ func (v *visit) hasOwnNAT() (bool, error) {
 	return !istio, err
 }
 
+func flagChain() nft.Chain {
+	flag := nft.Rule{loadMark, rewritten(native32(^uint32(flagBit)), native32(flagBit)), storeMark}
+	return nft.Chain{Name: "flag_outbound", Hook: filter(output, entryPriority-1), Rules: []nft.Rule{
+		rule(proxyMark(expr.CmpOpEq), device(expr.MetaKeyOIF, loopbackIndex), notLocal(source), flag),
+	}}
+}
+
 // entryTable picks the interface on whose subnet the client is, or else the one with the address that it dialled.
 func entryTable(entrances []entrance) nft.Table {
-	leaving := []nft.Rule{
-		rule(proxyMark(expr.CmpOpNeq), accept()),
-		rule(meta(expr.MetaKeyOIF, expr.CmpOpEq, native32(loopbackIndex)...), notLocal(source), jump("choose")),
-	}
+	leaving := []nft.Rule{rule(proxyMark(expr.CmpOpEq), device(expr.MetaKeyOIF, loopbackIndex), hasMarkBit(flagBit), clearMarkBit(flagBit), jump("choose"))}
 	var bySubnet, byAddress []nft.Rule
 	for _, e := range entrances {
 		enter := nft.Rule{loadMark, rewritten(native32(wellknown.OwnZoneBit), native32(entranceMark(e.device))), storeMark, &expr.Notrack{}}
@@ -135,11 +142,17 @@ func (v *visit) applyNAT(c Config) error {
 		if err := v.setEntrances(entranceDevices(entrances)); err != nil {
 			return err
 		}
-		return v.applyTables(append(v.natTables(c), entryTable(entrances))...)
+		return v.applyTables(append(v.natTables(c, true), entryTable(entrances))...)
 	case v.has(entryTableID):
-		return errors.Join(v.applyTables(v.natTables(c)...), v.setEntrances(nil))
+		return errors.Join(v.applyTables(v.natTables(c, false)...), v.setEntrances(nil))
 	}
-	return v.applyTables(v.natTables(c)...)
+	return v.applyTables(v.natTables(c, false)...)
+}
+
+// verifyNAT judges the main table as it was written, so that damage there is not taken for a change of the pod's.
+func (v *visit) verifyNAT(c Config) error {
+	entering := v.has(entryTableID)
+	return v.verifyTables(fmt.Sprint(c), func() []nft.Table { return v.natTables(c, entering) })
 }
 
 func (v *visit) verifyEntrances() error {

@@ -50,7 +50,7 @@ func (r *Redirector) probe(backend Backend) error {
 				return err
 			}
 			if backend == NFTables {
-				return v.applyTables(v.natTables(c)...)
+				return v.applyTables(v.natTables(c, false)...)
 			}
 			var err error
 			if v.hooks, err = readHooks(v.rt); err != nil {

@@ -130,7 +130,7 @@ func (r *Redirector) Verify(ns *netns.NS, c Config) error {
 		switch {
 		case err != nil:
 		case backend == NFTables:
-			err = v.verifyTables(fmt.Sprint(c), func() []nft.Table { return v.natTables(c) })
+			err = v.verifyNAT(c)
 		case backend == EBPF:
 			err = v.verifyEBPF(c)
 		default:

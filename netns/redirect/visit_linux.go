@@ -122,8 +122,12 @@ func (v *visit) deleteTables(b *nft.Batch, except ...nft.TableID) {
 	}
 }
 
-func (v *visit) natTables(c Config) []nft.Table {
-	return []nft.Table{podTable(c, v.features), zoneTable()}
+func (v *visit) natTables(c Config, entering bool) []nft.Table {
+	main := podTable(c, v.features)
+	if entering {
+		main.Chains = append(main.Chains, flagChain())
+	}
+	return []nft.Table{main, zoneTable()}
 }
 
 // applyTables makes want the only capture tables in the namespace, in one transaction.

@@ -72,12 +72,9 @@ func hostPorts(pod *corev1.Pod) (out []*workload.WorkloadExtras_HostPort) {
 			continue
 		}
 		only, _ := netip.ParseAddr(port.HostIP)
-		ips := slices.DeleteFunc(hostIPs(pod), func(ip netip.Addr) bool { return only.IsValid() && only.Is4() != ip.Is4() })
-		if only.IsValid() && !only.IsUnspecified() {
-			ips = []netip.Addr{only}
-		}
-		for _, ip := range ips {
-			if ip.IsGlobalUnicast() { // Others mean something else on each node.
+		for _, ip := range hostIPs(pod) {
+			// The pod may write any address, but the port mapper catches only the node's own.
+			if !only.IsValid() || only == ip || only.IsUnspecified() && only.Is4() == ip.Is4() {
 				out = append(out, &workload.WorkloadExtras_HostPort{Address: ip.AsSlice(), Port: uint32(port.HostPort), TargetPort: uint32(port.ContainerPort)})
 			}
 		}

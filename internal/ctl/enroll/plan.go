@@ -184,6 +184,9 @@ func (c *Change) planJoin(ctx context.Context) error {
 			for _, text := range netpol.PortBreaks(policies, pod) {
 				breaks = append(breaks, text+", since "+obstacle)
 			}
+			if in, out := netpol.PortRules(policies, pod); (mesh.Guard{Ingress: in, Egress: out}).ByPort() {
+				c.Notes = append(c.Notes, fmt.Sprintf("pod %s: a NetworkPolicy that admits port 15008 opens all ports, since %s", pod.Name, obstacle))
+			}
 		}
 		for _, port := range podcapture.ProxyPorts() {
 			declares := func(container corev1.Container) bool {
@@ -220,7 +223,7 @@ func (c *Change) appPortObstacle(pod *corev1.Pod) string {
 	if obstacle := c.view.AppPortObstacle(nodes...); obstacle != "" {
 		return obstacle
 	}
-	if all, _ := podcapture.InboundGaps(pod.Annotations); all {
+	if all, ports := podcapture.InboundGaps(pod.Annotations); all || len(ports) > 0 {
 		return "its annotations limit inbound capture"
 	}
 	w := c.view.Workload(pod)

@@ -1,7 +1,6 @@
 package explain
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -162,11 +161,15 @@ func (e *explainer) aroundProxy(svc *mesh.Service, target *mesh.Workload) {
 // spread adds a path to each endpoint, for a balancer that is not our proxy.
 func (e *explainer) spread(share float64, svc *mesh.Service, before []Hop, last func(*mesh.Workload, netip.AddrPort) Hop) {
 	var hops []Hop
-	usual, ok := svc.Ports.Target(e.Destination.Port())
-	for _, endpoint := range e.Snapshot.Endpoints(svc) {
-		own, _ := endpoint.Membership(svc.Key).Ports.Target(e.Destination.Port())
-		if port := cmp.Or(own, usual); ok && port != 0 && svc.Serves(endpoint) {
-			hops = append(hops, last(endpoint, netip.AddrPortFrom(addressOf(slices.Collect(endpoint.Addresses()), e.Destination.Addr()), port)))
+	_, ok := svc.Ports.Target(e.Destination.Port())
+	for _, serves := range []func(*mesh.Workload) bool{svc.Serves, func(w *mesh.Workload) bool { return w.StillServing }} {
+		if !ok || hops != nil {
+			break
+		}
+		for _, endpoint := range e.Snapshot.Endpoints(svc) {
+			if port := svc.TargetPort(endpoint, e.Destination.Port()); port != 0 && serves(endpoint) {
+				hops = append(hops, last(endpoint, netip.AddrPortFrom(addressOf(slices.Collect(endpoint.Addresses()), e.Destination.Addr()), port)))
+			}
 		}
 	}
 	if !ok {

@@ -17,8 +17,8 @@ import (
 // read. Without a reset it might never learn of the end.
 
 const (
-	// deafAfter is how long such a peer must have taken nothing.
-	deafAfter = time.Second
+	// deafAfter is how long such a peer must have taken nothing. A slow reader's window opens only in large steps.
+	deafAfter = 20 * time.Second
 	// No event says that a socket has sent its last byte, so it is looked at again, less and less often.
 	soonestLook, latestLook = 5 * time.Millisecond, time.Second
 )

@@ -80,15 +80,18 @@ func TestConnectionsThatPoliciesRefuse(t *testing.T) {
 func TestWhichPortTheCNIMustSee(t *testing.T) {
 	const none, alike, byPort, hbone = workload.PortRules_NO_POLICY, workload.PortRules_ALL_ALIKE, workload.PortRules_BY_PORT, workload.PortRules_HBONE_PORT
 	for spec, want := range map[string][2]workload.PortRules{
-		"podSelector: {matchLabels: {app: other}}":                   {none, none},
-		"policyTypes: [Ingress, Egress]":                             {alike, alike},
-		"ingress: [{from: [{podSelector: {}}]}]":                     {alike, none},
-		"ingress: [{ports: [{port: 81, protocol: UDP}]}]":            {alike, none},
-		"ingress: [{ports: [{port: 81}]}]":                           {byPort, none},
-		"ingress: [{ports: [{port: http}]}]":                         {byPort, none},
-		"ingress: [{ports: [{port: 15000, endPort: 15010}]}]":        {byPort, none},
-		"ingress: [{ports: [{port: 81}]}, {ports: [{port: 15008}]}]": {byPort, none},
-		"ingress: [{ports: [{port: 15008}]}]":                        {hbone, none},
+		"podSelector: {matchLabels: {app: other}}":                                               {none, none},
+		"policyTypes: [Ingress, Egress]":                                                         {alike, alike},
+		"ingress: [{from: [{podSelector: {}}]}]":                                                 {alike, none},
+		"ingress: [{ports: [{port: 81, protocol: UDP}]}]":                                        {alike, none},
+		"ingress: [{ports: [{port: 81}]}]":                                                       {byPort, none},
+		"ingress: [{ports: [{port: http}]}]":                                                     {byPort, none},
+		"ingress: [{ports: [{port: 15000, endPort: 15010}]}]":                                    {byPort, none},
+		"ingress: [{ports: [{port: 81}]}, {ports: [{port: 15008}]}]":                             {byPort, none},
+		"ingress: [{from: [{podSelector: {}}]}, {ports: [{port: 15008}]}]":                       {byPort, none},
+		"ingress: [{from: [{ipBlock: {cidr: 10.0.0.0/8}}], ports: [{port: 81}, {port: 15008}]}]": {byPort, none},
+		"ingress: [{from: [{ipBlock: {cidr: 169.254.7.127/32}}]}, {ports: [{port: 15008}]}]":     {hbone, none},
+		"ingress: [{ports: [{port: 15008}]}]":                                                    {hbone, none},
 		"policyTypes: [Egress], egress: [{ports: [{port: 53}, {port: 15008}]}, {to: [{ipBlock: {cidr: 192.0.2.0/24}}], ports: [{port: 443}]}]": {none, hbone},
 	} {
 		var policy networkingv1.NetworkPolicy

@@ -2,6 +2,7 @@ package netpol
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -19,32 +20,43 @@ func Selects(policy *networkingv1.NetworkPolicy, pod *corev1.Pod) bool {
 
 // PortRules says what the policies that apply to a pod make of TCP ports, in each direction.
 func PortRules(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod) (in, out workload.PortRules) {
-	return portRules(applying(policies, pod, ingress)), portRules(applying(policies, pod, egress))
+	return portRules(policies, pod, ingress), portRules(policies, pod, egress)
 }
 
-func portRules(names string, rules []rule) workload.PortRules {
-	var named, hbone, otherBetweenPods bool
+func portRules(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod, direction networkingv1.PolicyType) workload.PortRules {
+	names, rules := applying(policies, pod, direction)
+	isHBONE := func(p networkingv1.NetworkPolicyPort) bool {
+		return isTCP(p) && p.Port != nil && p.Port.IntVal == wellknown.HBONEPort && p.EndPort == nil
+	}
+	var named, hbone, other bool
 	for _, r := range rules {
-		for _, p := range r.ports {
-			switch {
-			case !isTCP(p) || p.Port == nil:
-			case p.Port.IntVal == wellknown.HBONEPort && p.EndPort == nil:
-				hbone = true
-			default:
-				named = true
-				otherBetweenPods = otherBetweenPods || rule{r.peers, []networkingv1.NetworkPolicyPort{p}}.carriesMeshTraffic()
-			}
+		rest := rule{r.peers, slices.DeleteFunc(slices.Clone(r.ports), isHBONE)}
+		namesHBONE := len(rest.ports) < len(r.ports)
+		if namesHBONE || direction == ingress && slices.ContainsFunc(r.peers, isRange) {
+			rest.peers = nil // Its blocks hold pods. Those of egress rules usually do not.
 		}
+		hbone = hbone || namesHBONE
+		other = other || rest.carriesMeshTraffic() && (len(rest.ports) > 0 || !namesHBONE)
+		named = named || slices.ContainsFunc(r.ports, func(p networkingv1.NetworkPolicyPort) bool { return isTCP(p) && p.Port != nil })
 	}
 	switch {
 	case names == "":
 		return workload.PortRules_NO_POLICY
-	case hbone && !otherBetweenPods:
+	case hbone && !other:
 		return workload.PortRules_HBONE_PORT
 	case named:
 		return workload.PortRules_BY_PORT
 	}
 	return workload.PortRules_ALL_ALIKE
+}
+
+// isRange is false for a block of one address, such as that of the kubelet's probes.
+func isRange(peer networkingv1.NetworkPolicyPeer) bool {
+	if peer.IPBlock == nil {
+		return false
+	}
+	prefix, err := netip.ParsePrefix(peer.IPBlock.CIDR)
+	return err == nil && !prefix.IsSingleIP()
 }
 
 // PeerLabels lists the keys by which a policy's rules select peers.

@@ -100,7 +100,7 @@ func (o *Options) answer(s *mesh.Snapshot, c client, q query) verdict {
 	}
 	reply := q.reply(dns.RcodeSuccess, records)
 	if svc.Entry {
-		return verdict{reply, o.defersTo(s, svc), svc.Hostname}
+		return verdict{reply, o.defersTo(s, c, svc), svc.Hostname}
 	}
 	return verdict{reply: reply, deferred: v6 && !o.IPv6}
 }

@@ -31,8 +31,8 @@ func (o *Options) find(s *mesh.Snapshot, c client, name string) *mesh.Service {
 
 // defersTo reports whether the pod's own server is asked first about an entry's host. The cluster's names are
 // that server's. And a host that an entry merely declares keeps its real addresses, at which UDP reaches it too.
-func (o *Options) defersTo(s *mesh.Snapshot, entry *mesh.Service) bool {
-	return strings.HasSuffix(entry.Hostname, "."+o.ClusterDomain) || !o.RefuseUnknown && s.OnlyNames(entry.Hostname)
+func (o *Options) defersTo(s *mesh.Snapshot, c client, entry *mesh.Service) bool {
+	return strings.HasSuffix(entry.Hostname, "."+o.ClusterDomain) || !o.RefuseUnknown && s.OnlyNames(entry.Hostname, c.namespace)
 }
 
 const maxHosts = 16384

@@ -86,7 +86,7 @@ func TestTCPCarriesPipelinedQueriesTransfersAndAHalfClose(t *testing.T) {
 	for reply, err := conn.ReadMsg(); err == nil; reply, err = conn.ReadMsg() {
 		got[reply.Question[0].Name]++
 	}
-	if fmt.Sprint(got) != "map[db.:1 outside.test.:1 zone.test.:2]" {
+	if fmt.Sprint(got) != "map[db.shop.svc.cluster.local.:1 outside.test.:1 zone.test.:2]" {
 		t.Errorf("replies: %v", got)
 	}
 }

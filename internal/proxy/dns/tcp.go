@@ -101,7 +101,23 @@ func (s *stream) forward(q forwardedQuery) []byte {
 	if err != nil {
 		return s.finish(id, nil, err)
 	}
+	if q.mesh.deferred {
+		time.AfterFunc(deferredTimeout, func() { s.giveUp(id, os.ErrDeadlineExceeded) })
+	}
 	return nil
+}
+
+// giveUp sends the mesh's answer to a query whose server has given none.
+func (s *stream) giveUp(id uint16, err error) {
+	s.mu.Lock()
+	deferred := s.pending[id].mesh.deferred
+	s.mu.Unlock()
+	if !deferred {
+		return
+	}
+	if reply := s.finish(id, nil, err); reply != nil {
+		_ = writeMessage(s.conn, reply) // The client's next read shows a failure.
+	}
 }
 
 // connect sends the first query, which is also how a refusal shows.
@@ -156,6 +172,9 @@ func (s *stream) relay() {
 	for id, q := range s.pending {
 		delete(s.pending, id)
 		s.forwarded(q, err)
+		if q.mesh.deferred {
+			_ = writeMessage(s.conn, q.mesh.reply)
+		}
 	}
 }
 

@@ -83,7 +83,7 @@ func descriptions() []Group {
 			{"MAX_DESCRIPTORS", "the hard limit", "Open descriptors, with a reserve of up to 256. Beyond it, new connections are refused (`descriptors`)"},
 			{"MAX_CONNECTIONS_PER_POD", "", "Connections and tunnels of one pod. Beyond it, new ones are refused (`pod_connections`)"},
 			{"MAX_HANDSHAKES_PER_POD", "", "Inbound handshakes of one pod at once. Further ones are reset (`handshakes`)"},
-			{"MAX_HELD_SYNS_PER_POD", "", "[Connects](traffic.md#connecting) of one pod that wait for their server. Further ones succeed at once, and are reset if they fail (`held_syns`). 0 holds none"},
+			{"MAX_HELD_SYNS_PER_POD", "", "[Connects](traffic.md#connecting) of one pod that wait for their server, in each direction. Further ones succeed at once, and are reset if they fail (`held_syns`). 0 holds none"},
 			{"MAX_BUFFERED_BYTES_PER_POD", "", "Bytes that wait for one pod's slow readers. Beyond it, tunnels that hold some get no more window, and a stream that its peer resets drops its part (`buffered_bytes`)"},
 			{"HTTP2_MAX_STREAMS", "", "Streams of an inbound tunnel. Further ones get `REFUSED_STREAM` (`streams`)"},
 			{"HTTP2_MAX_HEADER_BYTES", "", "Size of a header list, and of any frame but DATA. Beyond it, the answer is 431 or the tunnel is closed (`header_size`)"},

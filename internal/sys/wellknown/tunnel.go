@@ -5,7 +5,7 @@ package wellknown
 const (
 	// TunnelClass is DSCP 19, of the pool for local use, as a TOS or a traffic class.
 	TunnelClass     = 19 << 2
-	FirstTunnelPort = 1<<16 - 256
+	FirstTunnelPort = 1<<16 - 2048
 )
 
 // OpensTunnel judges a SYN.
