@@ -196,6 +196,9 @@ func planMember(o observation) podPlan {
 	case o.rules == rulesIstio:
 		write.event = event{corev1.EventTypeNormal, "Migrated", "Taken over from istio-cni"}
 		return write
+	case o.rules == rulesDamaged && o.pod.DeletionTimestamp != nil:
+		// The runtime takes lo down, and with it a route of ours, before its DEL reaches us.
+		return write
 	case o.rules == rulesDamaged:
 		return planRepair(o, causeRules, o.damage)
 	case !o.served:

@@ -193,3 +193,20 @@ func TestStatusSaysWhenSYNsAreNotHeld(t *testing.T) {
 		t.Errorf("status is silent about it:\n%s", status)
 	}
 }
+
+func TestAConnectThatBeganBeforeItsPodExistedGoesByTunnel(t *testing.T) {
+	t.Parallel()
+	harness.Needs(t, "nft")
+	const address = "10.244.2.77"
+	m := harness.Up(t, harness.Options{Manifests: webAndDB, Proxy: sandbox.Program{Env: []string{"CONNECT_TIMEOUT=1h"}}})
+	m.Nft("node/node-2", "table ip unassigned { chain c { type filter hook forward priority 0; ip daddr %s drop; }; }", address)
+	connected := dialLater(t.Context(), t, m, "shop/web", fmt.Sprint(address, ":", slowPort))
+	awaitDialling(m, "shop/web", 2)
+	m.Apply("new.yaml", harness.Pod("shop/new", "node-2")+"status: {podIP: "+address+"}\n"+strictShop)
+	m.Echo("shop/new", slowPort)
+	m.WaitEnrolled("shop/new", true)
+	m.Nft("node/node-2", "delete table ip unassigned")
+	conn, err := connected()
+	expect.NoError(t, err)
+	expect.NoError(t, harness.Exchange(conn, 0, 100))
+}

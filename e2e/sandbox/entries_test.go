@@ -123,10 +123,10 @@ func TestAnEntryAddsWhatItDeclaresForThoseWhoSeeIt(t *testing.T) {
 		strings.Replace(serviceEntry("shop/logs", at(oneIP)+"hosts: [logs.test]", 81), "ports: [", "ports: [{name: udp, number: 514, protocol: UDP}, ", 1),
 	})
 	for _, port := range []uint16{80, 81, 82, 83} {
-		sayName(m, port, "out/one", "out/two")
+		sayName(m, port, "out/one", "out/two", "node/node-2")
 	}
 	sayName(m, 84, "out/two")
-	server := serveNames(t, m, "out/one", map[string]string{"declared.test.": twoIP})
+	server := serveNames(t, m, "out/one", map[string]string{"declared.test.": m.IP("node/node-2", 4).String()})
 	for _, c := range []struct{ from, host, port, want string }{
 		{"shop/web", oneIP, "80", "out/one"},
 		{"team/web", oneIP, "80", "out/two"},
@@ -138,8 +138,8 @@ func TestAnEntryAddsWhatItDeclaresForThoseWhoSeeIt(t *testing.T) {
 		{"guest/web", "shared.test.", "83", "out/one"},
 		{"team/web", "shared.test.", "82", "out/two"},
 		{"shop/web", "half-dead.test.", "84", "out/two"},
-		{"shop/web", "declared.test.", "81", "out/two"},
-		{"shop/web", "declared.test.", "82", "out/two"},
+		{"shop/web", "declared.test.", "81", "node/node-2"},
+		{"shop/web", "declared.test.", "82", "node/node-2"},
 		{"shop/web", "logs.test.", "81", "out/one"},
 	} {
 		ip := c.host

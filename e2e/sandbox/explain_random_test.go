@@ -108,7 +108,7 @@ func verdictOf(ping error) explain.Verdict {
 func settledWorld(t *testing.T, m *harness.Mesh, mesh *live.Mesh) (world *explain.World) {
 	t.Helper()
 	m.Eventually("every proxy to hold the policies", func() error {
-		objects, err := mesh.Objects(t.Context())
+		objects, err := mesh.Objects(t.Context(), translate.Kinds...)
 		if err != nil {
 			return err
 		}

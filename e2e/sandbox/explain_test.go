@@ -64,6 +64,7 @@ func TestExplainTakesManifestsAsPeopleKeepThem(t *testing.T) {
 		{headless(""), "web db --expect deny", 0, []string{"shop/db-0", "shop/db-statefulset"}},
 		{headless(", istio.io/dataplane-mode: none"), "web db --expect deny", 2, []string{"50% of connections", "not enforced for shop/db-", "Verdict DEPENDS"}},
 		{rendered() + policyDocument("AuthorizationPolicy", "shop/sso", "{action: CUSTOM, provider: {name: sso}, rules: [{}]}"), "api db", 0, []string{"shop/sso: the action CUSTOM needs a waypoint"}},
+		{rendered() + "---\n{apiVersion: v1, kind: Service, metadata: {name: alias}, spec: {type: ExternalName, externalName: db.shop.svc.cluster.local.}}", "web alias --expect deny", 0, nil},
 		{rendered(), "wbe db", 1, []string{"workloads include api, db, migrate, way, web"}},
 		{rendered(), "web", 1, []string{"Usage: ambientctl explain SOURCE"}},
 		{"a: [", "web db", 1, []string{"standard input:1:"}},

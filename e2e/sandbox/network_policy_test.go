@@ -31,11 +31,11 @@ func allowPorts(direction string, ports ...int) string {
 
 // enforce lets new connections to node-2's pods through only on the ports, and ends the others with verdict.
 func enforce(m *harness.Mesh, verdict string, ports ...int) {
-	rules := ""
+	rules := "tcp dport 15012 accept; " // the proxy's own way to control
 	for _, port := range ports {
 		rules += fmt.Sprintf("tcp dport %d accept; ", port)
 	}
-	m.Nft("node/node-2", "table inet cni; delete table inet cni; table inet cni { chain c { type filter hook forward priority 0; %s tcp flags syn %s; }; }", rules, verdict)
+	m.Nft("node/node-2", "table inet cni; delete table inet cni; table inet cni { chain c { type filter hook forward priority 0; %s tcp flags & (syn|ack) == syn %s; }; }", rules, verdict)
 }
 
 // openPorts returns those of 80 and 81 on which shop/web gets an echo from shop/db, which must never be readable on the wire.

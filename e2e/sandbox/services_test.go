@@ -121,6 +121,8 @@ endpoints: [{addresses: [%s], %s}]
 		"---\napiVersion: v1\nkind: Endpoints\nmetadata: {namespace: shop, name: mirrored}\nsubsets: [{addresses: [{ip: " + db + "}], ports: [{port: 7000}]}]\n" +
 		serviceWith("outer", "type: LoadBalancer, selector: {app: db}, externalIPs: [198.51.100.6], ports: [{port: 80, targetPort: 7000, nodePort: 30080}]") +
 		"status: {loadBalancer: {ingress: [{ip: 198.51.100.5}, {ip: 198.51.100.7, ipMode: Proxy}]}}\n" +
+		serviceWith("local", "type: NodePort, externalTrafficPolicy: Local, selector: {app: db}, ports: [{port: 80, targetPort: 7000, nodePort: 30081}]") +
+		harness.Pod("shop/bystander", "node-3") +
 		serviceWith("private", "type: LoadBalancer, selector: {app: db}, loadBalancerSourceRanges: [192.0.2.0/24], ports: [{port: 80, targetPort: 7000}]") +
 		"status: {loadBalancer: {ingress: [{ip: 198.51.100.8}]}}\n" +
 		serviceEntry("shop/static", "hosts: [static.test], addresses: [198.51.100.9], resolution: STATIC, endpoints: [{address: "+db+"}]", 7000),
@@ -129,11 +131,12 @@ endpoints: [{addresses: [%s], %s}]
 	for _, address := range []string{
 		"10.96.0.1:80", "10.96.0.2:80", "10.96.0.4:80", "198.51.100.5:80", "198.51.100.6:80", "198.51.100.9:7000",
 		m.Addr("node/node-2", 17000), m.Addr("node/node-1", 30080), m.Addr("node/node-2", 30080),
+		m.Addr("node/node-3", 30080), m.Addr("node/node-1", 30081), m.Addr("node/node-2", 30081),
 	} {
 		awaitAnswers(t, m, "shop/web", address, "shop/db")
 	}
 	// These are left to the network, which in the sandbox has no kube-proxy.
-	for _, address := range []string{"10.96.0.3:80", "198.51.100.7:80", "198.51.100.8:80", "198.51.100.5:81", m.Addr("node/node-1", 17000)} {
+	for _, address := range []string{"10.96.0.3:80", "198.51.100.7:80", "198.51.100.8:80", "198.51.100.5:81", m.Addr("node/node-1", 17000), m.Addr("node/node-3", 30081)} {
 		expect.Equal(t, address+" connects", connectWithin(t.Context(), m, time.Second, "shop/web", address) == harness.OK, false)
 	}
 }

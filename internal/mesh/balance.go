@@ -26,8 +26,9 @@ type poolKey struct {
 	client   *Placement
 	port     uint16
 	waypoint bool
-	// anyNode lifts internalTrafficPolicy.
-	anyNode bool
+	// anyNode lifts internalTrafficPolicy. onlyNode, if set, is the endpoints' node.
+	anyNode  bool
+	onlyNode string
 	// namespace is the client's, if the service has Parts.
 	namespace string
 }
@@ -90,7 +91,7 @@ func (k poolKey) nearest(endpoints []*Workload, serves func(*Workload) bool) (me
 }
 
 func (k poolKey) usable(w *Workload) bool {
-	if w.Capacity == 0 || k.targetPort(w) == 0 || !w.Membership(k.service.Key).Audience.Includes(k.namespace) {
+	if w.Capacity == 0 || k.onlyNode != "" && w.Node != k.onlyNode || k.targetPort(w) == 0 || !w.Membership(k.service.Key).Audience.Includes(k.namespace) {
 		return false
 	}
 	return w.Network != k.client.Network && w.NetworkGateway != nil ||

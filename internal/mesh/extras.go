@@ -33,6 +33,8 @@ type Outer struct {
 	Port    uint16
 	// SourceRanges are nil unless only some clients may use it.
 	SourceRanges []netip.Prefix
+	// Local is a node port's externalTrafficPolicy.
+	Local bool
 }
 
 // Guard is what NetworkPolicies mean for a pod's tunnels.
@@ -88,7 +90,7 @@ func (d *decoder) serviceExtras(s *Service, extensions []*workload.Extension) {
 		return Outer{netip.AddrPortFrom(ip, d.port(o.Port)), d.port(o.ServicePort), convert(o.SourceRanges, func(text string) netip.Prefix {
 			prefix, _ := netip.ParsePrefix(text) // One that does not parse holds no address.
 			return prefix
-		})}
+		}), o.Local}
 	})
 	s.Entry = s.Parts != nil || !strings.HasPrefix(s.Hostname, s.Name+"."+s.Namespace+".svc.")
 }

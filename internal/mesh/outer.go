@@ -21,19 +21,23 @@ func (r *router) viaOuter() (Route, error) {
 			return r.instead(netip.AddrPortFrom(w.addressFor(dst.Addr(), 0), w.HostPorts[i].Port)).toAddress(Options{})
 		}
 	}
-	svc, port := r.serviceAt(dst)
-	if svc == nil && r.isNode(dst.Addr()) {
-		svc, port = r.serviceAt(netip.AddrPortFrom(netip.Addr{}, dst.Port()))
+	svc, outer := r.serviceAt(dst)
+	node := r.nodeAt(dst.Addr())
+	if svc == nil && node != nil {
+		svc, outer = r.serviceAt(netip.AddrPortFrom(netip.Addr{}, dst.Port()))
 	}
 	if svc == nil || r.isClusterAddress(dst.Addr()) {
 		return Route{}, errNotOuter
 	}
-	inside := r.instead(netip.AddrPortFrom(svc.vipLike(dst.Addr()), port))
+	// Under kube-proxy neither traffic policy limits a pod that comes this way, unless it has gone to another node.
+	key := poolKey{service: svc, client: r.Source.Placement, port: outer.Port, anyNode: true}
+	if outer.Local && node != nil && node.Node != r.Source.Node {
+		key.onlyNode = node.Node
+	}
+	inside := r.instead(netip.AddrPortFrom(svc.vipLike(dst.Addr()), outer.Port))
 	if len(svc.waypoints) > 0 {
 		return inside.viaServiceWaypoint(svc)
 	}
-	// As under kube-proxy, neither traffic policy limits a pod that comes this way.
-	key := poolKey{service: svc, client: r.Source.Placement, port: port, anyNode: true}
 	if p := r.pool(key); len(r.Tried) == 0 && (p == nil || !slices.ContainsFunc(p.members, r.isEnrolled)) {
 		return Route{}, errNotOuter
 	}
@@ -66,27 +70,27 @@ func (r *router) instead(destination netip.AddrPort) *router {
 	return &other
 }
 
-// serviceAt returns the service with that outer address, and the port that it leads to.
-func (r *router) serviceAt(address netip.AddrPort) (best *Service, port uint16) {
+// serviceAt returns the service with that outer address.
+func (r *router) serviceAt(address netip.AddrPort) (best *Service, outer Outer) {
 	admits := func(sources netip.Prefix) bool { return sources.Contains(r.SourceIP) }
 	for svc := range r.servicesByOuter.find(hashOf(r.seed, address)) {
 		i := slices.IndexFunc(svc.Outer, func(o Outer) bool {
 			return o.Address == address && (o.SourceRanges == nil || slices.ContainsFunc(o.SourceRanges, admits))
 		})
 		if i >= 0 && svc.vipLike(r.Destination.Addr()).IsValid() && (best == nil || svc.Key < best.Key) {
-			best, port = svc, svc.Outer[i].Port
+			best, outer = svc, svc.Outer[i]
 		}
 	}
-	return best, port
+	return best, outer
 }
 
-func (s *Snapshot) isNode(ip netip.Addr) bool {
+func (s *Snapshot) nodeAt(ip netip.Addr) *Workload {
 	for w := range s.nodesByIP.find(hashOf(s.seed, ip.As16())) {
 		if w.HasAddress(ip) {
-			return true
+			return w
 		}
 	}
-	return false
+	return nil
 }
 
 // vipLike returns a VIP of ip's family, if there is one.

@@ -21,17 +21,23 @@ type changes struct {
 	wake   pace.Signal // has followChanges look again
 	guards guards
 
-	mu       sync.Mutex
-	signal   chan struct{}
-	policies bool
+	mu     sync.Mutex
+	signal chan struct{}
+	news   news
 	// loaded says that the first workloads have come, which were news only to this process.
 	loaded bool
-	// These are workloads, by UID.
+}
+
+// news is what has changed. Its sets hold workloads' UIDs.
+type news struct {
+	policies, enrolled bool
 	removed, reguarded map[string]bool
 }
 
+func noNews() news { return news{removed: map[string]bool{}, reguarded: map[string]bool{}} }
+
 func newChanges() *changes {
-	return &changes{wake: pace.NewSignal(), signal: make(chan struct{}), removed: map[string]bool{}, reguarded: map[string]bool{}}
+	return &changes{wake: pace.NewSignal(), signal: make(chan struct{}), news: noNews()}
 }
 
 // next returns a channel that the next change closes.
@@ -44,12 +50,17 @@ func (c *changes) next() <-chan struct{} {
 func (c *changes) publish(change mesh.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.policies = c.policies || len(change.Policies) > 0
+	n := &c.news
+	n.policies = n.policies || len(change.Policies) > 0
 	for _, w := range change.Workloads {
 		if w.New == nil {
-			c.removed[w.Old.UID()] = true
-		} else if c.loaded && c.guards.note(w, time.Now()) && w.Old != nil {
-			c.reguarded[w.New.UID()] = true
+			n.removed[w.Old.UID()] = true
+			continue
+		}
+		n.enrolled = n.enrolled || w.New.HBONE && (w.Old == nil || !w.Old.HBONE)
+		reguarded := c.loaded && c.guards.note(w, time.Now())
+		if reguarded && w.Old != nil {
+			n.reguarded[w.New.UID()] = true
 		}
 	}
 	c.loaded = c.loaded || len(change.Workloads) > 0
@@ -58,12 +69,12 @@ func (c *changes) publish(change mesh.Change) {
 	c.wake.Raise()
 }
 
-func (c *changes) take() (policies bool, removed, reguarded map[string]bool) {
+func (c *changes) take() news {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	policies, removed, reguarded = c.policies, c.removed, c.reguarded
-	c.policies, c.removed, c.reguarded = false, map[string]bool{}, map[string]bool{}
-	return policies, removed, reguarded
+	taken := c.news
+	c.news = noNews()
+	return taken
 }
 
 // podView is what followChanges last saw of a pod.
@@ -90,26 +101,33 @@ func (p *Proxy) followChanges(ctx context.Context) error {
 		case <-revocations:
 			revocations, revoked = p.certs.RevocationsChanged(), true
 		}
-		policies, removed, reguarded := p.changes.take()
+		news := p.changes.take()
 		snapshot, previous := p.store.Snapshot(), views
 		views, again = make(map[*pod]podView, len(previous)), nil
 		for _, pod := range p.allPods() {
-			view := pod.follow(snapshot, previous[pod], policies)
+			view := pod.follow(snapshot, previous[pod], news.policies)
 			views[pod] = view
 			if !view.incomplete.IsZero() {
 				again = time.After(policyGrace / 10)
 			}
-			if revoked || len(removed) > 0 {
+			if revoked || news.enrolled || len(news.removed)+len(news.reguarded) > 0 {
 				for _, sh := range pod.shards {
-					sh.Post(func() { sh.recheckLinks(removed) })
-				}
-			}
-			if len(reguarded) > 0 {
-				for _, sh := range pod.shards {
-					sh.Post(func() { sh.recheckGuards(reguarded) })
+					sh.Post(func() { sh.hear(news, revoked) })
 				}
 			}
 		}
+	}
+}
+
+func (sh *shard) hear(n news, revoked bool) {
+	if revoked || len(n.removed) > 0 {
+		sh.recheckLinks(n.removed)
+	}
+	if len(n.reguarded) > 0 {
+		sh.recheckGuards(n.reguarded)
+	}
+	if n.enrolled && len(sh.plainDials) > 0 {
+		sh.reconsiderDials()
 	}
 }
 

@@ -3,9 +3,12 @@ package proxy
 import (
 	"context"
 	"errors"
+	"maps"
 	"net/http"
 	"net/netip"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/loop"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
@@ -142,6 +145,7 @@ func (o *outbound) connect() {
 	sh, onAppPort := o.shard, o.choosePort()
 	o.Protocol, o.Actual = o.route.Protocol, o.route.NextHop
 	if o.Protocol == mesh.TCP {
+		sh.plainDials[o] = struct{}{}
 		o.dial.start(sh, o.dialFrom(), o.route.NextHop, o.dialled)
 		return
 	}
@@ -155,12 +159,34 @@ func (o *outbound) connect() {
 }
 
 func (o *outbound) dialled(fd int, err error) {
+	delete(o.shard.plainDials, o)
 	if err != nil {
 		o.hopFailed(err)
 		return
 	}
+	if o.hasLearntOfPod() {
+		unix.Close(fd)
+		o.decide(nil)
+		return
+	}
 	o.remote = fd
 	o.caller.accept()
+}
+
+// hasLearntOfPod reports whether a plain dial's address has turned out to be an enrolled pod's. Nothing has been sent yet.
+func (o *outbound) hasLearntOfPod() bool {
+	w := o.shard.pod.proxy.store.Snapshot().WorkloadAt(o.source.Network, o.Actual.Addr())
+	return w != nil && w.HBONE && w.Audience.Includes(o.source.Namespace)
+}
+
+// reconsiderDials sends by tunnel the plain dials that were begun before their pod was known.
+func (sh *shard) reconsiderDials() {
+	for o := range maps.Clone(sh.plainDials) {
+		if o.dial.done != nil && o.hasLearntOfPod() {
+			o.stopWaiting()
+			o.decide(nil)
+		}
+	}
 }
 
 func (o *outbound) join() {
@@ -298,6 +324,7 @@ func (o *outbound) hopFailed(err error) {
 }
 
 func (o *outbound) stopWaiting() {
+	delete(o.shard.plainDials, o)
 	o.dial.cancel()
 	o.shard.Stop(&o.timer)
 }

@@ -56,6 +56,7 @@ func (p *Proxy) newPod(w ztunnelapi.Workload, ns *netns.NS) *pod {
 	for i := range p.workers {
 		at := (home + i) % len(p.workers)
 		sh := &shard{pod: pod, index: i, Worker: p.workers[at], queues: &p.queueReaders[at], links: map[*link]struct{}{}, dialling: map[poolKey]*dial{}}
+		sh.plainDials = map[*outbound]struct{}{}
 		sh.pool.Dial = sh.dialLink
 		pod.shards = append(pod.shards, sh)
 	}

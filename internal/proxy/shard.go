@@ -31,6 +31,8 @@ type shard struct {
 	described *mesh.Workload // the record that baggage was made from
 	baggage   string
 
+	// plainDials are the outbound connects without a tunnel that are under way.
+	plainDials map[*outbound]struct{}
 	// dialling has the pool's connects that are under way, and declined the ports that gave no greeting, each with a deadline.
 	dialling map[poolKey]*dial
 	declined map[netip.AddrPort]time.Duration

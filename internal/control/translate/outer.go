@@ -2,7 +2,6 @@ package translate
 
 import (
 	"cmp"
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -34,7 +33,8 @@ func outerAddresses(o *corev1.Service) (out []*workload.ServiceExtras_Outer) {
 			out = append(out, outer)
 		}
 		if validPort(uint32(p.NodePort)) {
-			out = append(out, &workload.ServiceExtras_Outer{Port: uint32(p.NodePort), ServicePort: uint32(p.Port)})
+			local := o.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal
+			out = append(out, &workload.ServiceExtras_Outer{Port: uint32(p.NodePort), ServicePort: uint32(p.Port), Local: local})
 		}
 		for _, address := range o.Spec.ExternalIPs {
 			add(address, nil)
@@ -82,37 +82,37 @@ func hostPorts(pod *corev1.Pod) (out []*workload.WorkloadExtras_HostPort) {
 	return out
 }
 
-// countHostIPs follows the nodes' addresses, as their pods report them. The source of each is named by the address.
+// countHostIPs follows the nodes' addresses, as their pods report them. Each is known as NODE/ADDRESS.
 func (t *Translator) countHostIPs(pod *corev1.Pod, by int) {
 	for _, ip := range hostIPs(pod) {
-		t.podsAtHostIP[ip] += by
-		if n := t.podsAtHostIP[ip]; n == 0 || n == by {
-			t.stale.Insert(source{fromHostIP, ref{name: ip.String()}})
+		r := ref{pod.Spec.NodeName, ip.String()}
+		t.podsAtHostIP[r] += by
+		if n := t.podsAtHostIP[r]; n == 0 || n == by {
+			t.stale.Insert(source{fromHostIP, r})
 		}
-		if t.podsAtHostIP[ip] == 0 {
-			delete(t.podsAtHostIP, ip)
+		if t.podsAtHostIP[r] == 0 {
+			delete(t.podsAtHostIP, r)
 		}
 	}
 }
 
 func (t *Translator) markHostIPs() {
-	for ip := range maps.Keys(t.podsAtHostIP) {
-		t.stale.Insert(source{fromHostIP, ref{name: ip.String()}})
+	for r := range t.podsAtHostIP {
+		t.stale.Insert(source{fromHostIP, r})
 	}
 }
 
-func (t *Translator) hostIPUID(r ref) string { return t.options.ClusterID + "//Node/" + r.name }
+func (t *Translator) hostIPUID(r ref) string { return t.options.ClusterID + "//Node/" + r.String() }
 
 // hostIPWorkload returns nil while no Service has a node port.
 func (t *Translator) hostIPWorkload(r ref) *workload.Workload {
-	ip, _ := netip.ParseAddr(r.name)
-	if t.podsAtHostIP[ip] == 0 || t.nodePortServices == 0 {
+	if t.podsAtHostIP[r] == 0 || t.nodePortServices == 0 {
 		return nil
 	}
 	return &workload.Workload{
-		Uid: t.hostIPUID(r), Name: r.name, Addresses: [][]byte{ip.AsSlice()}, Network: t.network, ClusterId: t.options.ClusterID,
-		NetworkMode: workload.NetworkMode_HOST_NETWORK,
-		Extensions:  workload.Extend(nil, workload.WorkloadExtension, &workload.WorkloadExtras{Node: true}),
+		Uid: t.hostIPUID(r), Name: r.namespace, Node: r.namespace, Addresses: parseAddresses([]string{r.name}), Network: t.network,
+		ClusterId: t.options.ClusterID, NetworkMode: workload.NetworkMode_HOST_NETWORK,
+		Extensions: workload.Extend(nil, workload.WorkloadExtension, &workload.WorkloadExtras{Node: true}),
 	}
 }
 

@@ -11,7 +11,6 @@ package translate
 
 import (
 	"maps"
-	"net/netip"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -63,7 +62,7 @@ type Translator struct {
 
 	peerLabels       map[labelKey]int           // how often NetworkPolicies' rules read each
 	otherProxies     index[string, *corev1.Pod] // by node
-	podsAtHostIP     map[netip.Addr]int
+	podsAtHostIP     map[ref]int
 	nodePortServices int
 
 	network         string
@@ -115,7 +114,7 @@ func New(options Options) *Translator {
 		options:      options.WithDefaults(),
 		localities:   map[string]*workload.Locality{},
 		peerLabels:   map[labelKey]int{},
-		podsAtHostIP: map[netip.Addr]int{},
+		podsAtHostIP: map[ref]int{},
 		resolved:     map[string][]*service{},
 		produced:     map[source][]string{},
 		staleHosts:   sets.New[string](),

@@ -15,7 +15,8 @@ import (
 )
 
 func newExplainCommand(g *globals) *cobra.Command {
-	var path, meshConfig, expect string
+	var paths []string
+	var meshConfig, expect string
 	var probing bool
 	var hold time.Duration
 	cmd := &cobra.Command{
@@ -35,7 +36,7 @@ svc/NAMESPACE/NAME choose. The port can be left out if only one is declared.`,
 	}
 	out := addOutputFlag(cmd)
 	flags := cmd.Flags()
-	flags.StringVarP(&path, "filename", "f", "", "read the manifests at this `path` (a directory, a file or -), and no cluster; labels decide who is enrolled")
+	flags.StringArrayVarP(&paths, "filename", "f", nil, "read the manifests at each such `path` (a directory, a file or -), and no cluster; labels decide who is enrolled")
 	flags.StringVar(&meshConfig, "mesh-config", "", "with -f, an Istio mesh configuration `file`")
 	flags.StringVar(&expect, "expect", "", "exit with status 2 unless the `verdict` is this: allow or deny")
 	flags.BoolVar(&probing, "probe", false, "also make the connection, with no data, and exit with status 2 if it disagrees")
@@ -51,7 +52,7 @@ svc/NAMESPACE/NAME choose. The port can be left out if only one is declared.`,
 		case hold <= 0:
 			err = errors.New("--probe-hold must be more than 0")
 		case flags.Changed("filename"):
-			result, err = explainManifests(cmd.Context(), path, cmd.InOrStdin(), meshConfig, args, g)
+			result, err = explainManifests(cmd.Context(), paths, cmd.InOrStdin(), meshConfig, args, g)
 		case meshConfig != "":
 			err = errors.New("--mesh-config needs -f: a running mesh has its own settings")
 		default:

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/ambientd/ambientd/internal/control/translate"
@@ -14,20 +15,36 @@ import (
 	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
-// loadManifests reads a directory, a file, a pipe, or for "-" standard input.
-func loadManifests(ctx context.Context, path string, stdin io.Reader, namespace string) (manifests.Snapshot, error) {
-	switch info, err := os.Stat(path); {
-	case path == "":
-		return nil, errors.New("-f needs a directory, a file or -")
-	case path == "-":
-		return loadStream(ctx, func() (io.ReadCloser, error) { return io.NopCloser(stdin), nil }, "standard input", namespace)
-	case err != nil || info.Mode()&os.ModeNamedPipe == 0:
-		return manifests.LoadApplied(path, namespace)
+// loadManifests reads directories, files, pipes, and for "-" standard input.
+func loadManifests(ctx context.Context, paths []string, stdin io.Reader, namespace string) (manifests.Snapshot, error) {
+	paths = slices.Clone(paths)
+	var copies []string // each followed by its stream's name
+	for i, path := range paths {
+		name, open := path, func() (io.ReadCloser, error) { return os.Open(path) }
+		switch info, err := os.Stat(path); {
+		case path == "":
+			return nil, errors.New("-f needs a directory, a file or -")
+		case path == "-":
+			name, open = "standard input", func() (io.ReadCloser, error) { return io.NopCloser(stdin), nil }
+		case err != nil || info.Mode()&os.ModeNamedPipe == 0:
+			continue
+		}
+		copied, err := copyStream(ctx, open)
+		if err != nil {
+			return nil, fmt.Errorf("reading %s: %w", name, err)
+		}
+		defer os.Remove(copied)
+		paths[i], copies = copied, append(copies, copied, name)
 	}
-	return loadStream(ctx, func() (io.ReadCloser, error) { return os.Open(path) }, path, namespace)
+	snapshot, err := manifests.LoadApplied(namespace, paths...)
+	if err != nil {
+		return nil, errors.New(strings.NewReplacer(copies...).Replace(err.Error()))
+	}
+	return snapshot, nil
 }
 
-func loadStream(ctx context.Context, open func() (io.ReadCloser, error), name, namespace string) (manifests.Snapshot, error) {
+// copyStream returns a file that the caller removes.
+func copyStream(ctx context.Context, open func() (io.ReadCloser, error)) (string, error) {
 	data, err := pace.Abandonable(ctx, func() ([]byte, error) {
 		stream, err := open()
 		if err != nil {
@@ -38,25 +55,20 @@ func loadStream(ctx context.Context, open func() (io.ReadCloser, error), name, n
 		return io.ReadAll(io.LimitReader(stream, 256<<20))
 	})
 	if err != nil {
-		return nil, fmt.Errorf("reading %s: %w", name, err)
+		return "", err
 	}
 	file, err := os.CreateTemp("", "ambientctl-stdin-")
 	if err != nil {
-		return nil, err
+		return "", err
 	}
-	defer os.Remove(file.Name())
 	_, err = file.Write(data)
 	if err := errors.Join(err, file.Close()); err != nil {
-		return nil, fmt.Errorf("keeping %s: %w", name, err)
+		return "", errors.Join(err, os.Remove(file.Name()))
 	}
-	snapshot, err := manifests.LoadApplied(file.Name(), namespace)
-	if err != nil {
-		return nil, errors.New(strings.ReplaceAll(err.Error(), file.Name(), name))
-	}
-	return snapshot, nil
+	return file.Name(), nil
 }
 
-func explainManifests(ctx context.Context, path string, stdin io.Reader, meshConfig string, args []string, g *globals) (*explain.Explanation, error) {
+func explainManifests(ctx context.Context, paths []string, stdin io.Reader, meshConfig string, args []string, g *globals) (*explain.Explanation, error) {
 	options := translate.Options{DryRunPolicies: true}
 	if meshConfig != "" {
 		data, err := os.ReadFile(meshConfig)
@@ -67,7 +79,7 @@ func explainManifests(ctx context.Context, path string, stdin io.Reader, meshCon
 			return nil, fmt.Errorf("--mesh-config: %w", err)
 		}
 	}
-	snapshot, err := loadManifests(ctx, path, stdin, g.overrides.Context.Namespace)
+	snapshot, err := loadManifests(ctx, paths, stdin, g.overrides.Context.Namespace)
 	if err != nil {
 		return nil, err
 	}

@@ -74,6 +74,10 @@ func (w *World) parseName(text, namespace string) (name, error) {
 func (w *World) findService(n name) *mesh.Service {
 	suffix := ".svc." + w.options.ClusterDomain
 	for _, hostname := range []string{n.name + "." + n.namespace + suffix, n.name + suffix, n.name + "." + w.options.ClusterDomain, n.name} {
+		// DNS follows an ExternalName, and gives up on a loop.
+		for hops := 0; w.aliases[hostname] != "" && hops < 8; hops++ {
+			hostname = w.aliases[hostname]
+		}
 		if svc := w.Snapshot.ServiceNamed(hostname, n.namespace, "", nil); svc != nil && n.kind != "pod" {
 			return svc
 		}

@@ -6,6 +6,7 @@ package explain
 import (
 	"errors"
 	"fmt"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -36,7 +37,8 @@ type World struct {
 	namespaces map[string]*corev1.Namespace
 	pods       map[string]*corev1.Pod
 	policies   map[string]*crd.AuthorizationPolicy
-	ztunnels   map[string]bool // by node
+	ztunnels   map[string]bool   // by node
+	aliases    map[string]string // ExternalName Services, by hostname
 }
 
 // NewWorld translates objects, which must not change afterwards.
@@ -44,7 +46,7 @@ func NewWorld(options translate.Options, objects []metav1.Object) (*World, error
 	w := &World{
 		options: options.WithDefaults(), translator: translate.New(options),
 		namespaces: map[string]*corev1.Namespace{}, pods: map[string]*corev1.Pod{}, policies: map[string]*crd.AuthorizationPolicy{},
-		ztunnels: map[string]bool{},
+		ztunnels: map[string]bool{}, aliases: map[string]string{},
 	}
 	for _, o := range objects {
 		w.translator.Set(o)
@@ -53,6 +55,10 @@ func NewWorld(options translate.Options, objects []metav1.Object) (*World, error
 			w.namespaces[o.Name] = o
 		case *corev1.Pod:
 			w.pods[key(o)] = o
+		case *corev1.Service:
+			if o.Spec.Type == corev1.ServiceTypeExternalName {
+				w.aliases[o.Name+"."+o.Namespace+".svc."+w.options.ClusterDomain] = strings.TrimSuffix(o.Spec.ExternalName, ".")
+			}
 		case *networkingv1.NetworkPolicy:
 			w.NetworkPolicies = append(w.NetworkPolicies, o)
 		case *crd.AuthorizationPolicy:

@@ -2,6 +2,7 @@ package manifests
 
 import (
 	"maps"
+	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -13,20 +14,28 @@ import (
 type applying struct {
 	// namespace is that of objects that name none.
 	namespace string
+	// paths are directories and files. An object replaces an earlier one of its name.
+	paths []string
 }
 
-// LoadApplied reads a manifest directory, or one file, as a cluster would hold it
+// LoadApplied reads manifest directories and files as a cluster would hold them
 // after "kubectl apply -n namespace". Each Deployment, StatefulSet, DaemonSet,
-// ReplicaSet, Job and CronJob stands for one pod, such as "web-deployment".
-func LoadApplied(path, namespace string) (Snapshot, error) {
-	return load(manifestFiles{dir: path, applying: &applying{namespace}})
+// ReplicaSet, ReplicationController, Job and CronJob stands for one pod, such as "web-deployment".
+func LoadApplied(namespace string, paths ...string) (Snapshot, error) {
+	return load(manifestFiles{applying: &applying{namespace, paths}})
+}
+
+func bearsOnTraffic(r *resource.Type) bool {
+	return r.Custom || slices.Contains([]*resource.Type{
+		resource.Pods.Type, resource.Namespaces.Type, resource.Nodes.Type, resource.Services.Type, resource.EndpointSlices.Type, resource.NetworkPolicies.Type,
+	}, r)
 }
 
 // templatePath says where a controller keeps its pod template, or is nil for another kind.
 func templatePath(apiVersion, kind string) []string {
 	group, _, _ := strings.Cut(apiVersion, "/")
 	switch group + "/" + kind {
-	case "apps/Deployment", "apps/StatefulSet", "apps/DaemonSet", "apps/ReplicaSet", "batch/Job", "argoproj.io/Rollout":
+	case "apps/Deployment", "apps/StatefulSet", "apps/DaemonSet", "apps/ReplicaSet", "v1/ReplicationController", "batch/Job", "argoproj.io/Rollout":
 		return []string{"spec", "template"}
 	case "batch/CronJob":
 		return []string{"spec", "jobTemplate", "spec", "template"}

@@ -1,12 +1,14 @@
 package manifests
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
 func TestControllersStandForOnePodEach(t *testing.T) {
@@ -16,7 +18,7 @@ func TestControllersStandForOnePodEach(t *testing.T) {
 		if err := os.WriteFile(file, []byte(text), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		return LoadApplied(file, "shop")
+		return LoadApplied("shop", file)
 	}
 	snapshot, err := load(`
 - {apiVersion: apps/v1, kind: Deployment, metadata: {name: a}, spec: {replicas: 3, ` + template + `}}
@@ -45,5 +47,47 @@ func TestControllersStandForOnePodEach(t *testing.T) {
 		if _, err := load(text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
+	}
+}
+
+func writeFiles(t *testing.T, texts ...string) (paths []string) {
+	for _, text := range texts {
+		paths = append(paths, filepath.Join(t.TempDir(), "f.yaml"))
+		expect.NoError(t, os.WriteFile(paths[len(paths)-1], []byte(text), 0o600))
+	}
+	return paths
+}
+
+func TestFilesAreAppliedInOrderAndAsKubectlReadsThem(t *testing.T) {
+	namespace := func(team string) string {
+		return "---\n{apiVersion: v1, kind: Namespace, metadata: {name: shop, labels: {team: " + team + "}}}\n"
+	}
+	snapshot, err := LoadApplied("shop", writeFiles(t,
+		namespace("first")+namespace("second"),
+		"{apiVersion: v1, kind: Secret, metadata: {name: s}, sops: {version: 3.9.0}}",
+		"{apiVersion: v1, kind: Pod, metadata: {generateName: smoke-}, spec: {containers: [{name: c, tty: yes}]}}",
+		"{apiVersion: example.test/v1, kind: Monitor, metadata: {name: m, labels: {a: b, a: c}}}",
+		"{apiVersion: v1, kind: ReplicationController, metadata: {name: rc}, spec: {template: {spec: {containers: [{name: c}]}}}}",
+		namespace("last"),
+	)...)
+	expect.NoError(t, err)
+	expect.Equal(t, "the label", Objects(snapshot, resource.Namespaces)[0].Labels["team"], "last")
+	expect.Equal(t, "pods", len(Objects(snapshot, resource.Pods)), 2)
+}
+
+func TestAFileThatExpandsHugelyIsRefusedAndALargeMappingIsRead(t *testing.T) {
+	const pod = "apiVersion: v1\nkind: Pod\nmetadata:\n  name: x\n  annotations:\n"
+	var keys strings.Builder
+	for i := range 50_000 {
+		fmt.Fprintf(&keys, "    k%d: v\n", i)
+	}
+	for text, want := range map[string]string{
+		pod + keys.String():                      "",
+		pod + strings.Repeat("    k: v\n", 5000): "",
+		"a: &a [*a]":                             "contains itself",
+		"a: [&a " + strings.Repeat("x", 100_000) + strings.Repeat(",*a", 20_000) + "]": "f.yaml:1: aliases make the file",
+	} {
+		_, err := LoadApplied("shop", writeFiles(t, text)...)
+		expect.Error(t, err, want)
 	}
 }

@@ -37,6 +37,7 @@ type manifestFiles struct {
 	applying *applying
 
 	files     map[string]*manifestFile
+	order     []string // of files
 	dirs      []string
 	documents map[resource.Key]*document
 	clashes   []error
@@ -64,10 +65,11 @@ func isManifest(name string) bool {
 func (m *manifestFiles) scan() (changed []resource.Key) {
 	var paths []string
 	m.dirs = nil
-	if info, err := os.Stat(m.dir); m.applying != nil && err == nil && !info.IsDir() {
-		paths = []string{m.dir}
-	} else {
+	if m.applying == nil {
 		m.dirError = m.walk(m.dir, &paths)
+		slices.Sort(paths)
+	} else {
+		m.dirError = m.walkApplied(&paths)
 	}
 	if m.dirError != nil {
 		return nil
@@ -87,7 +89,7 @@ func (m *manifestFiles) scan() (changed []resource.Key) {
 			_ = os.Remove(m.lastGoodPath(path)) // Another reader may have been first.
 		}
 	}
-	m.files = files
+	m.files, m.order = files, paths
 	if !dirty {
 		return nil
 	}
@@ -122,6 +124,17 @@ func (m *manifestFiles) walk(dir string, paths *[]string) error {
 			if err := m.walk(path, paths); err != nil {
 				return err
 			}
+		}
+	}
+	return nil
+}
+
+func (m *manifestFiles) walkApplied(paths *[]string) error {
+	for _, path := range m.applying.paths {
+		if info, err := os.Stat(path); err == nil && !info.IsDir() {
+			*paths = append(*paths, path)
+		} else if err := m.walk(path, paths); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -220,9 +233,9 @@ func (m *manifestFiles) combine() {
 	m.documents, m.clashes = map[resource.Key]*document{}, nil
 	var all []*document
 	taken := map[string]bool{}
-	for _, path := range slices.Sorted(maps.Keys(m.files)) {
+	for _, path := range m.order {
 		for _, doc := range m.files[path].documents {
-			if first := m.documents[doc.key]; first != nil {
+			if first := m.documents[doc.key]; first != nil && m.applying == nil {
 				m.clashes = append(m.clashes, &Error{doc.file, doc.line, fmt.Errorf("%s is already defined at %s:%d", doc.key, first.file, first.line)})
 				continue
 			}
@@ -231,7 +244,7 @@ func (m *manifestFiles) combine() {
 		}
 	}
 	for _, doc := range all {
-		if doc.needsIP {
+		if doc.needsIP && m.documents[doc.key] == doc {
 			m.documents[doc.key] = withClusterIP(doc, taken)
 		}
 		for _, k := range []resource.Key{{Type: resource.Namespaces.Type, Name: doc.key.Namespace}, {Type: resource.Nodes.Type, Name: doc.node}} {

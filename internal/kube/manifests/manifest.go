@@ -126,6 +126,7 @@ func pointAtTab(err error, data []byte) error {
 
 func (p *manifestParser) parseYAML(data []byte) error {
 	decoder := yaml.NewDecoder(bytes.NewReader(data))
+	values := valueReader{asKubectl: p.applying != nil, room: maxExpansion*len(data) + freeExpansion}
 	for {
 		var root yaml.Node
 		if err := decoder.Decode(&root); errors.Is(err, io.EOF) {
@@ -134,25 +135,13 @@ func (p *manifestParser) parseYAML(data []byte) error {
 			p.badSyntax = true
 			return pointAtTab(p.yamlError(1, err), data)
 		}
-		keepText(&root)
-		var value any
-		if err := root.Decode(&value); err != nil {
+		value, err := values.read(root.Content[0], 0)
+		if err != nil {
 			return p.yamlError(root.Line, err)
 		}
 		if err := p.add(value, root.Content[0], nil); err != nil {
 			return err
 		}
-	}
-}
-
-// keepText makes strings of keys and of dates, which is all that JSON has for them.
-func keepText(n *yaml.Node) {
-	for i, child := range n.Content {
-		isKey := n.Kind == yaml.MappingNode && i%2 == 0 && child.Tag != "!!merge"
-		if child.Kind == yaml.ScalarNode && (isKey || child.Tag == "!!timestamp") {
-			child.Tag = "!!str"
-		}
-		keepText(child)
 	}
 }
 
@@ -188,7 +177,7 @@ func (p *manifestParser) add(value any, n *yaml.Node, implied map[string]string)
 		r, err := resourceOf(apiVersion, kind)
 		if err != nil {
 			return p.errorf(n.Line, "%w", err)
-		} else if r == nil {
+		} else if r == nil || p.applying != nil && !bearsOnTraffic(r) {
 			return nil
 		}
 		value["kind"], value["apiVersion"] = kind, r.GVK.GroupVersion().String()
@@ -214,6 +203,9 @@ func (p *manifestParser) addObject(r *resource.Type, value map[string]any, n *ya
 	if p.applying != nil && o.GetNamespace() == "" {
 		o.SetNamespace(p.applying.namespace)
 	}
+	if p.applying != nil && o.GetName() == "" && o.GetGenerateName() != "" {
+		o.SetName(fmt.Sprint(o.GetGenerateName(), n.Line))
+	}
 	if err == nil {
 		err = admit(r, o)
 	}
@@ -230,7 +222,7 @@ func (p *manifestParser) addObject(r *resource.Type, value map[string]any, n *ya
 		return p.errorf(n.Line, "%s: %w", r, err)
 	}
 	doc.file, doc.line = p.file, n.Line
-	if first, ok := p.seen[doc.key]; ok {
+	if first, ok := p.seen[doc.key]; ok && p.applying == nil {
 		return p.errorf(n.Line, "%s is already defined on line %d", doc.key, first)
 	}
 	p.seen[doc.key] = n.Line

@@ -386,7 +386,9 @@ type ServiceExtras_Outer struct {
 	Port        uint32 `protobuf:"varint,2,opt,name=port,proto3" json:"port,omitempty"`
 	ServicePort uint32 `protobuf:"varint,3,opt,name=service_port,json=servicePort,proto3" json:"service_port,omitempty"`
 	// In CIDR form. None admits every client.
-	SourceRanges  []string `protobuf:"bytes,4,rep,name=source_ranges,json=sourceRanges,proto3" json:"source_ranges,omitempty"`
+	SourceRanges []string `protobuf:"bytes,4,rep,name=source_ranges,json=sourceRanges,proto3" json:"source_ranges,omitempty"`
+	// A node port of another node than the client's leads only to that node's endpoints.
+	Local         bool `protobuf:"varint,5,opt,name=local,proto3" json:"local,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -447,6 +449,13 @@ func (x *ServiceExtras_Outer) GetSourceRanges() []string {
 		return x.SourceRanges
 	}
 	return nil
+}
+
+func (x *ServiceExtras_Outer) GetLocal() bool {
+	if x != nil {
+		return x.Local
+	}
+	return false
 }
 
 // Part is what one ServiceEntry adds.
@@ -540,16 +549,17 @@ const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
 	"Membership\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x1f\n" +
 	"\vexported_to\x18\x02 \x03(\tR\n" +
-	"exportedTo\"\x95\x03\n" +
+	"exportedTo\"\xac\x03\n" +
 	"\rServiceExtras\x12)\n" +
 	"\x10affinity_seconds\x18\x01 \x01(\rR\x0faffinitySeconds\x12<\n" +
 	"\x05outer\x18\x02 \x03(\v2&.ambientd.workload.ServiceExtras.OuterR\x05outer\x12;\n" +
-	"\x05parts\x18\x03 \x03(\v2%.ambientd.workload.ServiceExtras.PartR\x05parts\x1a}\n" +
+	"\x05parts\x18\x03 \x03(\v2%.ambientd.workload.ServiceExtras.PartR\x05parts\x1a\x93\x01\n" +
 	"\x05Outer\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\fR\aaddress\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12!\n" +
 	"\fservice_port\x18\x03 \x01(\rR\vservicePort\x12#\n" +
-	"\rsource_ranges\x18\x04 \x03(\tR\fsourceRanges\x1a_\n" +
+	"\rsource_ranges\x18\x04 \x03(\tR\fsourceRanges\x12\x14\n" +
+	"\x05local\x18\x05 \x01(\bR\x05local\x1a_\n" +
 	"\x04Part\x12\x14\n" +
 	"\x05ports\x18\x01 \x03(\rR\x05ports\x12\x1f\n" +
 	"\vexported_to\x18\x02 \x03(\tR\n" +
