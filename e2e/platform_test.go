@@ -18,7 +18,7 @@ import (
 
 // Each platform gets a lab of its own, and the chart's defaults through plain Helm.
 func TestPlatformFromInstallToUninstall(t *testing.T) {
-	for _, platform := range []lab.Platform{"containerd2", "flannel", "flannel+multus-thick", "flannel+multus-thin", "crio", "calico"} {
+	for _, platform := range []lab.Platform{"containerd2", "flannel", "flannel+multus-thick", "flannel+multus-thin", "crio", "calico", "kube-router"} {
 		t.Run(string(platform), func(t *testing.T) {
 			c := startPlatform(t, platform)
 			a := c.newApp()

@@ -14,7 +14,7 @@ import (
 // the bridge plugin.
 type Platform string
 
-// A part is another project's runtime or CNI. The scripts set it up by its name.
+// A part is another project's runtime, CNI or NetworkPolicy enforcer. The scripts set it up by its name.
 type part struct {
 	role     string   // the scripts' setting that takes its name
 	variable string   // names the directory that holds its files
@@ -27,6 +27,7 @@ var parts = map[string]part{
 	"crio":         {"RUNTIME", "CRIO_DIR", []string{"crio", "pinns"}, []string{"conmon", "skopeo"}},
 	"flannel":      {"CNI", "FLANNEL_DIR", []string{"flanneld", "flannel"}, nil},
 	"calico":       {"CNI", "CALICO_DIR", []string{"calico-node", "calico", "crds"}, []string{"ipset"}},
+	"kube-router":  {"POLICY", "KUBE_ROUTER_DIR", []string{"kube-router"}, []string{"ipset"}},
 	"multus-thick": {"MULTUS", "MULTUS_DIR", []string{"multus-daemon", "multus-shim"}, nil},
 	"multus-thin":  {"MULTUS", "MULTUS_DIR", []string{"thin_entrypoint", "multus"}, nil},
 }
@@ -86,7 +87,7 @@ func (p Platform) programs() ([]string, error) {
 
 // settings returns the shell assignments that choose the parts and put their programs first.
 func (p Platform) settings() string {
-	settings := "RUNTIME=containerd CNI=bridge MULTUS=\n"
+	settings := "RUNTIME=containerd CNI=bridge MULTUS= POLICY=\n"
 	for _, name := range p.names() {
 		part := parts[name]
 		settings += fmt.Sprintf("%s=%s PATH=%s:$PATH\n", part.role, name, quote(os.Getenv(part.variable)))

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# The pod networks. CNI names the primary one, and MULTUS may put Multus in front
-# of it. Each has two functions:
+# The pod networks. CNI names the primary one, MULTUS may put Multus in front of
+# it, and POLICY may add an enforcer of NetworkPolicy. Each has two functions:
 #
 #   NAME_prepare ROOT NODE   puts its programs and configuration on a node's disk
 #   NAME_boot NODE           starts it inside the node, once the API server is up
@@ -87,6 +87,15 @@ felix() { # NODE
 	# A new node has no eBPF state to remove, and a Felix built without cgo cannot look for it.
 	export FELIX_DebugSkipCTLBCleanup=true
 	calico-node -startup && calico-node -allocate-tunnel-addrs -allocate-tunnel-addrs-run-once && exec calico-node -felix
+}
+
+kube-router_prepare() { add_program "$1" kube-router; }
+kube-router_boot() {
+	pod_credentials
+	# Only its firewall runs. Its router would ask a cloud's metadata service about the node.
+	AWS_EC2_METADATA_DISABLED=true daemon kube-router --hostname-override "$1" --run-firewall \
+		--run-router=false --run-service-proxy=false --enable-cni=false --disable-source-dest-check=false \
+		--enable-ipv6 --service-cluster-ip-range "$SVC4,$SVC6"
 }
 
 # Both forms of Multus take the first other file of the directory as the pods' network.

@@ -13,7 +13,7 @@ set -euo pipefail
 SELF=$(readlink -f "${BASH_SOURCE[0]}")
 LAB_DIR=${SELF%/*}
 # shellcheck source=/dev/null
-source "$LAB_DIR/settings" # PATH, NODES, CONTROLLERS, PROXY_MODE, CNI_DIR, RUNTIME, CNI, MULTUS
+source "$LAB_DIR/settings" # PATH, NODES, CONTROLLERS, PROXY_MODE, CNI_DIR, RUNTIME, CNI, MULTUS, POLICY
 API=10.200.0.1
 PODS=10.244.0.0/16,fd10:244::/48
 SVC4=10.96.0.0/16 SVC6=fd10:96::/112

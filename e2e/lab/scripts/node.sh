@@ -39,7 +39,7 @@ prepare_node() {
 	for f in bridge ptp host-local loopback portmap; do cp "$CNI_DIR/$f" "$r/opt/cni/bin/"; done
 	cp "$LAB_DIR"/pki/{ca.crt,token,kube-proxy.conf,"$n".{crt,key,conf}} "$r/lab/"
 
-	for f in $RUNTIME $CNI $MULTUS; do "${f}_prepare" "$r" "$n"; done
+	for f in $RUNTIME $CNI $MULTUS $POLICY; do "${f}_prepare" "$r" "$n"; done
 	cat >"$r/lab/kubelet.yaml" <<E
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
@@ -124,5 +124,5 @@ node_main() {
 	await "the API server" test -e /lab/go
 	daemon kubelet --config /lab/kubelet.yaml --kubeconfig "/lab/$n.conf" --node-ip "10.200.0.1$i,fd10:200::1$i"
 	daemon kube-proxy --config /lab/kube-proxy.yaml
-	for f in $CNI $MULTUS; do "${f}_boot" "$n"; done
+	for f in $CNI $MULTUS $POLICY; do "${f}_boot" "$n"; done
 }
