@@ -50,6 +50,10 @@ image:
 e2e: build
 	e2e/run $(TESTFLAGS)
 
+.PHONY: conformance
+conformance: build
+	e2e/run conformance $(CONFORMANCEFLAGS)
+
 # Needs Debian, with qemu-system-x86, busybox-static, cpio and kmod.
 .PHONY: kernels
 kernels: build
