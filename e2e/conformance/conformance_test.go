@@ -47,7 +47,7 @@ func TestReport(t *testing.T) {
 		{passed, skipped, "1 pass both ways, 1 differ", false},
 		{failed, failed, "1 pass both ways, 0 differ, 1 pass neither way", true},
 		{skipped, skipped, "1 pass both ways, 0 differ, 1 pass neither way", true},
-		{passed, notRun, "1 did not finish", false},
+		{passed, notRun, "1 not compared", false},
 	} {
 		t.Run(fmt.Sprint(test.without, " then ", test.with), func(t *testing.T) {
 			run := func(second outcome) logDir {

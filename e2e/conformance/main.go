@@ -33,7 +33,7 @@ type options struct {
 	parallel int
 	timeout  time.Duration
 	reuse    bool
-	mesh     bool
+	only     string
 }
 
 func main() {
@@ -44,7 +44,7 @@ func main() {
 	flag.IntVar(&o.parallel, "parallel", 6, "how many cases run at once")
 	flag.DurationVar(&o.timeout, "timeout", 15*time.Minute, "the limit for one case")
 	flag.BoolVar(&o.reuse, "reuse", false, "keep the results without the mesh that -out already holds")
-	flag.BoolVar(&o.mesh, "mesh", true, "if false, stop after the run without the mesh")
+	flag.StringVar(&o.only, "only", "", "make only the run \"without\" or \"with\" the mesh")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, o)
@@ -56,6 +56,9 @@ func main() {
 }
 
 func run(ctx context.Context, o options) (err error) {
+	if !slices.Contains([]string{"", "without", "with"}, o.only) {
+		return fmt.Errorf("-only is %q, and must be without or with", o.only)
+	}
 	s, err := buildSuite(ctx)
 	if err != nil {
 		return err
@@ -79,15 +82,17 @@ func run(ctx context.Context, o options) (err error) {
 
 	without, with := logDir(filepath.Join(o.out, "without")), logDir(filepath.Join(o.out, o.backend))
 	pending := cases
-	if o.reuse {
+	if o.only == "with" {
+		pending = nil
+	} else if o.reuse {
 		pending = slices.DeleteFunc(slices.Clone(cases), func(name string) bool { return without.outcome(name) != notRun })
 	}
-	fmt.Printf("Without the mesh: %d cases to run, %d reused\n", len(pending), len(cases)-len(pending))
+	fmt.Printf("Without the mesh: %d of %d cases to run\n", len(pending), len(cases))
 	if err := uninstallMesh(ctx, c); err != nil {
 		return err
 	}
 	pods, err := watchPods(ctx, c, func() error { return s.runAll(ctx, c, pending, without, o) })
-	if err := errors.Join(err, pods.checkNoneEnrolled()); err != nil || !o.mesh {
+	if err := errors.Join(err, pods.checkNoneEnrolled()); err != nil || o.only == "without" {
 		return err
 	}
 

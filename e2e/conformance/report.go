@@ -58,14 +58,14 @@ func (d logDir) outcome(name string) outcome {
 // report prints each case that did not pass twice, and the counts. It returns
 // an error if a case differs or lacks a result, or if none passes.
 func report(w io.Writer, cases []string, without, with logDir) error {
-	var pass, differ, neither, unfinished int
+	var pass, differ, neither, uncompared int
 	for _, name := range cases {
 		before, after := without.outcome(name), with.outcome(name)
 		var verdict string
 		switch {
 		case before == notRun || after == notRun:
-			unfinished++
-			continue
+			uncompared++
+			verdict = "NOT COMPARED"
 		case before != after:
 			differ++
 			verdict = "DIFFERS"
@@ -79,13 +79,13 @@ func report(w io.Writer, cases []string, without, with logDir) error {
 		fmt.Fprintf(w, "\n%s: %s\n  %s without the mesh: %s\n  %s with the mesh: %s\n",
 			verdict, name, before, without.path(name), after, with.path(name))
 	}
-	fmt.Fprintf(w, "\n%d cases: %d pass both ways, %d differ, %d pass neither way, %d did not finish\n",
-		len(cases), pass, differ, neither, unfinished)
+	fmt.Fprintf(w, "\n%d cases: %d pass both ways, %d differ, %d pass neither way, %d not compared\n",
+		len(cases), pass, differ, neither, uncompared)
 	switch {
 	case differ > 0:
 		return errors.New("the results differ")
-	case unfinished > 0:
-		return errors.New("the run is incomplete")
+	case uncompared > 0:
+		return errors.New("some cases lack a result")
 	case pass == 0:
 		return errors.New("no case passes without the mesh")
 	}
