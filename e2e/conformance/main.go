@@ -43,7 +43,7 @@ func main() {
 	flag.StringVar(&o.out, "out", ".cache/conformance/logs", "the directory for the cases' logs")
 	flag.IntVar(&o.parallel, "parallel", 6, "how many cases run at once")
 	flag.DurationVar(&o.timeout, "timeout", 15*time.Minute, "the limit for one case")
-	flag.BoolVar(&o.reuse, "reuse", false, "keep the results without the mesh that -out already holds")
+	flag.BoolVar(&o.reuse, "reuse", false, "do not repeat the cases that -out shows to pass without the mesh")
 	flag.StringVar(&o.only, "only", "", "make only the run \"without\" or \"with\" the mesh")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -85,7 +85,7 @@ func run(ctx context.Context, o options) (err error) {
 	if o.only == "with" {
 		pending = nil
 	} else if o.reuse {
-		pending = slices.DeleteFunc(slices.Clone(cases), func(name string) bool { return without.outcome(name) != notRun })
+		pending = slices.DeleteFunc(slices.Clone(cases), func(name string) bool { return without.outcome(name) == passed })
 	}
 	fmt.Printf("Without the mesh: %d of %d cases to run\n", len(pending), len(cases))
 	if err := uninstallMesh(ctx, c); err != nil {
