@@ -166,6 +166,7 @@ var transitions = []struct {
 	{"proxy refuses", []given{isUnserved}, errProxyRefuses, "Pending [serve lookAgain] Pending/pending NotServed retry"},
 
 	{"rules damaged", []given{damaged}, nil, "Enrolled [capture] Enrolled/enabled CaptureRepaired"},
+	{"rules damaged as the pod ends", []given{damaged, func(o *observation) { o.pod.DeletionTimestamp = &metav1.Time{} }}, nil, "Enrolled [capture] Enrolled/enabled"},
 	{"repair fails", []given{damaged}, errKernelRefuses, "Uncaptured [capture] Failed/ Unwritable retry"},
 	{"damage seen once", []given{damaged, repairBy(RepairOff)}, nil, "MaybeBroken [lookAgain] Waiting/ Drifted"},
 	{"damage seen too soon", []given{damaged, repairBy(RepairByLabeling), suspected(causeRules, confirmAfter/2)}, nil, "MaybeBroken [lookAgain] Waiting/ Drifted"},

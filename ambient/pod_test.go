@@ -158,7 +158,9 @@ func (p *testPod) awaitOutside() {
 	p.n.t.Helper()
 	p.awaitAnnotation("")
 	expect.Equal(p.n.t, p.name+"'s outbound connection", p.dialOut(), direct)
-	expect.Eventually(p.n.t, p.name+" has left", func() bool { return p.probe() == "app "+p.gateway.String() && (p.n.proxy == nil || !p.n.proxy.serves(p)) })
+	expect.Eventually(p.n.t, p.name+" has left", func() bool {
+		return p.probe() == "app "+p.gateway.String() && (p.n.proxy == nil || !p.n.proxy.serves(p))
+	})
 }
 
 func (p *testPod) awaitCaptured() {

@@ -5,10 +5,11 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ambientd/ambientd/internal/agent/podcapture"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
 )
 
 // Trimmed pods share these, and are read-only.
