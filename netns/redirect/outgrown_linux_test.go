@@ -6,18 +6,20 @@ import (
 	"errors"
 	"testing"
 
+	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 	"github.com/ambientd/ambientd/internal/testkit/nstest"
 	"github.com/ambientd/ambientd/netns"
+	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
 )
 
 // catchesUp checks that Verify sees no damage in what the pod did, and that Apply leaves it with nftables.
-func (l *lab) catchesUp(c Config) {
+func (l *lab) catchesUp(c Config, outgrown bool) {
 	l.Helper()
-	if err := l.r.Verify(l.pod, c); (err != nil) != (l.r.Backend() == EBPF) || err != nil && !errors.Is(err, ErrOutgrown) {
+	if err := l.r.Verify(l.pod, c); (err != nil) != outgrown || err != nil && !errors.Is(err, ErrOutgrown) {
 		l.Errorf("Verify = %v", err)
 	}
 	l.apply(c)
@@ -55,7 +57,7 @@ func TestPodsOwnNATComesAfterCapture(t *testing.T) {
 			chain out { type nat hook output priority -100; tcp dport { 82, 83 } redirect to :81; udp dport 53 redirect to :54; }
 			chain in { type nat hook prerouting priority -100; tcp dport 83 redirect to :81; }
 		}`, "nft", "-f", "-")
-		l.catchesUp(c)
+		l.catchesUp(c, true)
 		l.echoes(open, 1000)
 		for _, a := range families {
 			l.isCaptured(a)
@@ -67,6 +69,35 @@ func TestPodsOwnNATComesAfterCapture(t *testing.T) {
 			l.answerUDP(l.pod, at(a.localhost, DNSPort), asDNSProxy, is("dns"))
 			l.asks(l.listenUDP(l.pod, at(a.pod, 0), nil), at(a.far, 53), "dns")
 		}
+	})
+}
+
+func TestTheProxysDialsArriveForAPodsOwnNAT(t *testing.T) {
+	eachBackend(t, func(l *lab) {
+		l.startProxy()
+		l.serve(l.pod, ":82", nil, says("redirected"))
+		own := nft.Table{ID: nft.TableID{Family: unix.NFPROTO_INET, Name: "own"}, Chains: []nft.Chain{{
+			Name: "in", Hook: nft.Hook{Type: "nat", Point: prerouting, Priority: -100},
+			Rules: []nft.Rule{rule(named(expr.MetaKeyIIFNAME, "eth0"), protocol(unix.IPPROTO_TCP), port(destination, 80), redirectTo(82))},
+		}}}
+		conn := expect.Must(nft.Dial(l.pod))
+		defer conn.Close()
+		var b nft.Batch
+		b.Create(own)
+		expect.NoError(l, conn.Commit(&b))
+		l.apply(fullConfig())
+		for _, a := range families {
+			l.reaches(call{l.pod, at(a.node, 20001), at(a.pod, 80), asProxy}, "redirected")
+			l.reaches(call{l.pod, at(a.node, 20002), at(a.pod, 81), asProxy}, "app from "+a.node)
+		}
+		expect.NoError(l, l.r.Remove(l.pod))
+		nstest.Do(l, l.pod, func() error {
+			filters, err := netlink.FilterList(loopback, netlink.HANDLE_MIN_EGRESS)
+			if len(filters) > 0 {
+				l.Errorf("lo still has the filters %v", filters)
+			}
+			return err
+		})
 	})
 }
 
@@ -106,7 +137,7 @@ func TestPodThatChecksSourcesByMarkLaterIsCaptured(t *testing.T) {
 		l.attach("net1", "2")
 		l.apply(fullConfig())
 		nstest.Sysctl(l, l.pod, "net/ipv4/conf/net1/src_valid_mark", "1")
-		l.catchesUp(fullConfig())
+		l.catchesUp(fullConfig(), l.r.Backend() == EBPF)
 		for _, s := range open {
 			l.echoes(s, 1000)
 		}
