@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"log/slog"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -23,7 +24,7 @@ func newAgentCommand() *cobra.Command {
 			"node's proxy, and repairs them when they drift. A flag outranks the environment variable in its brackets.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			args, err := flags.resolve(os.Getenv, logger(cmd))
+			args, err := flags.resolve(os.Getenv, slog.Default())
 			if err != nil {
 				return err
 			}

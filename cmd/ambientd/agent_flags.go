@@ -75,7 +75,7 @@ func newAgentFlags(set *pflag.FlagSet) *agentFlags {
 
 	text(&f.cniSocket, "cni-socket", "CNI_AGENT_SOCKET", cniserver.DefaultSocket, "`path` of the plugin's socket, the same on the host")
 	text(&a.StatusSocket, "status-socket", "AGENT_STATUS_SOCKET", "", "`path` of the status socket (default: status.sock beside the plugin's)")
-	text(&a.StandbySocket, "standby-socket", "AGENT_STANDBY_SOCKET", "", "wait for the node's present agent to end, and listen on this `path` once able to take over")
+	text(&a.StandbySocket, "standby-socket", "AGENT_STANDBY_SOCKET", "", "wait for the node's present agent to end, and answer on this `path` whether this one could take over")
 	text(&a.ZDSSocket, "zds-socket", "ZTUNNEL_UDS_ADDRESS", a.ZDSSocket, "`path` of the socket for proxies")
 	text(&a.HTTPListen, "http-listen", "HTTP_LISTEN", ":15024", "`address` of /healthz, /readyz and /metrics; empty for none")
 	text(&a.HostRoot, "host-root", "HOST_ROOT", "", "`directory` of the node's file system (default: /host if /host/proc exists, else /)")

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"os"
 	"time"
 
@@ -24,7 +25,7 @@ func newCleanupCommand() *cobra.Command {
 			"the pods' annotations if the API can be reached. It takes the agent's settings, and is safe to repeat.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			args, err := flags.resolve(os.Getenv, logger(cmd))
+			args, err := flags.resolve(os.Getenv, slog.Default())
 			if err != nil {
 				return err
 			}

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"runtime/debug"
@@ -32,7 +33,7 @@ func newControlCommand() *cobra.Command {
 					return fmt.Errorf("--mesh-config %s: %w", meshConfig, err)
 				}
 			}
-			o.Log = logger(cmd)
+			o.Log = slog.Default()
 			server, err := control.New(o)
 			if err != nil {
 				return err

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
@@ -86,7 +87,7 @@ func newClashesCommand() *cobra.Command {
 
 // visitPods calls visit for each wanted pod of the running agent whose namespace can be found.
 func visitPods(cmd *cobra.Command, flags *agentFlags, wanted func(status.Pod) bool, visit func(status.Pod, *netns.NS) error) error {
-	args, err := flags.resolve(os.Getenv, logger(cmd))
+	args, err := flags.resolve(os.Getenv, slog.Default())
 	if err != nil {
 		return err
 	}

@@ -35,8 +35,6 @@ func main() {
 	}
 }
 
-type loggerKey struct{}
-
 func newRoot(logs io.Writer) *cobra.Command {
 	var level, format string
 	root := &cobra.Command{
@@ -46,14 +44,13 @@ func newRoot(logs io.Writer) *cobra.Command {
 		SilenceUsage:      true,
 		SilenceErrors:     true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
-		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+		PersistentPreRunE: func(*cobra.Command, []string) error {
 			log, err := newLogger(logs, level, format)
 			if err != nil {
 				return err
 			}
 			slog.SetDefault(log)
 			klog.SetSlogLogger(log)
-			cmd.SetContext(context.WithValue(cmd.Context(), loggerKey{}, log))
 			return nil
 		},
 	}
@@ -76,9 +73,4 @@ func newLogger(out io.Writer, levelName, format string) (*slog.Logger, error) {
 		return slog.New(slog.NewJSONHandler(out, options)), nil
 	}
 	return nil, fmt.Errorf("--log-format %q is not text or json", format)
-}
-
-// logger returns the logger that the root command's flags describe.
-func logger(cmd *cobra.Command) *slog.Logger {
-	return cmd.Context().Value(loggerKey{}).(*slog.Logger)
 }

@@ -29,7 +29,7 @@ func newRetireCommand() *cobra.Command {
 		Hidden: true,
 		Args:   cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			config.Log = logger(cmd)
+			config.Log = slog.Default()
 			client, err := kube.New(config)
 			if err != nil {
 				return err
