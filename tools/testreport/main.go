@@ -17,7 +17,7 @@ import (
 const slowTest = 15
 
 // needsPeer matches the variables that name other projects' programs and charts.
-var needsPeer = regexp.MustCompile(`ZTUNNEL_BIN|ISTIOD_BIN|ISTIOCTL_BIN|ISTIO_CNI_DIR|ISTIO_CHARTS_DIR|(CONTAINERD2|CRIO|FLANNEL|CALICO|MULTUS)_DIR`)
+var needsPeer = regexp.MustCompile(`ZTUNNEL_BIN|ISTIOD_BIN|ISTIOCTL_BIN|ISTIO_CNI_DIR|ISTIO_CHARTS_DIR|(CONTAINERD2|CRIO|FLANNEL|CALICO|KUBE_ROUTER|MULTUS)_DIR`)
 
 type event struct {
 	Action, Package, Test, Output string
