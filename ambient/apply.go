@@ -4,11 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
-
-	corev1 "k8s.io/api/core/v1"
 
 	"github.com/ambientd/ambientd/internal/sys/pace"
 )
@@ -86,7 +83,7 @@ func (h *K8sHandlers) apply(ctx context.Context, a action, p *podRecord, pod mes
 	case sharePorts:
 		return h.dataplane.sharePorts(pod)
 	case countConnections, resetConnections:
-		return h.handleOldConnections(p, pod, a == resetConnections)
+		return h.handleOldConnections(ctx, p, pod, a == resetConnections)
 	case condemnConnections:
 		p.memory.condemned = true
 	case markChecked:
@@ -108,38 +105,6 @@ func (h *K8sHandlers) recordCapture(p *podRecord, a action, starting bool) {
 		h.metrics.countEnrollment(starting)
 		h.log.Info("captured a pod", "pod", p.name(), "netns", p.netns)
 	}
-}
-
-// handleOldConnections counts, or resets, the connections that predate the rules.
-func (h *K8sHandlers) handleOldConnections(p *podRecord, pod meshPod, reset bool) error {
-	open, err := h.dataplane.oldConnections(pod)
-	if err != nil {
-		return err
-	}
-	first := p.memory.plaintext == uncounted
-	p.memory.plaintext = len(open)
-	if len(open) == 0 {
-		return nil
-	}
-	if !reset {
-		if first {
-			h.publisher.announceOnce(p, event{corev1.EventTypeWarning, "PlaintextConnections", fmt.Sprintf(
-				"Connections that predate enrolment stay in plaintext and outside policy until they close: %d", len(open))})
-		}
-		return nil
-	}
-	for _, socket := range open {
-		if err := h.dataplane.resetConnection(pod, socket); err != nil {
-			// Some kernels cannot reset. Unless the settings ask for it, the connections are then only counted.
-			p.memory.condemned = false
-			h.publisher.announceOnce(p, event{corev1.EventTypeWarning, "PlaintextConnections", err.Error()})
-			return err
-		}
-		p.memory.plaintext--
-		h.metrics.resets.Inc()
-	}
-	h.publisher.announce(p, event{corev1.EventTypeNormal, "ConnectionsReset", fmt.Sprintf("Connections that predated enrolment were reset: %d", len(open))})
-	return nil
 }
 
 // announceEffect counts and announces what the actions did, given the error that they ended with.

@@ -34,6 +34,8 @@ type meshPod struct {
 	ztunnelapi.Workload
 	netns   *podNetns
 	capture redirect.Config
+	// probePorts are those on which the node skips the proxy.
+	probePorts []uint16
 }
 
 // errPending marks the failures that leave a pod captured.
@@ -44,7 +46,8 @@ func newMeshDataplane(args *AmbientArgs, onProxyChange func()) (*MeshDataplane, 
 	if err != nil {
 		return nil, err
 	}
-	config := redirect.HostConfig{ProbeIPv4: args.ProbeIPv4, BranchENI: args.BranchENIProbes}
+	probePorts := map[string][]uint16{}
+	config := redirect.HostConfig{ProbeIPv4: args.ProbeIPv4, BranchENI: args.BranchENIProbes, Ports: func(uid string) []uint16 { return probePorts[uid] }}
 	if args.IPv6 {
 		config.ProbeIPv6 = args.ProbeIPv6
 	}
@@ -61,7 +64,7 @@ func newMeshDataplane(args *AmbientArgs, onProxyChange func()) (*MeshDataplane, 
 		rules:   rules,
 		host:    host,
 		seesUDP: tripwire.SeesUDP(),
-		probes:  &probeSet{rules: hostRules, owners: map[netip.Addr]string{}},
+		probes:  &probeSet{rules: hostRules, owners: map[netip.Addr]string{}, ports: probePorts},
 		zds:     ztunnelapi.NewServer(ztunnelapi.ServerConfig{Path: args.ZDSSocket, Logger: args.Logger, OnChange: onProxyChange}),
 	}, nil
 }
@@ -101,9 +104,9 @@ func (d *MeshDataplane) hasProxy() bool                         { return d.zds.S
 func (d *MeshDataplane) healthy() error                         { return d.zds.Healthy() }
 
 // keep leaves a pod with the proxy and the probes that an earlier agent gave it.
-func (d *MeshDataplane) keep(uid string, ips []netip.Addr) {
+func (d *MeshDataplane) keep(uid string, ips []netip.Addr, probePorts []uint16) {
 	d.zds.Keep(uid)
-	d.probes.seed(uid, ips)
+	d.probes.seed(uid, ips, probePorts)
 }
 
 // capture serves a pod and writes its rules. The rules go in last, so that a running
@@ -127,7 +130,7 @@ func (d *MeshDataplane) capture(ctx context.Context, pod meshPod, running bool) 
 
 // serve does everything for a pod but its rules, and no I/O if all is done.
 func (d *MeshDataplane) serve(ctx context.Context, pod meshPod) error {
-	err := d.probes.add(pod.UID, pod.netns.ips)
+	err := d.probes.add(pod.UID, pod.netns.ips, pod.probePorts)
 	if d.zds.Served(pod.UID) != nil {
 		err = errors.Join(err, d.zds.Add(ctx, pod.Workload, pod.netns.File()), d.sharePorts(pod))
 	}

@@ -67,21 +67,25 @@ type probeSet struct {
 
 	mu     sync.Mutex
 	owners map[netip.Addr]string
+	// ports has each pod's probe ports, by UID. rules reads it from the calls that are made under mu.
+	ports map[string][]uint16
 }
 
 // seed records a pod's addresses for the first sync, which then has no cause
 // to drop an address that the previous agent left in the kernel.
-func (s *probeSet) seed(uid string, ips []netip.Addr) {
+func (s *probeSet) seed(uid string, ips []netip.Addr, ports []uint16) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.ports[uid] = ports
 	for _, ip := range ips {
 		s.owners[ip] = uid
 	}
 }
 
-func (s *probeSet) add(uid string, ips []netip.Addr) error {
+func (s *probeSet) add(uid string, ips []netip.Addr, ports []uint16) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.ports[uid] = ports
 	maps.DeleteFunc(s.owners, func(ip netip.Addr, owner string) bool { return owner == uid && !slices.Contains(ips, ip) })
 	if !slices.ContainsFunc(ips, func(ip netip.Addr) bool { return s.owners[ip] != uid }) {
 		return nil
@@ -98,6 +102,7 @@ func (s *probeSet) add(uid string, ips []netip.Addr) error {
 func (s *probeSet) remove(uid string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	delete(s.ports, uid)
 	before := len(s.owners)
 	maps.DeleteFunc(s.owners, func(_ netip.Addr, owner string) bool { return owner == uid })
 	if len(s.owners) == before {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/netns"
@@ -70,7 +71,7 @@ func (h *K8sHandlers) start(ctx context.Context) error {
 		}
 		// An agent that died before it could annotate has captured members too.
 		if !p.isGone() && (p.expect == expectRules || decision.Member) {
-			h.dataplane.keep(p.uid, statusIPs(pod))
+			h.dataplane.keep(p.uid, statusIPs(pod), podcapture.ProbePorts(pod))
 		}
 	})
 	_, _ = h.dataplane.syncHost() // Readiness reports a failure, and each sweep tries again.

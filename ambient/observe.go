@@ -151,7 +151,7 @@ func describe(args *AmbientArgs, p *podRecord, ns *podNetns) (meshPod, []string)
 	if ns != nil && !config.IPv6 && slices.ContainsFunc(ns.ips, netip.Addr.Is6) {
 		ignored = append(ignored, "IPv6 capture is off, so the pod's IPv6 traffic stays outside the mesh")
 	}
-	return meshPod{netns: ns, capture: config, Workload: ztunnelapi.Workload{
+	return meshPod{netns: ns, capture: config, probePorts: podcapture.ProbePorts(object), Workload: ztunnelapi.Workload{
 		UID:            p.uid,
 		Name:           object.Name,
 		Namespace:      object.Namespace,

@@ -41,7 +41,7 @@ func (n *testNode) createPod(fullName string, tune ...func(*corev1.Pod)) *testPo
 	p.namespace, p.name, _ = strings.Cut(fullName, "/")
 	object := &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Namespace: p.namespace, Name: p.name, UID: types.UID(p.uid)},
-		Spec:       corev1.PodSpec{NodeName: "node", ServiceAccountName: "account"},
+		Spec:       corev1.PodSpec{NodeName: "node", ServiceAccountName: "account", Containers: probedOn([]uint16{8080})},
 	}
 	for _, f := range tune {
 		f(object)

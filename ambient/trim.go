@@ -5,6 +5,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/internal/agent/podcapture"
@@ -35,8 +36,18 @@ func trimPod(pod *corev1.Pod) {
 		DNSPolicy:          pod.Spec.DNSPolicy,
 		HostNetwork:        pod.Spec.HostNetwork,
 		ServiceAccountName: pod.Spec.ServiceAccountName,
+		Containers:         probedOn(podcapture.ProbePorts(pod)),
 	}
 	pod.Status = corev1.PodStatus{Phase: pod.Status.Phase, PodIP: pod.Status.PodIP, PodIPs: pod.Status.PodIPs}
+}
+
+// probedOn returns the least that has these ProbePorts.
+func probedOn(ports []uint16) (containers []corev1.Container) {
+	for _, port := range ports {
+		dial := corev1.ProbeHandler{TCPSocket: &corev1.TCPSocketAction{Port: intstr.FromInt32(int32(port))}}
+		containers = append(containers, corev1.Container{ReadinessProbe: &corev1.Probe{ProbeHandler: dial}})
+	}
+	return containers
 }
 
 func trimNamespace(namespace *corev1.Namespace) {

@@ -103,7 +103,7 @@ func TestMalformedRequestIsRefusedAndTheProxyReconnects(t *testing.T) {
 		conn, err := listener.AcceptUnix()
 		expect.NoError(t, err)
 		agent := newRawPeer(t, conn)
-		expect.NoError(t, (&Server{config: ServerConfig{Timeout: patience}}).readHello(agent.receiver))
+		expect.NoError(t, (&Server{config: ServerConfig{Timeout: patience}}).readHello(agent.receiver, &zdspb.Hello{}))
 		agent.send(snapshotEndRequest())
 		if r := readReply(agent.receiver); r != (reply{}) {
 			t.Fatalf("before %s: %+v", name, r)

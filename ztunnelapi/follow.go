@@ -32,7 +32,8 @@ func newFollower(c *Client) *follower {
 }
 
 func (f *follower) follow(conn *net.UnixConn) error {
-	if err := send(conn, &zdspb.Hello{Version: zdspb.Hello_V1}, nil); err != nil {
+	_, judges := f.config.Handler.(Judge)
+	if err := send(conn, &zdspb.Hello{Version: zdspb.Hello_V1, Judges: judges}, nil); err != nil {
 		return err
 	}
 	in := &receiver{conn: conn}
@@ -80,6 +81,8 @@ func (f *follower) apply(request *zdspb.Request, fds []int) error {
 			f.config.Logger.Error("cannot serve a pod; retrying", "pod", w.Namespace+"/"+w.Name, "error", err)
 		}
 		return err
+	case *zdspb.Request_Judge:
+		return f.judge(payload.Judge)
 	case *zdspb.Request_Keep:
 		if f.snapshot != nil {
 			f.snapshot[payload.Keep.Uid] = true

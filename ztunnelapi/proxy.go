@@ -26,6 +26,9 @@ type proxy struct {
 	queue      []string // to look at after the snapshot
 	queued     map[string]bool
 	catchingUp bool // became the newest, and the queue has not been empty since
+
+	judges    bool
+	questions []*question // to ask while the queue is empty
 }
 
 // answer is a proxy's last reply to an add. pod is nil if there has been none.
@@ -36,10 +39,11 @@ type answer struct {
 
 // step is the next thing to send to a proxy.
 type step struct {
-	request *zdspb.Request
-	uid     string
-	pod     *pod     // set for an add
-	netns   *os.File // the step's own duplicate, for an add
+	request  *zdspb.Request
+	uid      string
+	pod      *pod     // set for an add
+	netns    *os.File // the step's own duplicate, for an add
+	question *question
 }
 
 func (p *proxy) holds(uid string) bool {
@@ -64,7 +68,7 @@ func (p *proxy) amendSnapshot(uid string) {
 }
 
 // join makes a new proxy the newest.
-func (s *Server) join() *proxy {
+func (s *Server) join(judges bool) *proxy {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := &proxy{
@@ -72,6 +76,7 @@ func (s *Server) join() *proxy {
 		held:     map[string]answer{},
 		snapshot: slices.Sorted(maps.Keys(s.pods)),
 		queued:   map[string]bool{},
+		judges:   judges,
 	}
 	s.proxies = append(s.proxies, p)
 	s.changed.Broadcast()
@@ -112,6 +117,10 @@ func (s *Server) next(p *proxy) (st *step, caughtUp bool, err error) {
 			st = s.difference(p, p.queue[0])
 			delete(p.queued, p.queue[0])
 			p.queue = p.queue[1:]
+		case len(p.questions) > 0:
+			q := p.questions[0]
+			p.questions = p.questions[1:]
+			return &step{request: q.request, question: q}, false, nil
 		default:
 			caughtUp, p.catchingUp = p.catchingUp, false
 			return nil, caughtUp, nil
@@ -152,12 +161,14 @@ func (s *Server) difference(p *proxy, uid string) *step {
 }
 
 // acknowledge records p's reply to a step.
-func (s *Server) acknowledge(p *proxy, st *step, refusal string) {
+func (s *Server) acknowledge(p *proxy, st *step, r reply) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch st.request.Payload.(type) {
 	case *zdspb.Request_Add:
-		p.held[st.uid] = answer{pod: st.pod, refusal: refusal}
+		p.held[st.uid] = answer{pod: st.pod, refusal: r.refusal}
+	case *zdspb.Request_Judge:
+		st.question.answer = &r
 	case *zdspb.Request_Delete:
 		delete(p.held, st.uid)
 	case *zdspb.Request_SnapshotEnd:

@@ -17,6 +17,7 @@ import (
 // reply is one acknowledgement, or the error that ended the connection.
 type reply struct {
 	refusal string
+	denied  bool
 	err     error
 }
 
@@ -24,14 +25,15 @@ type reply struct {
 func (s *Server) serve(ctx context.Context, conn *net.UnixConn) {
 	log := s.config.Logger
 	in := &receiver{conn: conn}
-	if err := s.readHello(in); err != nil {
+	var hello zdspb.Hello
+	if err := s.readHello(in, &hello); err != nil {
 		if ctx.Err() == nil && !errors.Is(err, io.EOF) {
 			log.Warn("dropped a ZDS peer that sent no valid hello", "error", err)
 		}
 		return
 	}
 
-	p := s.join()
+	p := s.join(hello.Judges)
 	log.Info("proxy connected", "proxies", s.Proxies())
 
 	// Reading all the time is what notices at once that an idle proxy has gone.
@@ -63,12 +65,11 @@ func (s *Server) serve(ctx context.Context, conn *net.UnixConn) {
 	s.config.OnChange()
 }
 
-func (s *Server) readHello(in *receiver) error {
+func (s *Server) readHello(in *receiver, hello *zdspb.Hello) error {
 	if err := in.conn.SetReadDeadline(time.Now().Add(s.config.Timeout)); err != nil {
 		return err
 	}
-	var hello zdspb.Hello
-	fds, err := in.receive(&hello)
+	fds, err := in.receive(hello)
 	if err != nil {
 		return err
 	}
@@ -87,7 +88,7 @@ func readReply(in *receiver) reply {
 	if err == nil && response.GetAck() == nil {
 		err = fmt.Errorf("%w: not an acknowledgement", errMalformed)
 	}
-	return reply{refusal: response.GetAck().GetError(), err: err}
+	return reply{refusal: response.GetAck().GetError(), denied: response.GetAck().GetDenied(), err: err}
 }
 
 // keepInStep sends p what it lacks until the connection fails.
@@ -117,7 +118,7 @@ func (s *Server) keepInStep(p *proxy, conn *net.UnixConn, replies <-chan reply) 
 		if endsSnapshot && r.refusal != "" {
 			return fmt.Errorf("it refused the snapshot: %s", r.refusal)
 		}
-		s.acknowledge(p, st, r.refusal)
+		s.acknowledge(p, st, r)
 		if endsSnapshot {
 			s.config.OnChange()
 		}

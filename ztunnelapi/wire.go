@@ -67,7 +67,8 @@ func ackResponse(err error) *zdspb.Response {
 		text = err.Error()
 		text = cmp.Or(strings.ToValidUTF8(text[:min(len(text), room)], ""), "failed")
 	}
-	return &zdspb.Response{Payload: &zdspb.Response_Ack{Ack: &zdspb.Ack{Error: text}}}
+	_, denied := errors.AsType[denialError](err)
+	return &zdspb.Response{Payload: &zdspb.Response_Ack{Ack: &zdspb.Ack{Error: text, Denied: denied}}}
 }
 
 func encode(m proto.Message) ([]byte, error) {

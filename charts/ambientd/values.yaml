@@ -153,7 +153,8 @@ control:
   # When a tunnel goes to the application's own port, for the CNI to judge: "always" for a CNI's own
   # kinds of policy, or "never". Empty: where a NetworkPolicy names ports.
   appPortTunnels: ""
-  # Istio's mesh settings, such as discoverySelectors.
+  # Istio's defaultServiceExportTo, discoverySelectors, rootNamespace,
+  # serviceEntryVisibility and trustDomain. Any other key is refused.
   meshConfig: {}
   # More NAMESPACE/ACCOUNT names that may ask for the certificates of their node's pods.
   trustedNodeAccounts: []

@@ -29,7 +29,8 @@ func newControlCommand() *cobra.Command {
 				if err != nil {
 					return fmt.Errorf("--mesh-config: %w", err)
 				}
-				if err := o.Mesh.ReadMeshConfig(data); err != nil {
+				err = cmp.Or(translate.CheckMeshConfig(data), o.Mesh.ReadMeshConfig(data))
+				if err != nil {
 					return fmt.Errorf("--mesh-config %s: %w", meshConfig, err)
 				}
 			}
@@ -71,7 +72,7 @@ func newControlCommand() *cobra.Command {
 	f.StringVar(&o.Mesh.ClusterDomain, "cluster-domain", translate.DefaultDomain, "DNS suffix of Services")
 	f.StringVar(&o.Mesh.Revision, "revision", cmp.Or(os.Getenv("REVISION"), translate.DefaultRevision), "ignore Istio objects labelled for another revision [REVISION]")
 	f.StringVar(&meshConfig, "mesh-config", "", "Istio mesh configuration `file`, read at start")
-	f.BoolVar(&o.Mesh.DryRunPolicies, "dry-run-policies", false, "send policies annotated istio.io/dry-run, which proxies log and do not enforce")
+	f.BoolVar(&o.Mesh.DryRunPolicies, "dry-run-policies", true, "send policies annotated istio.io/dry-run, which proxies log; ztunnel before 1.29 would enforce them")
 	f.StringVar((*string)(&o.Mesh.AppPortTunnels), "app-port-tunnels", string(translate.ForPolicies),
 		"`when` a tunnel goes to the application's own port: policy (if a NetworkPolicy names ports), always (for a CNI's own kinds of policy) or never")
 	f.BoolVar(&o.Mesh.AutoAllowWaypoints, "auto-allow-waypoints", false, "give the workloads behind a waypoint an ALLOW policy for it")

@@ -121,7 +121,13 @@ func (w *statusWriter) writeCondition(ctx context.Context, r translate.Report) e
 		want.Status = string(metav1.ConditionTrue)
 	}
 	conditions := slices.Clone(o.Conditions())
-	if i := slices.IndexFunc(conditions, func(c crd.Condition) bool { return c.Type == conditionAccepted }); i >= 0 {
+	i := slices.IndexFunc(conditions, func(c crd.Condition) bool { return c.Type == conditionAccepted })
+	switch {
+	case i >= 0 && r.LeftToWaypoints():
+		conditions = slices.Delete(conditions, i, i+1)
+	case r.LeftToWaypoints():
+		return nil
+	case i >= 0:
 		if conditions[i].Status == want.Status {
 			want.LastTransitionTime = conditions[i].LastTransitionTime
 		}
@@ -129,9 +135,9 @@ func (w *statusWriter) writeCondition(ctx context.Context, r translate.Report) e
 			return nil
 		}
 		conditions[i] = want
-	} else if r.Problem == "" && r.Kind == resource.WorkloadEntries.String() {
+	case r.Problem == "" && r.Kind == resource.WorkloadEntries.String():
 		return nil // These come and go with machines, and a good one is not worth a write.
-	} else {
+	default:
 		conditions = append(conditions, want)
 	}
 	return kube.PatchStatusIfUnchanged[resource.Instance](ctx, w.cluster, resource.TypeOf(o).Untyped(), o, map[string][]crd.Condition{"conditions": conditions})

@@ -9,7 +9,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -18,21 +17,15 @@ import (
 	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
 )
 
-var hostTableID = nft.TableID{Family: unix.NFPROTO_INET, Name: "ambientd_host"}
-
-const (
-	probeSet4, probeSet6 = "pods_v4", "pods_v6"
-
-	// The first NAT chain to translate a connection wins, and the kernel allows no lower priority than this.
-	probePriority = -199
-)
-
 // HostConfig says how the node's own connections to captured pods are told apart.
 type HostConfig struct {
 	// The source addresses that those connections get. A family without one is left alone.
 	ProbeIPv4, ProbeIPv6 netip.Addr
 	// KubeletUID, if set, limits this to the sockets of one user.
 	KubeletUID *uint32
+	// Ports, if set, limits this to some ports of each pod. It is called from Host's methods, and
+	// must give the same for a UID for as long as the pod has an address.
+	Ports func(uid string) []uint16
 	// BranchENI adds the policy rules that pods with AWS security groups need. It does nothing on other nodes.
 	BranchENI bool
 }
@@ -106,6 +99,9 @@ func (h *Host) addNew(uid string, ips []netip.Addr) bool {
 	var b nft.Batch
 	for ip := range added {
 		b.AddElement(hostTableID, probeSet(ip), ip, uid)
+	}
+	for port := range h.portsOf(added) {
+		b.AddPort(hostTableID, portSet(port.Addr()), port)
 	}
 	if h.conn.Commit(&b) != nil {
 		_ = h.hangUp()
@@ -214,6 +210,9 @@ func (h *Host) update(edit func(owners) error) (changed bool, err error) {
 				b.AddElement(hostTableID, probeSet(ip), ip, uid)
 			}
 		}
+		if err := h.updatePorts(&b, want, difference.Fresh); err != nil {
+			return err
+		}
 		if err := h.conn.Commit(&b); err != nil {
 			return err
 		}
@@ -229,35 +228,38 @@ func (h *Host) update(edit func(owners) error) (changed bool, err error) {
 	return changed, err
 }
 
-func probeSet(ip netip.Addr) string {
-	if ip.Is6() {
-		return probeSet6
+func (h *Host) portsOf(o owners) map[netip.AddrPort]bool {
+	if h.config.Ports == nil {
+		return nil
 	}
-	return probeSet4
+	ports := map[netip.AddrPort]bool{}
+	for ip, uid := range o {
+		for _, port := range h.config.Ports(uid) {
+			ports[netip.AddrPortFrom(ip, port)] = true
+		}
+	}
+	return ports
 }
 
-func hostTable(c HostConfig) nft.Table {
-	// Only a packet from a local socket has a user, so this fails for forwarded ones.
-	local := meta(expr.MetaKeySKUID, expr.CmpOpNeq, native32(^uint32(0))...)
-	if c.KubeletUID != nil {
-		local = meta(expr.MetaKeySKUID, expr.CmpOpEq, native32(*c.KubeletUID)...)
-	}
-	chain := nft.Chain{Name: "probes", Hook: nft.Hook{Type: "nat", Point: unix.NF_INET_POST_ROUTING, Priority: probePriority}}
-	for _, probe := range []netip.Addr{c.ProbeIPv4, c.ProbeIPv6} {
-		if !probe.IsValid() {
-			continue
+// updatePorts adds to b what makes the sets of ports those of o. fresh says that b makes the sets anew.
+func (h *Host) updatePorts(b *nft.Batch, o owners, fresh bool) error {
+	have, want := map[netip.AddrPort]bool{}, h.portsOf(o)
+	if !fresh {
+		if err := errors.Join(h.conn.Ports(hostTableID, portSet4, have), h.conn.Ports(hostTableID, portSet6, have)); err != nil {
+			return err
 		}
-		translate := &expr.NAT{Type: expr.NATTypeSourceNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1}
-		if probe.Is6() {
-			translate.Family = unix.NFPROTO_IPV6
-		}
-		chain.Rules = append(chain.Rules, rule(protocol(unix.IPPROTO_TCP), local, address(destination, probe.Is6()), nft.Rule{
-			&expr.Lookup{SourceRegister: 1, SetName: probeSet(probe)},
-			&expr.Immediate{Register: 1, Data: probe.AsSlice()},
-			translate,
-		}))
 	}
-	return nft.Table{ID: hostTableID, Sets: []nft.Set{{Name: probeSet4}, {Name: probeSet6, IPv6: true}}, Chains: []nft.Chain{chain}}
+	for port := range have {
+		if !want[port] {
+			b.DeletePort(hostTableID, portSet(port.Addr()), port)
+		}
+	}
+	for port := range want {
+		if !have[port] {
+			b.AddPort(hostTableID, portSet(port.Addr()), port)
+		}
+	}
+	return nil
 }
 
 // Remove deletes our rules and addresses from the node.

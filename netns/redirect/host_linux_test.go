@@ -64,6 +64,27 @@ func TestOnlyTheNodesOwnConnectionsSkipTheProxy(t *testing.T) {
 	})
 }
 
+func TestTheNodeSkipsTheProxyOnlyOnAPodsListedPorts(t *testing.T) {
+	eachBackend(t, func(l *lab) {
+		l.enroll()
+		// These are the rules of an agent that knew no ports.
+		expect.NoError(l, l.newHost(HostConfig{}).Add("listed", podIPs))
+		ports := map[string][]uint16{"listed": {80, 8081}, "other": {8081}}
+		h := l.newHost(HostConfig{Ports: func(uid string) []uint16 { return ports[uid] }})
+		l.syncs(h, map[string][]netip.Addr{"listed": podIPs}, true)
+		l.syncs(h, map[string][]netip.Addr{"listed": podIPs}, false)
+		l.probesPass()
+
+		expect.NoError(l, h.Add("other", podIPs))
+		l.isCaptured(v4)
+		l.isCaptured(v6)
+
+		expect.NoError(l, errors.Join(h.Delete("other"), h.Add("listed", podIPs)))
+		l.probesPass()
+		l.syncs(h, map[string][]netip.Addr{"listed": podIPs}, false)
+	})
+}
+
 func TestLateDeleteSparesAnAddressesNextOwner(t *testing.T) {
 	t.Parallel()
 	l := newLab(t, NFTables)

@@ -54,7 +54,7 @@ type flow struct{ local, remote netip.AddrPort }
 func flowOf(s netns.Socket) flow { return flow{s.Local, s.Remote} }
 
 // Uncaptured returns the application's connections that c would capture, but that do not pass through the proxy
-// because they are older than the rules. They are plaintext and outside policy. [netns.NS.Reset] ends one.
+// because they are older than the rules. They are plaintext, and no proxy sees them. [netns.NS.Reset] ends one.
 func Uncaptured(ns *netns.NS, c Config) ([]netns.Socket, error) {
 	all, err := ns.Connections()
 	if err != nil {
@@ -64,14 +64,15 @@ func Uncaptured(ns *netns.NS, c Config) ([]netns.Socket, error) {
 	if len(suspects) == 0 {
 		return nil, nil
 	}
-	if suspects, err = withoutExempt(ns, c, suspects); err != nil || len(suspects) == 0 {
+	if suspects, err = without(ns, suspects, c.exempts); err != nil || len(suspects) == 0 {
 		return nil, err
 	}
 	if suspects, err = withoutTranslated(ns, suspects); err != nil {
 		return nil, err
 	}
-	// The first list may have shown only one end of a connection that was opening or closing.
-	if all, err = ns.Connections(); err != nil {
+	// The first list may have shown only one end of a connection that was opening, and
+	// the proxy's end of one can be closing for as long as the application does not read.
+	if all, err = ns.Sockets(); err != nil {
 		return nil, err
 	}
 	open := make(map[flow]bool, len(all))
@@ -96,7 +97,16 @@ func unpaired(list, all []netns.Socket) []netns.Socket {
 	})
 }
 
-func withoutExempt(ns *netns.NS, c Config, sockets []netns.Socket) ([]netns.Socket, error) {
+// Inbound returns those of Uncaptured's sockets whose connections would have come to the proxy as inbound ones.
+// It knows them by the listener on their port.
+func Inbound(ns *netns.NS, c Config, sockets []netns.Socket) ([]netns.Socket, error) {
+	return without(ns, slices.Clone(sockets), func(_ flow, inbound bool, device string) bool {
+		return !inbound || slices.Contains(c.VirtualInterfaces, device)
+	})
+}
+
+// without deletes the sockets that unwanted picks. device leads to a socket's peer.
+func without(ns *netns.NS, sockets []netns.Socket, unwanted func(f flow, inbound bool, device string) bool) ([]netns.Socket, error) {
 	listeners, err := ns.Listeners()
 	if err != nil {
 		return nil, err
@@ -113,7 +123,7 @@ func withoutExempt(ns *netns.NS, c Config, sockets []netns.Socket) ([]netns.Sock
 				device = deviceTo(s.Remote.Addr())
 				devices[s.Remote.Addr()] = device
 			}
-			return c.exempts(flowOf(s), served[s.Local.Port()], device)
+			return unwanted(flowOf(s), served[s.Local.Port()], device)
 		})
 		return nil
 	})

@@ -30,7 +30,7 @@ func InSandbox(t *testing.T, peers Peers) Mesh {
 	root, cacerts := NewRoot(t)
 	m := harness.Up(t, harness.Options{
 		Manifests: Manifests(), NodeProxy: proxies,
-		Control: sandbox.Program{Args: []string{"--dry-run-policies", "--cacerts", cacerts}},
+		Control: sandbox.Program{Args: []string{"--cacerts", cacerts}},
 	})
 	return Mesh{
 		Mesh: m, Peers: peers, Root: root,

@@ -6,7 +6,7 @@
 // on purpose, the scenario says so, and docs/istio.md lists it.
 //
 // A runner starts a mesh with [Manifests], gives the proxy of [TunedNode] the
-// settings [TunedEnv], turns dry-run policies on, and calls [Run].
+// settings [TunedEnv], has dry-run policies sent, and calls [Run].
 package scenario
 
 import (

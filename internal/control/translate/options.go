@@ -2,8 +2,12 @@ package translate
 
 import (
 	"cmp"
+	"encoding/json"
+	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -75,6 +79,24 @@ func (v visibility) check() error {
 type visibilityRule struct {
 	visibility visibility
 	all        []labels.Selector
+}
+
+// CheckMeshConfig refuses a mesh configuration with a key that ReadMeshConfig would ignore.
+func CheckMeshConfig(data []byte) error {
+	known := []string{"defaultServiceExportTo", "discoverySelectors", "rootNamespace", "serviceEntryVisibility", "trustDomain"}
+	var config map[string]json.RawMessage
+	if err := yaml.Unmarshal(data, &config); err != nil {
+		return err
+	}
+	for _, key := range slices.Sorted(maps.Keys(config)) {
+		switch {
+		case key == "outboundTrafficPolicy":
+			return errors.New("outboundTrafficPolicy would have no effect; remove it, and set the proxy's OUTBOUND_TRAFFIC_POLICY")
+		case !slices.Contains(known, key):
+			return fmt.Errorf("%.60q would have no effect; keep only %s", key, strings.Join(known, ", "))
+		}
+	}
+	return nil
 }
 
 // ReadMeshConfig takes the keys of Istio's mesh configuration that bear on layer

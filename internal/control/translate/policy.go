@@ -14,9 +14,7 @@ import (
 )
 
 // forWaypoint reports whether a policy is a waypoint's business and not the proxy's.
-func forWaypoint(policy *crd.AuthorizationPolicy) bool {
-	return policy.Spec.GetTargetRef() != nil || len(policy.Spec.GetTargetRefs()) > 0
-}
+func forWaypoint(policy *crd.AuthorizationPolicy) bool { return len(Targets(policy)) > 0 }
 
 // authorization returns a policy as proxies get it, or nil, and a note on each
 // way in which that differs from what was written.
@@ -30,7 +28,7 @@ func authorization(policy *crd.AuthorizationPolicy, options Options) (*security.
 	case action == istio.AuthorizationPolicy_AUDIT || action == istio.AuthorizationPolicy_CUSTOM:
 		return nil, []string{fmt.Sprintf("the action %s needs a waypoint, so the policy is not enforced", action)}
 	case out.DryRun && !options.DryRunPolicies:
-		return nil, []string{"dry runs are off, so the policy is not sent; start control with --dry-run-policies"}
+		return nil, []string{"dry runs are off, so the policy is not sent; start control without --dry-run-policies=false"}
 	case action != istio.AuthorizationPolicy_ALLOW:
 		out.Action = security.Action_DENY
 	}

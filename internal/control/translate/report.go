@@ -21,8 +21,11 @@ type Report struct {
 	Problem string
 }
 
-// Reports covers each of Istio's objects that is meant for the proxies, and each
-// Service that has a problem. Call it after Flush. Its cost does not grow with pods.
+// LeftToWaypoints reports whether the object is a policy that is in order, and that no proxy gets.
+func (r Report) LeftToWaypoints() bool { return !r.Accepted && r.Problem == "" }
+
+// Reports covers each of Istio's objects, and each Service that has a
+// problem. Call it after Flush. Its cost does not grow with pods.
 func (t *Translator) Reports() (out []Report) {
 	add := func(kind string, o metav1.Object, accepted bool, notes ...string) {
 		if t.discovered(o.GetNamespace()) {
@@ -30,10 +33,8 @@ func (t *Translator) Reports() (out []Report) {
 		}
 	}
 	for _, policy := range t.policies.sorted() {
-		if !forWaypoint(policy) {
-			sent, notes := authorization(policy, t.options)
-			add("AuthorizationPolicy", policy, sent != nil && policy.SpecError == nil, notes...)
-		}
+		sent, notes := authorization(policy, t.options)
+		add("AuthorizationPolicy", policy, sent != nil && policy.SpecError == nil, append(notes, t.targetNotes(policy)...)...)
 	}
 	for _, auth := range t.peerAuths.sorted() {
 		accepted, notes := t.peerAuthNotes(auth)

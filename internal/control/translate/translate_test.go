@@ -231,6 +231,19 @@ func TestBadMeshConfigIsRefusedWhole(t *testing.T) {
 	}
 }
 
+func TestAMeshSettingWithNoEffectIsRefused(t *testing.T) {
+	for text, want := range map[string]string{
+		"": "",
+		"trustDomain: a\nrootNamespace: b\ndiscoverySelectors: []": "",
+		"outboundTrafficPolicy: {mode: REGISTRY_ONLY}":             "OUTBOUND_TRAFFIC_POLICY",
+		"trustDomain: a\ntrustDomainAliases: [b]":                  "trustDomainAliases",
+	} {
+		if err := CheckMeshConfig([]byte(text)); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+			t.Errorf("%q gave %v, want %q", text, err, want)
+		}
+	}
+}
+
 func TestKindsAreThoseThatATranslatorReads(t *testing.T) {
 	for _, kind := range resource.All {
 		o := kind.NewObject()

@@ -124,7 +124,7 @@ func (w *Wait) WaitingFor(ctx context.Context, m *live.Mesh) (string, error) {
 func (w *Wait) compare(ctx context.Context, v *explain.View) (string, error) {
 	w.Note, w.Refused = "", false
 	for _, r := range v.Reports {
-		if r.Kind == w.Kind && r.Object.GetNamespace() == w.Namespace && r.Object.GetName() == w.Name {
+		if r.Kind == w.Kind && r.Object.GetNamespace() == w.Namespace && r.Object.GetName() == w.Name && !r.LeftToWaypoints() {
 			w.Note, w.Refused = r.Problem, !r.Accepted
 		}
 	}

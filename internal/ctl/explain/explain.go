@@ -194,8 +194,8 @@ func (e *explainer) arrive(client *mesh.Workload, from netip.Addr, server *mesh.
 	case !hop.To.Captured:
 	case config.Ingress || excluded(config.ExcludeInboundPorts, config.ExcludeInboundCIDRs, at.Port(), from):
 		hop.To.Captured, hop.To.Capture = false, "the pod's annotations exclude this connection"
-	case client != nil && client.HostNetwork && client.Node == server.Node:
-		hop.To.Captured, hop.To.Capture = false, "connections from the pod's own node pass as the kubelet's probes do"
+	case client != nil && client.HostNetwork && client.Node == server.Node && e.passesAsProbe(server, at.Port()):
+		hop.To.Captured, hop.To.Capture = false, "on this port, connections from the pod's own node pass as the kubelet's probes do"
 	}
 	switch fault := e.faultOf(server, "destination"); {
 	case hop.To.Captured && fault != nil:

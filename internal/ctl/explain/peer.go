@@ -3,6 +3,7 @@ package explain
 import (
 	"cmp"
 	"net/netip"
+	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -54,6 +55,12 @@ func (w *World) podOf(of *mesh.Workload) *corev1.Pod {
 
 func (w *World) annotations(of *mesh.Workload) map[string]string {
 	return cmp.Or(w.podOf(of), &corev1.Pod{}).Annotations
+}
+
+// passesAsProbe reports whether a connection from a pod's own node skips its proxy.
+func (w *World) passesAsProbe(server *mesh.Workload, port uint16) bool {
+	pod := w.podOf(server)
+	return w.istioCNIs[server.Node] || pod != nil && slices.Contains(podcapture.ProbePorts(pod), port)
 }
 
 // faultOf returns what becomes of a connection at an end that is not in order, or nil.

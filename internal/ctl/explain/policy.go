@@ -67,7 +67,7 @@ func (e *explainer) noteUnsent(server *mesh.Workload) {
 	pod := e.podOf(server)
 	for _, report := range e.Reports {
 		policy, ok := report.Object.(*crd.AuthorizationPolicy)
-		if ok && pod != nil && !report.Accepted && report.Problem != "" && (policy.Namespace == pod.Namespace || policy.Namespace == e.options.RootNamespace) &&
+		if ok && pod != nil && len(translate.Targets(policy)) == 0 && !report.Accepted && report.Problem != "" && (policy.Namespace == pod.Namespace || policy.Namespace == e.options.RootNamespace) &&
 			labels.SelectorFromValidatedSet(policy.Spec.GetSelector().GetMatchLabels()).Matches(labels.Set(pod.Labels)) {
 			e.note("%s %s: %s", report.Kind, key(policy), report.Problem)
 		}
@@ -101,12 +101,8 @@ func (w *World) describe(d mesh.Decision, server *mesh.Workload) Decision {
 	return out
 }
 
-func targetsOf(policy *crd.AuthorizationPolicy) []*typeapi.PolicyTargetReference {
-	return append(slices.Clip(policy.Spec.GetTargetRefs()), policy.Spec.GetTargetRef())
-}
-
 func targetsService(policy *crd.AuthorizationPolicy, svc *mesh.Service) bool {
-	return svc != nil && policy.Namespace == svc.Namespace && slices.ContainsFunc(targetsOf(policy), func(ref *typeapi.PolicyTargetReference) bool {
+	return svc != nil && policy.Namespace == svc.Namespace && slices.ContainsFunc(translate.Targets(policy), func(ref *typeapi.PolicyTargetReference) bool {
 		return (ref.GetKind() == "Service" || ref.GetKind() == "ServiceEntry") && ref.GetName() == svc.Name
 	})
 }
@@ -147,7 +143,7 @@ func (e *explainer) atWaypoint(c mesh.Candidate) Hop {
 			}
 			return false
 		}
-		if !e.options.Owns(policy) || !slices.ContainsFunc(targetsOf(policy), targets) && !targetsService(policy, c.Service) {
+		if !e.options.Owns(policy) || !slices.ContainsFunc(translate.Targets(policy), targets) && !targetsService(policy, c.Service) {
 			continue
 		}
 		custom = custom || policy.Spec.GetAction() == istio.AuthorizationPolicy_CUSTOM

@@ -48,6 +48,10 @@ func Observe(ctx context.Context, m *live.Mesh) (*View, error) {
 	for _, proxy := range parts.Proxies {
 		world.ztunnels[proxy.Node] = world.ztunnels[proxy.Node] || proxy.Istio
 	}
+	world.istioCNIs = map[string]bool{}
+	for _, agent := range parts.Agents {
+		world.istioCNIs[agent.Node] = world.istioCNIs[agent.Node] || agent.Istio
+	}
 	return &View{world, m, parts, guessed, unread}, nil
 }
 

@@ -38,6 +38,7 @@ type World struct {
 	pods       map[string]*corev1.Pod
 	policies   map[string]*crd.AuthorizationPolicy
 	ztunnels   map[string]bool   // by node
+	istioCNIs  map[string]bool   // by node
 	aliases    map[string]string // ExternalName Services, by hostname
 }
 

@@ -192,7 +192,7 @@ func (r *Report) judgePod(pod Pod, node Node, hasAddress bool) {
 	}
 	if len(pod.Plaintext) > 0 {
 		r.find(Warning, Plaintext, subject,
-			fmt.Sprintf("connections that predate enrolment are still plaintext and outside policy: %d, such as %s <-> %s", pod.PlaintextConnections, pod.Plaintext[0].Local, pod.Plaintext[0].Remote),
+			fmt.Sprintf("connections that predate enrolment are still plaintext: %d, such as %s <-> %s", pod.PlaintextConnections, pod.Plaintext[0].Local, pod.Plaintext[0].Remote),
 			"Make the application reconnect, or restart the pod.")
 	}
 	r.Pods = append(r.Pods, pod)

@@ -72,8 +72,10 @@ func (Hello_Version) EnumDescriptor() ([]byte, []int) {
 
 // Hello is the proxy's first packet. It gets no reply.
 type Hello struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Version       Hello_Version          `protobuf:"varint,1,opt,name=version,proto3,enum=ambientd.zds.Hello_Version" json:"version,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Version Hello_Version          `protobuf:"varint,1,opt,name=version,proto3,enum=ambientd.zds.Hello_Version" json:"version,omitempty"`
+	// The proxy answers Judge. Numbers from 1000 are ours, and Istio skips them.
+	Judges        bool `protobuf:"varint,1000,opt,name=judges,proto3" json:"judges,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -115,6 +117,13 @@ func (x *Hello) GetVersion() Hello_Version {
 	return Hello_UNSPECIFIED
 }
 
+func (x *Hello) GetJudges() bool {
+	if x != nil {
+		return x.Judges
+	}
+	return false
+}
+
 // Request goes from the agent to the proxy. One is in flight at a time.
 type Request struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -124,6 +133,7 @@ type Request struct {
 	//	*Request_Delete
 	//	*Request_SnapshotEnd
 	//	*Request_Keep
+	//	*Request_Judge
 	Payload       isRequest_Payload `protobuf_oneof:"payload"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -202,6 +212,15 @@ func (x *Request) GetKeep() *Keep {
 	return nil
 }
 
+func (x *Request) GetJudge() *Judge {
+	if x != nil {
+		if x, ok := x.Payload.(*Request_Judge); ok {
+			return x.Judge
+		}
+	}
+	return nil
+}
+
 type isRequest_Payload interface {
 	isRequest_Payload()
 }
@@ -222,6 +241,10 @@ type Request_Keep struct {
 	Keep *Keep `protobuf:"bytes,5,opt,name=keep,proto3,oneof"`
 }
 
+type Request_Judge struct {
+	Judge *Judge `protobuf:"bytes,1000,opt,name=judge,proto3,oneof"`
+}
+
 func (*Request_Add) isRequest_Payload() {}
 
 func (*Request_Delete) isRequest_Payload() {}
@@ -229,6 +252,8 @@ func (*Request_Delete) isRequest_Payload() {}
 func (*Request_SnapshotEnd) isRequest_Payload() {}
 
 func (*Request_Keep) isRequest_Payload() {}
+
+func (*Request_Judge) isRequest_Payload() {}
 
 // Add travels with one descriptor: the pod's network namespace.
 type Add struct {
@@ -432,6 +457,67 @@ func (x *Keep) GetUid() string {
 	return ""
 }
 
+// Judge asks whether policy denies a plaintext connection to a pod. Both ends are written as ADDRESS:PORT.
+type Judge struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Uid           string                 `protobuf:"bytes,1,opt,name=uid,proto3" json:"uid,omitempty"`
+	Source        string                 `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
+	Destination   string                 `protobuf:"bytes,3,opt,name=destination,proto3" json:"destination,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Judge) Reset() {
+	*x = Judge{}
+	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Judge) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Judge) ProtoMessage() {}
+
+func (x *Judge) ProtoReflect() protoreflect.Message {
+	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Judge.ProtoReflect.Descriptor instead.
+func (*Judge) Descriptor() ([]byte, []int) {
+	return file_ztunnelapi_internal_zdspb_zds_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Judge) GetUid() string {
+	if x != nil {
+		return x.Uid
+	}
+	return ""
+}
+
+func (x *Judge) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+func (x *Judge) GetDestination() string {
+	if x != nil {
+		return x.Destination
+	}
+	return ""
+}
+
 // SnapshotEnd comes once on each connection.
 type SnapshotEnd struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -441,7 +527,7 @@ type SnapshotEnd struct {
 
 func (x *SnapshotEnd) Reset() {
 	*x = SnapshotEnd{}
-	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[6]
+	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -453,7 +539,7 @@ func (x *SnapshotEnd) String() string {
 func (*SnapshotEnd) ProtoMessage() {}
 
 func (x *SnapshotEnd) ProtoReflect() protoreflect.Message {
-	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[6]
+	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -466,7 +552,7 @@ func (x *SnapshotEnd) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotEnd.ProtoReflect.Descriptor instead.
 func (*SnapshotEnd) Descriptor() ([]byte, []int) {
-	return file_ztunnelapi_internal_zdspb_zds_proto_rawDescGZIP(), []int{6}
+	return file_ztunnelapi_internal_zdspb_zds_proto_rawDescGZIP(), []int{7}
 }
 
 // Response answers the request in flight.
@@ -482,7 +568,7 @@ type Response struct {
 
 func (x *Response) Reset() {
 	*x = Response{}
-	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[7]
+	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -494,7 +580,7 @@ func (x *Response) String() string {
 func (*Response) ProtoMessage() {}
 
 func (x *Response) ProtoReflect() protoreflect.Message {
-	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[7]
+	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -507,7 +593,7 @@ func (x *Response) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Response.ProtoReflect.Descriptor instead.
 func (*Response) Descriptor() ([]byte, []int) {
-	return file_ztunnelapi_internal_zdspb_zds_proto_rawDescGZIP(), []int{7}
+	return file_ztunnelapi_internal_zdspb_zds_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Response) GetPayload() isResponse_Payload {
@@ -539,14 +625,16 @@ func (*Response_Ack) isResponse_Payload() {}
 type Ack struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty on success.
-	Error         string `protobuf:"bytes,1,opt,name=error,proto3" json:"error,omitempty"`
+	Error string `protobuf:"bytes,1,opt,name=error,proto3" json:"error,omitempty"`
+	// In answer to Judge: error is the reason for a denial.
+	Denied        bool `protobuf:"varint,1000,opt,name=denied,proto3" json:"denied,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Ack) Reset() {
 	*x = Ack{}
-	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[8]
+	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -558,7 +646,7 @@ func (x *Ack) String() string {
 func (*Ack) ProtoMessage() {}
 
 func (x *Ack) ProtoReflect() protoreflect.Message {
-	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[8]
+	mi := &file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -571,7 +659,7 @@ func (x *Ack) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ack.ProtoReflect.Descriptor instead.
 func (*Ack) Descriptor() ([]byte, []int) {
-	return file_ztunnelapi_internal_zdspb_zds_proto_rawDescGZIP(), []int{8}
+	return file_ztunnelapi_internal_zdspb_zds_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Ack) GetError() string {
@@ -581,21 +669,30 @@ func (x *Ack) GetError() string {
 	return ""
 }
 
+func (x *Ack) GetDenied() bool {
+	if x != nil {
+		return x.Denied
+	}
+	return false
+}
+
 var File_ztunnelapi_internal_zdspb_zds_proto protoreflect.FileDescriptor
 
 const file_ztunnelapi_internal_zdspb_zds_proto_rawDesc = "" +
 	"\n" +
-	"#ztunnelapi/internal/zdspb/zds.proto\x12\fambientd.zds\"b\n" +
+	"#ztunnelapi/internal/zdspb/zds.proto\x12\fambientd.zds\"{\n" +
 	"\x05Hello\x125\n" +
-	"\aversion\x18\x01 \x01(\x0e2\x1b.ambientd.zds.Hello.VersionR\aversion\"\"\n" +
+	"\aversion\x18\x01 \x01(\x0e2\x1b.ambientd.zds.Hello.VersionR\aversion\x12\x17\n" +
+	"\x06judges\x18\xe8\a \x01(\bR\x06judges\"\"\n" +
 	"\aVersion\x12\x0f\n" +
 	"\vUNSPECIFIED\x10\x00\x12\x06\n" +
-	"\x02V1\x10\x01\"\xd5\x01\n" +
+	"\x02V1\x10\x01\"\x83\x02\n" +
 	"\aRequest\x12%\n" +
 	"\x03add\x18\x01 \x01(\v2\x11.ambientd.zds.AddH\x00R\x03add\x12.\n" +
 	"\x06delete\x18\x02 \x01(\v2\x14.ambientd.zds.DeleteH\x00R\x06delete\x12>\n" +
 	"\fsnapshot_end\x18\x03 \x01(\v2\x19.ambientd.zds.SnapshotEndH\x00R\vsnapshotEnd\x12(\n" +
-	"\x04keep\x18\x05 \x01(\v2\x12.ambientd.zds.KeepH\x00R\x04keepB\t\n" +
+	"\x04keep\x18\x05 \x01(\v2\x12.ambientd.zds.KeepH\x00R\x04keep\x12,\n" +
+	"\x05judge\x18\xe8\a \x01(\v2\x13.ambientd.zds.JudgeH\x00R\x05judgeB\t\n" +
 	"\apayload\"<\n" +
 	"\x03Add\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12#\n" +
@@ -607,13 +704,18 @@ const file_ztunnelapi_internal_zdspb_zds_proto_rawDesc = "" +
 	"\x06Delete\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\tR\x03uid\"\x18\n" +
 	"\x04Keep\x12\x10\n" +
-	"\x03uid\x18\x01 \x01(\tR\x03uid\"\r\n" +
+	"\x03uid\x18\x01 \x01(\tR\x03uid\"S\n" +
+	"\x05Judge\x12\x10\n" +
+	"\x03uid\x18\x01 \x01(\tR\x03uid\x12\x16\n" +
+	"\x06source\x18\x02 \x01(\tR\x06source\x12 \n" +
+	"\vdestination\x18\x03 \x01(\tR\vdestination\"\r\n" +
 	"\vSnapshotEnd\"<\n" +
 	"\bResponse\x12%\n" +
 	"\x03ack\x18\x01 \x01(\v2\x11.ambientd.zds.AckH\x00R\x03ackB\t\n" +
-	"\apayload\"\x1b\n" +
+	"\apayload\"4\n" +
 	"\x03Ack\x12\x14\n" +
-	"\x05error\x18\x01 \x01(\tR\x05errorB8Z6github.com/ambientd/ambientd/ztunnelapi/internal/zdspbb\x06proto3"
+	"\x05error\x18\x01 \x01(\tR\x05error\x12\x17\n" +
+	"\x06denied\x18\xe8\a \x01(\bR\x06deniedB8Z6github.com/ambientd/ambientd/ztunnelapi/internal/zdspbb\x06proto3"
 
 var (
 	file_ztunnelapi_internal_zdspb_zds_proto_rawDescOnce sync.Once
@@ -628,7 +730,7 @@ func file_ztunnelapi_internal_zdspb_zds_proto_rawDescGZIP() []byte {
 }
 
 var file_ztunnelapi_internal_zdspb_zds_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_ztunnelapi_internal_zdspb_zds_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_ztunnelapi_internal_zdspb_zds_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_ztunnelapi_internal_zdspb_zds_proto_goTypes = []any{
 	(Hello_Version)(0),  // 0: ambientd.zds.Hello.Version
 	(*Hello)(nil),       // 1: ambientd.zds.Hello
@@ -637,23 +739,25 @@ var file_ztunnelapi_internal_zdspb_zds_proto_goTypes = []any{
 	(*Pod)(nil),         // 4: ambientd.zds.Pod
 	(*Delete)(nil),      // 5: ambientd.zds.Delete
 	(*Keep)(nil),        // 6: ambientd.zds.Keep
-	(*SnapshotEnd)(nil), // 7: ambientd.zds.SnapshotEnd
-	(*Response)(nil),    // 8: ambientd.zds.Response
-	(*Ack)(nil),         // 9: ambientd.zds.Ack
+	(*Judge)(nil),       // 7: ambientd.zds.Judge
+	(*SnapshotEnd)(nil), // 8: ambientd.zds.SnapshotEnd
+	(*Response)(nil),    // 9: ambientd.zds.Response
+	(*Ack)(nil),         // 10: ambientd.zds.Ack
 }
 var file_ztunnelapi_internal_zdspb_zds_proto_depIdxs = []int32{
-	0, // 0: ambientd.zds.Hello.version:type_name -> ambientd.zds.Hello.Version
-	3, // 1: ambientd.zds.Request.add:type_name -> ambientd.zds.Add
-	5, // 2: ambientd.zds.Request.delete:type_name -> ambientd.zds.Delete
-	7, // 3: ambientd.zds.Request.snapshot_end:type_name -> ambientd.zds.SnapshotEnd
-	6, // 4: ambientd.zds.Request.keep:type_name -> ambientd.zds.Keep
-	4, // 5: ambientd.zds.Add.pod:type_name -> ambientd.zds.Pod
-	9, // 6: ambientd.zds.Response.ack:type_name -> ambientd.zds.Ack
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	0,  // 0: ambientd.zds.Hello.version:type_name -> ambientd.zds.Hello.Version
+	3,  // 1: ambientd.zds.Request.add:type_name -> ambientd.zds.Add
+	5,  // 2: ambientd.zds.Request.delete:type_name -> ambientd.zds.Delete
+	8,  // 3: ambientd.zds.Request.snapshot_end:type_name -> ambientd.zds.SnapshotEnd
+	6,  // 4: ambientd.zds.Request.keep:type_name -> ambientd.zds.Keep
+	7,  // 5: ambientd.zds.Request.judge:type_name -> ambientd.zds.Judge
+	4,  // 6: ambientd.zds.Add.pod:type_name -> ambientd.zds.Pod
+	10, // 7: ambientd.zds.Response.ack:type_name -> ambientd.zds.Ack
+	8,  // [8:8] is the sub-list for method output_type
+	8,  // [8:8] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_ztunnelapi_internal_zdspb_zds_proto_init() }
@@ -666,8 +770,9 @@ func file_ztunnelapi_internal_zdspb_zds_proto_init() {
 		(*Request_Delete)(nil),
 		(*Request_SnapshotEnd)(nil),
 		(*Request_Keep)(nil),
+		(*Request_Judge)(nil),
 	}
-	file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[7].OneofWrappers = []any{
+	file_ztunnelapi_internal_zdspb_zds_proto_msgTypes[8].OneofWrappers = []any{
 		(*Response_Ack)(nil),
 	}
 	type x struct{}
@@ -676,7 +781,7 @@ func file_ztunnelapi_internal_zdspb_zds_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ztunnelapi_internal_zdspb_zds_proto_rawDesc), len(file_ztunnelapi_internal_zdspb_zds_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   9,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

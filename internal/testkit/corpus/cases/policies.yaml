@@ -22,7 +22,7 @@
     a/custom: null
     a/dry: null
     a/other-revision: null
-  problems: {AuthorizationPolicy a/audit: not enforced, AuthorizationPolicy a/custom: not enforced, AuthorizationPolicy a/dry: --dry-run-policies}
+  problems: {AuthorizationPolicy a/waypoint: does not exist, AuthorizationPolicy a/audit: not enforced, AuthorizationPolicy a/custom: not enforced, AuthorizationPolicy a/dry: --dry-run-policies}
 
 - name: a dry run is sent when dry runs are on
   autoAllowWaypoints: true
