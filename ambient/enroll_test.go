@@ -221,6 +221,7 @@ func TestABadAnnotationIsReportedAndThePodIsStillCaptured(t *testing.T) {
 		annotated(podcapture.VirtualInterfacesAnnotation, "br0 -j ACCEPT\nflush ruleset"),
 		annotated(podcapture.ExcludeOutboundPortsAnnotation, "http,9001"))
 	p.awaitEvent("IncompleteCapture", `ignoring "br0 -j ACCEPT\nflush ruleset"`)
+	p.awaitEvent("TrafficExcluded", podcapture.ExcludeOutboundPortsAnnotation+" [9001]")
 	expect.Equal(t, "a connection to the port that was understood", greeting(p.ns, "tcp", p.gateway, 9001), direct)
 	expect.Equal(t, "problems in the report", len(p.report().Problems), 2)
 }

@@ -31,6 +31,8 @@ type observation struct {
 	decision membership.Decision
 	// ignored says what will not be captured as asked.
 	ignored []string
+	// exclusions are the annotations that keep traffic from the proxy.
+	exclusions []string
 
 	// What the agent remembers.
 	last     outcome
@@ -105,7 +107,7 @@ func (h *K8sHandlers) observe(p *podRecord, t trigger) (observation, meshPod) {
 		o.decision = h.pods.decide(p)
 	}
 	pod, ignored := describe(h.args, p, ns)
-	o.ignored = ignored
+	o.ignored, o.exclusions = ignored, podcapture.Exclusions(o.pod.Annotations)
 	// A member that is starting is captured whatever its netns holds.
 	if o.netns == netnsHeld && o.err == nil && (!t.starting || !o.decision.Member) {
 		o.reading = h.dataplane.read(pod, o.decision.Member)

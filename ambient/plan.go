@@ -246,8 +246,12 @@ func planUpkeep(o observation) podPlan {
 // planRepair deals with drift as the repair mode says.
 func planRepair(o observation, cause cause, detail string) podPlan {
 	d := o.memory.suspect
-	if d == nil || d.cause != cause {
+	switch {
+	case d == nil || d.cause != cause:
 		d = &drift{cause, detail, o.now}
+	case o.last.phase == phaseMaybeBroken:
+		// The first reading can have met a change half way.
+		d = &drift{cause, detail, d.since}
 	}
 	wait := confirmAfter - o.now.Sub(d.since)
 	fault := codedError{status.Drifted, errors.New(detail)}
@@ -281,6 +285,9 @@ func warningsFor(o observation) (warnings []event) {
 	}
 	if len(o.ignored) > 0 {
 		warnings = append(warnings, event{corev1.EventTypeWarning, "IncompleteCapture", strings.Join(o.ignored, "; ")})
+	}
+	if len(o.exclusions) > 0 {
+		warnings = append(warnings, event{corev1.EventTypeWarning, "TrafficExcluded", "Without mutual TLS and policy: " + strings.Join(o.exclusions, "; ")})
 	}
 	return warnings
 }

@@ -153,6 +153,7 @@ var transitions = []struct {
 	{"rules unreadable", []given{withRules(rulesUnread), isUnreadable, repairBy(RepairByDeleting)}, nil, "Failed [] Failed/enabled Unreadable retry"},
 
 	{"all well", nil, nil, "Enrolled [serve sharePorts markChecked] Enrolled/enabled"},
+	{"an exclusion", []given{func(o *observation) { o.exclusions = []string{"port 80"} }}, nil, "Enrolled [serve sharePorts markChecked] Enrolled/enabled TrafficExcluded"},
 	{"bad annotation", []given{func(o *observation) { o.ignored = []string{"port x"} }}, nil, "Enrolled [serve sharePorts markChecked] Enrolled/enabled IncompleteCapture"},
 	{"just joined", []given{withPlaintext(uncounted), isUnannotated}, nil, "Enrolled [serve sharePorts markChecked] Enrolled/enabled"},
 	{"joined and annotated", []given{withPlaintext(uncounted)}, nil, "Enrolled [serve sharePorts countConnections markChecked] Enrolled/enabled"},
@@ -226,6 +227,14 @@ func TestASecondLookComesWhenTheDriftWouldBeConfirmed(t *testing.T) {
 	p := plan(o)
 	expect.Equal(t, "the wait", p.wait, 3*confirmAfter/4)
 	expect.Equal(t, "the drift that is remembered", p.drift, o.memory.suspect)
+}
+
+func TestConfirmedDamageIsDescribedAsLastSeen(t *testing.T) {
+	o := observed(damaged, repairBy(RepairByLabeling), suspected(causeRules, confirmAfter))
+	o.last.phase, o.damage = phaseMaybeBroken, "seen now"
+	p := plan(o)
+	expect.Equal(t, "the phase", p.phase, phaseBroken)
+	expect.Equal(t, "the detail", p.drift.detail, "seen now")
 }
 
 func TestWhatAPhaseLeavesForTheNextReconciliation(t *testing.T) {

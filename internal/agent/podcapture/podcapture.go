@@ -35,6 +35,25 @@ func InboundGaps(annotations map[string]string) (all bool, ports []uint16) {
 	return config.Ingress || len(config.ExcludeInboundCIDRs) > 0 || slices.Contains(config.ExcludeInterfaces, "eth0"), config.ExcludeInboundPorts
 }
 
+// Exclusions lists what a pod's annotations keep from the proxy, as the annotations that take effect.
+func Exclusions(annotations map[string]string) (exclusions []string) {
+	c, _ := Config(redirect.Config{}, annotations)
+	if c.Ingress {
+		exclusions = append(exclusions, BypassInboundAnnotation)
+	}
+	return slices.Concat(exclusions,
+		listed(ExcludeInboundPortsAnnotation, c.ExcludeInboundPorts), listed(ExcludeInboundCIDRsAnnotation, c.ExcludeInboundCIDRs),
+		listed(ExcludeOutboundPortsAnnotation, c.ExcludeOutboundPorts), listed(ExcludeOutboundCIDRsAnnotation, c.ExcludeOutboundCIDRs),
+		listed(ExcludeInterfacesAnnotation, c.ExcludeInterfaces))
+}
+
+func listed[T any](annotation string, items []T) []string {
+	if len(items) == 0 {
+		return nil
+	}
+	return []string{fmt.Sprint(annotation, " ", items)}
+}
+
 // Config lays a pod's annotations over the agent's settings. Whatever
 // cannot be read is left out and described, so a typing mistake never keeps a
 // pod from being captured.

@@ -35,6 +35,7 @@ const (
 	NoCertificate  Code = "NoCertificate"
 	AgentWarning   Code = "AgentWarning"
 	Plaintext      Code = "Plaintext"
+	Excluded       Code = "Excluded"
 	NotAsWritten   Code = "NotAsWritten"
 	ManifestBroken Code = "ManifestBroken"
 )

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
 	"github.com/ambientd/ambientd/internal/mesh/dump"
 )
 
@@ -42,6 +43,8 @@ type Pod struct {
 	// PlaintextConnections predate enrolment. Plaintext lists the first of them.
 	PlaintextConnections int                 `json:"plaintextConnections"`
 	Plaintext            []status.Connection `json:"plaintext,omitempty"`
+	// Exclusions are the annotations that keep some of a member's traffic from the proxy.
+	Exclusions []string `json:"exclusions,omitempty"`
 	// Leaving is true while the pod's new connections are outside the mesh, and older ones finish through the proxy.
 	Leaving bool `json:"leaving,omitempty"`
 	// Problem is the cause of the pod's first Problem.
@@ -70,6 +73,9 @@ func (f *Facts) describe(object *corev1.Pod, node Node) Pod {
 	}
 	if i := slices.IndexFunc(node.reported, func(p status.Pod) bool { return p.Namespace == pod.Namespace && p.Name == pod.Name }); i >= 0 {
 		pod.readAgent(node.reported[i])
+	}
+	if pod.Membership.Member {
+		pod.Exclusions = podcapture.Exclusions(object.Annotations)
 	}
 	return pod
 }
@@ -194,6 +200,10 @@ func (r *Report) judgePod(pod Pod, node Node, hasAddress bool) {
 		r.find(Warning, Plaintext, subject,
 			fmt.Sprintf("connections that predate enrolment are still plaintext: %d, such as %s <-> %s", pod.PlaintextConnections, pod.Plaintext[0].Local, pod.Plaintext[0].Remote),
 			"Make the application reconnect, or restart the pod.")
+	}
+	if len(pod.Exclusions) > 0 {
+		r.find(Warning, Excluded, subject, "annotations leave traffic without mutual TLS and policy: "+strings.Join(pod.Exclusions, "; "),
+			"Remove them, unless the pod needs them.")
 	}
 	r.Pods = append(r.Pods, pod)
 }

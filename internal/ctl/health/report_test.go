@@ -17,6 +17,7 @@ import (
 
 	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
 	"github.com/ambientd/ambientd/internal/control/translate"
 	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/mesh/dump"
@@ -175,6 +176,7 @@ var cases = []struct {
 		m.seen.Membership = membership.Decision{Reason: membership.OwnKernel}
 	}, warnings: codes{NotEnrolled}, doctor: "warn"},
 	{name: "an annotation is ignored", change: func(m *small) { m.fault(status.IncompleteCapture, "bad port") }, warnings: codes{AgentWarning}},
+	{name: "a port is excluded", change: func(m *small) { m.object.Annotations[podcapture.ExcludeInboundPortsAnnotation] = "5432" }, warnings: codes{Excluded}},
 	{name: "a connection predates enrolment", change: func(m *small) { m.seen.Plaintext = make([]status.Connection, 1) }, warnings: codes{Plaintext}},
 }
 
