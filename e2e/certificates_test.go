@@ -69,9 +69,7 @@ func TestTrafficOutlivesTheLeaderTheAPIServerAndTheRoot(t *testing.T) {
 	checkToVM, checkFromVM := load(pod+"/ns/net", vmIP+":8080"), load(vm.netns, address(a.server))
 
 	c.must(c.StopDaemon(c.ctx, lab.Fabric, "kube-apiserver"))
-	restartAPI := sync.OnceFunc(func() {
-		c.must(errors.Join(c.StartDaemon(c.ctx, lab.Fabric, "kube-apiserver"), c.AwaitAPIServer(c.ctx)))
-	})
+	restartAPI := sync.OnceFunc(c.startAPIServer)
 	t.Cleanup(restartAPI)
 	saved := map[string]bool{}
 	for end := time.Now().Add(apiOutage); time.Now().Before(end); time.Sleep(time.Second) {

@@ -115,8 +115,7 @@ func TestRebootDuringAnAPIOutageLetsNoPodOutOfTheMesh(t *testing.T) {
 		t.Fatalf("with no agent and no API server, ADD answered %s; want error 11, try again later", answer)
 	}
 
-	a.must(a.StartDaemon(a.ctx, lab.Fabric, "kube-apiserver"))
-	a.must(a.AwaitAPIServer(a.ctx))
+	a.startAPIServer()
 	stopSniff := a.sniff()
 	a.must(a.StartDaemon(a.ctx, a.node2, "kubelet"))
 	a.awaitRestarted(callers)

@@ -4,12 +4,17 @@ package e2e
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/ambientd/ambientd/e2e/lab"
 )
 
 const (
@@ -149,11 +154,26 @@ func (c *cluster) keepRunning(namespace, selector string) (check func()) {
 	}
 }
 
+// apiStarts are the times from a start of the API server until it was ready. It forbids everything until it has read its roles.
+var apiStarts [][2]time.Time
+
+func (c *cluster) startAPIServer() {
+	c.t.Helper()
+	const logDelay = time.Second
+	began := time.Now()
+	c.must(errors.Join(c.StartDaemon(c.ctx, lab.Fabric, "kube-apiserver"), c.AwaitAPIServer(c.ctx)))
+	apiStarts = append(apiStarts, [2]time.Time{began, time.Now().Add(logDelay)})
+}
+
 // checkPermissions fails if one of our parts has been refused something by RBAC.
 func (c *cluster) checkPermissions() {
 	c.t.Helper()
-	for line := range strings.Lines(c.kubectl("logs", "-n", system, "-l", ourPods, "--prefix", "--tail=-1")) {
-		if strings.Contains(line, "is forbidden: User") {
+	for line := range strings.Lines(c.kubectl("logs", "-n", system, "-l", ourPods, "--prefix", "--timestamps", "--tail=-1")) {
+		if !strings.Contains(line, "is forbidden: User") {
+			continue
+		}
+		at, err := time.Parse(time.RFC3339Nano, strings.Fields(line)[1])
+		if err != nil || !slices.ContainsFunc(apiStarts, func(start [2]time.Time) bool { return at.After(start[0]) && at.Before(start[1]) }) {
 			c.fatalf("the chart grants too little: %s", line)
 		}
 	}
