@@ -32,7 +32,7 @@ func buildSuite(ctx context.Context) (s suite, err error) {
 	if _, err := inModule(ctx, "test", "-c", "-vet=off", quick, small, "-o", s.path("suite")); err != nil {
 		return s, err
 	}
-	if _, err := inModule(ctx, "build", quick, small, "-o", s.path("agnhost"), "k8s.io/kubernetes/test/images/agnhost"); err != nil {
+	if _, err := inModule(ctx, "build", small, "-o", s.path("agnhost"), "./agnhost"); err != nil {
 		return s, err
 	}
 	if s.source, err = inModule(ctx, "list", "-m", "-f", "{{.Dir}}", "k8s.io/kubernetes"); err != nil {
