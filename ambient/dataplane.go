@@ -47,7 +47,7 @@ func newMeshDataplane(args *AmbientArgs, onProxyChange func()) (*MeshDataplane, 
 		return nil, err
 	}
 	probePorts := map[string][]uint16{}
-	config := redirect.HostConfig{ProbeIPv4: args.ProbeIPv4, BranchENI: args.BranchENIProbes, Ports: func(uid string) []uint16 { return probePorts[uid] }}
+	config := redirect.HostConfig{ProbeIPv4: args.ProbeIPv4, BranchENI: args.BranchENIProbes, ProcDir: args.ProcDir, Ports: func(uid string) []uint16 { return probePorts[uid] }}
 	if args.IPv6 {
 		config.ProbeIPv6 = args.ProbeIPv6
 	}

@@ -174,8 +174,8 @@ func (d *MeshDataplane) surelyListening(ns *podNetns) bool {
 }
 
 // oldConnections lists the pod's connections that predate its rules.
-func (d *MeshDataplane) oldConnections(pod meshPod) ([]netns.Socket, error) {
-	sockets, err := redirect.Uncaptured(pod.netns.NS, pod.capture)
+func (d *MeshDataplane) oldConnections(pod meshPod) ([]redirect.OldConnection, error) {
+	sockets, err := redirect.OldConnections(pod.netns.NS, pod.capture)
 	return sockets, unreadable("list the pod's connections", err)
 }
 

@@ -77,7 +77,7 @@ func (h *K8sHandlers) observe(p *podRecord, t trigger) (observation, meshPod) {
 		h.dataplane.beginCheck(p.netns)
 	}
 	o := observation{
-		now: time.Now(), repairMode: h.args.RepairMode, resetExisting: h.args.ResetExistingConnections, starting: t.starting,
+		now: time.Now(), repairMode: h.args.RepairMode, resetExisting: h.args.ResetExistingConnections || h.pods.asksForReset(p), starting: t.starting,
 		gone: p.isGone(), pod: p.object.Load(), decision: h.pods.decide(p),
 		last: p.last(), expect: p.expect, withdrawalDelay: h.args.withdrawalDelay, uninstall: h.pods.uninstall.Load(),
 	}
@@ -107,7 +107,7 @@ func (h *K8sHandlers) observe(p *podRecord, t trigger) (observation, meshPod) {
 		o.decision = h.pods.decide(p)
 	}
 	pod, ignored := describe(h.args, p, ns)
-	o.ignored, o.exclusions = ignored, podcapture.Exclusions(o.pod.Annotations)
+	o.ignored, o.exclusions = ignored, podcapture.Exclusions(pod.capture)
 	// A member that is starting is captured whatever its netns holds.
 	if o.netns == netnsHeld && o.err == nil && (!t.starting || !o.decision.Member) {
 		o.reading = h.dataplane.read(pod, o.decision.Member)
@@ -124,7 +124,7 @@ func (h *K8sHandlers) isDelivering(p *podRecord) bool {
 }
 
 func hasNoNetns(pod *corev1.Pod) bool {
-	return pod.Spec.HostNetwork || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+	return pod.Spec.HostNetwork || membership.HasFinished(pod)
 }
 
 // isGone reports whether the record has outlived its pod. The API is the
@@ -149,7 +149,7 @@ func (p *podRecord) isSettledOutside(o observation) bool {
 // describe returns the pod as the data plane takes it, and what will not be captured as asked. ns may be nil.
 func describe(args *AmbientArgs, p *podRecord, ns *podNetns) (meshPod, []string) {
 	object := p.object.Load()
-	config, ignored := captureConfig(args, object.Annotations)
+	config, ignored := captureConfig(args, p.decision, object.Annotations)
 	if ns != nil && !config.IPv6 && slices.ContainsFunc(ns.ips, netip.Addr.Is6) {
 		ignored = append(ignored, "IPv6 capture is off, so the pod's IPv6 traffic stays outside the mesh")
 	}
@@ -162,6 +162,6 @@ func describe(args *AmbientArgs, p *podRecord, ns *podNetns) (meshPod, []string)
 }
 
 // captureConfig lays a pod's annotations over the agent's settings, and describes those that it cannot read.
-func captureConfig(args *AmbientArgs, annotations map[string]string) (redirect.Config, []string) {
-	return podcapture.Config(redirect.Config{IPv6: args.IPv6, DNS: args.DNSCapture, ProbeIPv4: args.ProbeIPv4, ProbeIPv6: args.ProbeIPv6}, annotations)
+func captureConfig(args *AmbientArgs, decision membership.Decision, annotations map[string]string) (redirect.Config, []string) {
+	return podcapture.Permitted(redirect.Config{IPv6: args.IPv6, DNS: args.DNSCapture, ProbeIPv4: args.ProbeIPv4, ProbeIPv6: args.ProbeIPv6}, annotations, decision)
 }

@@ -7,8 +7,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/netns/redirect"
+	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
 // handleOldConnections counts the connections that predate the rules, and resets all of them or those that policy denies.
@@ -19,15 +19,13 @@ func (h *K8sHandlers) handleOldConnections(ctx context.Context, p *podRecord, po
 	}
 	first := p.memory.plaintext == uncounted
 	p.memory.plaintext = len(open)
-	if len(open) == 0 {
-		return nil
-	}
-	if resetAll {
-		return h.resetOldConnections(p, pod, open, "Connections that predated enrolment were reset")
-	}
-
-	denied, err := h.dataplane.deniedAmong(ctx, pod, open)
-	if err != nil {
+	// The proxy hears of them even if they are to be reset, since they show who needs the pod.
+	denied := h.dataplane.deniedAmong(ctx, pod, open)
+	if resetAll && len(open) > 0 {
+		err := h.resetOldConnections(p, pod, open, "Connections that predated enrolment were reset")
+		if err == nil {
+			h.dataplane.deniedAmong(ctx, pod, nil)
+		}
 		return err
 	}
 	if len(denied) > 0 {
@@ -41,9 +39,9 @@ func (h *K8sHandlers) handleOldConnections(ctx context.Context, p *podRecord, po
 	return nil
 }
 
-func (h *K8sHandlers) resetOldConnections(p *podRecord, pod meshPod, sockets []netns.Socket, what string) error {
-	for _, socket := range sockets {
-		if err := h.dataplane.resetConnection(pod, socket); err != nil {
+func (h *K8sHandlers) resetOldConnections(p *podRecord, pod meshPod, connections []redirect.OldConnection, what string) error {
+	for _, c := range connections {
+		if err := h.dataplane.resetConnection(pod, c.Socket); err != nil {
 			// Some kernels cannot reset. Unless the settings ask for it, the connections are then only counted.
 			p.memory.condemned = false
 			h.publisher.announceOnce(p, event{corev1.EventTypeWarning, "PlaintextConnections", err.Error()})
@@ -52,34 +50,33 @@ func (h *K8sHandlers) resetOldConnections(p *podRecord, pod meshPod, sockets []n
 		p.memory.plaintext--
 		h.metrics.resets.Inc()
 	}
-	h.publisher.announce(p, event{corev1.EventTypeNormal, "ConnectionsReset", fmt.Sprintf("%s: %d", what, len(sockets))})
+	h.publisher.announce(p, event{corev1.EventTypeNormal, "ConnectionsReset", fmt.Sprintf("%s: %d", what, len(connections))})
 	return nil
 }
 
-// deniedAmong has the proxy judge a pod's old connections. Those that it gives no verdict on wait for the next sweep.
-func (d *MeshDataplane) deniedAmong(ctx context.Context, pod meshPod, old []netns.Socket) (denied []netns.Socket, err error) {
-	inbound, err := redirect.Inbound(pod.netns.NS, pod.capture, old)
-	if err != nil {
-		return nil, unreadable("list the pod's listeners", err)
-	}
+// deniedAmong tells the proxy of all a pod's old connections, and returns those that it denies. Any that it gives no
+// verdict on wait for the next sweep.
+func (d *MeshDataplane) deniedAmong(ctx context.Context, pod meshPod, old []redirect.OldConnection) (denied []redirect.OldConnection) {
 	// No policy reads a client's port.
 	type route struct {
 		from netip.Addr
 		to   netip.AddrPort
 	}
-	verdicts := map[route]bool{}
-	for _, socket := range inbound {
-		r := route{socket.Remote.Addr(), socket.Local}
-		if _, asked := verdicts[r]; !asked {
-			denies, unanswered := d.zds.Denies(ctx, pod.UID, socket.Remote, socket.Local)
-			if unanswered != nil {
-				break
-			}
-			verdicts[r] = denies
-		}
-		if verdicts[r] {
-			denied = append(denied, socket)
+	routes := map[route][]redirect.OldConnection{}
+	for _, c := range old {
+		if c.Direction != redirect.Nested {
+			client, server := c.Ends()
+			routes[route{client.Addr(), server}] = append(routes[route{client.Addr(), server}], c)
 		}
 	}
-	return denied, nil
+	var list []ztunnelapi.OldConnections
+	for _, alike := range routes {
+		client, server := alike[0].Ends()
+		list = append(list, ztunnelapi.OldConnections{Source: client, Destination: server, Outbound: alike[0].Direction == redirect.Outbound, Count: len(alike)})
+	}
+	verdicts, _ := d.zds.Denied(ctx, pod.UID, list)
+	for _, v := range verdicts {
+		denied = append(denied, routes[route{v.Source.Addr(), v.Destination}]...)
+	}
+	return denied
 }

@@ -69,6 +69,8 @@ type outcome struct {
 	// drift is set in phaseBroken and phaseDeaf.
 	drift     *drift
 	plaintext int
+	// optedOut says that the pod is outside at its own wish, and that this has been announced.
+	optedOut bool
 }
 
 // drift is a difference between an enrolled pod and what it should be.

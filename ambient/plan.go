@@ -95,6 +95,9 @@ func plan(o observation) podPlan {
 	if o.decision.Reason == membership.OwnKernel && p.phase == phaseOutside && o.last.phase != phaseOutside {
 		p.warnings = []event{{corev1.EventTypeWarning, "CannotEnroll", "Not in the mesh: " + o.decision.Detail}}
 	}
+	if o.decision.OptOut != "" && p.phase == phaseOutside && !o.last.optedOut {
+		p.warnings = []event{{corev1.EventTypeWarning, "OptedOut", "Without mutual TLS and policy: " + o.decision.OptOut}}
+	}
 	if o.netnsChanged {
 		p.actions = slices.Insert(p.actions, 0, switchNetns)
 	}
@@ -310,7 +313,7 @@ func conclude(o observation, p podPlan, err error) (outcome, error) {
 			err = nil
 		}
 	}
-	result := outcome{phase: phase, fault: faultOf(err)}
+	result := outcome{phase: phase, fault: faultOf(err), optedOut: phase == phaseOutside && o.decision.OptOut != ""}
 	result.state, result.annotation = phase.show(o.last)
 	if phase == phaseBroken || phase == phaseDeaf {
 		result.drift = p.drift

@@ -23,6 +23,8 @@ func (s *Server) Status() *status.Node {
 		Ready:      s.Ready() == nil,
 		Proxies:    s.Dataplane.Proxies(),
 		Pods:       []status.Pod{},
+
+		TellsKubelet: s.Dataplane.probes.rules.TellsPodsApart() == nil,
 	}
 	if err := errors.Join(s.canEnroll(), errors.Join(s.client.Problems()...)); err != nil {
 		node.Problems = strings.Split(err.Error(), "\n")

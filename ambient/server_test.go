@@ -123,7 +123,7 @@ func TestAnnotationListsAreTrimmedBoundedAndChecked(t *testing.T) {
 	for port := range 100 {
 		ports = append(ports, strconv.Itoa(port+1))
 	}
-	config, ignored := captureConfig(&args, map[string]string{
+	config, ignored := captureConfig(&args, membership.Decision{}, map[string]string{
 		podcapture.DNSCaptureAnnotation:           "maybe",
 		podcapture.BypassInboundAnnotation:        "T",
 		podcapture.VirtualInterfacesAnnotation:    " docker0, ,docker0,k6t-eth0,",
@@ -151,7 +151,7 @@ func FuzzAnnotationsAlwaysGiveValidRules(f *testing.F) {
 	}
 	args := DefaultArgs()
 	f.Fuzz(func(t *testing.T, text string) {
-		config, ignored := captureConfig(&args, map[string]string{
+		config, ignored := captureConfig(&args, membership.Decision{}, map[string]string{
 			podcapture.DNSCaptureAnnotation: text, podcapture.VirtualInterfacesAnnotation: text, podcapture.ExcludeInterfacesAnnotation: text,
 			podcapture.ExcludeInboundPortsAnnotation: text, podcapture.ExcludeOutboundCIDRsAnnotation: text,
 		})

@@ -224,3 +224,10 @@ func isNewer(version, than string) bool {
 	b, errB := strconv.ParseUint(than, 10, 64)
 	return errA == nil && errB == nil && a > b
 }
+
+// asksForReset reports whether a label has the connections that predate a pod's enrolment ended.
+func (t *podTable) asksForReset(p *podRecord) bool {
+	pod := p.object.Load()
+	namespace, known := t.namespaces.Get("", pod.Namespace)
+	return pod.Labels[membership.ResetLabel] == "true" || known && namespace.Labels[membership.ResetLabel] == "true"
+}

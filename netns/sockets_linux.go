@@ -3,6 +3,7 @@ package netns
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -21,13 +22,28 @@ func (ns *NS) Connections() ([]Socket, error) {
 	return ns.sockets(map[Protocol]uint32{TCP: 1 << unix.BPF_TCP_ESTABLISHED})
 }
 
+// OpenConnections is Connections, and also those that are closed in one direction and that a process still has.
+func (ns *NS) OpenConnections() ([]Socket, error) {
+	open, err := ns.Connections()
+	if err != nil {
+		return nil, err
+	}
+	// Sockets only move from the first list to the second, so none is missed. One may be in both.
+	halves, err := ns.sockets(map[Protocol]uint32{TCP: 1<<unix.BPF_TCP_FIN_WAIT1 | 1<<unix.BPF_TCP_FIN_WAIT2 | 1<<unix.BPF_TCP_CLOSE_WAIT})
+	listed := make(map[sockdiag.ID]bool, len(open))
+	for _, s := range open {
+		listed[s.id] = true
+	}
+	return append(open, slices.DeleteFunc(halves, func(s Socket) bool { return s.Inode == 0 || listed[s.id] })...), err
+}
+
 // Sockets returns the TCP sockets that are connecting, connected or closing, but not those in TIME_WAIT.
 func (ns *NS) Sockets() ([]Socket, error) {
 	const idle = 1<<unix.BPF_TCP_LISTEN | 1<<unix.BPF_TCP_CLOSE | 1<<unix.BPF_TCP_TIME_WAIT
 	return ns.sockets(map[Protocol]uint32{TCP: (1<<unix.BPF_TCP_NEW_SYN_RECV - 1) &^ idle})
 }
 
-// Reset aborts a connection that Connections or Sockets returned: its owner gets ECONNABORTED and its peer a reset. One that has
+// Reset aborts a connection that one of these lists has: its owner gets ECONNABORTED and its peer a reset. One that has
 // closed since is no error. The kernel needs CONFIG_INET_DIAG_DESTROY.
 func (ns *NS) Reset(s Socket) error {
 	conn, err := ns.dialDiag()

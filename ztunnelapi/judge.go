@@ -12,10 +12,21 @@ import (
 	"github.com/ambientd/ambientd/ztunnelapi/internal/zdspb"
 )
 
-// Judge is a [Handler] that the agent can ask about connections that do not pass through it. This extends Istio's protocol.
+// OldConnections are some that predate a pod's enrolment, and so are plaintext and pass its proxy by.
+type OldConnections struct {
+	// The ends of one of them. The others differ only in the source's port.
+	Source, Destination netip.AddrPort
+	// Outbound says that the pod is the source.
+	Outbound bool
+	Count    int
+}
+
+// Judge is a [Handler] that the agent tells of each pod's old connections. This extends Istio's protocol.
 type Judge interface {
-	// JudgePlaintext returns why policy denies a plaintext connection to a pod, or nil if it does not or cannot tell yet.
-	JudgePlaintext(uid string, source, destination netip.AddrPort) error
+	// JudgeOld returns why policy denies them, or nil if it does not or cannot tell yet.
+	JudgeOld(uid string, old OldConnections) error
+	// OldListed ends a list of calls to JudgeOld. Connections that it left out have closed.
+	OldListed(uid string)
 }
 
 // question is a Judge request, and its answer once that is set. Server.mu guards it.
@@ -24,19 +35,33 @@ type question struct {
 	answer  *reply
 }
 
-// Denies asks the newest proxy whether policy denies a plaintext connection to a pod that it serves.
+// Denied gives the newest proxy the whole list of a pod's old connections, and returns those that policy denies.
 // The error is [errors.ErrUnsupported] if that proxy is no [Judge], as ztunnel is not.
-func (s *Server) Denies(ctx context.Context, uid string, source, destination netip.AddrPort) (bool, error) {
+func (s *Server) Denied(ctx context.Context, uid string, all []OldConnections) (denied []OldConnections, err error) {
+	for _, old := range all {
+		judge := &zdspb.Judge{Uid: uid, Source: old.Source.String(), Destination: old.Destination.String(), Outbound: old.Outbound, Connections: uint32(max(old.Count, 1))}
+		denies, err := s.ask(ctx, judge)
+		if err != nil {
+			return denied, err
+		}
+		if denies {
+			denied = append(denied, old)
+		}
+	}
+	_, err = s.ask(ctx, &zdspb.Judge{Uid: uid})
+	return denied, err
+}
+
+func (s *Server) ask(ctx context.Context, judge *zdspb.Judge) (denied bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := s.served(uid, 0); err != nil {
+	if err := s.served(judge.Uid, 0); err != nil {
 		return false, err
 	}
 	p := s.newest()
 	if !p.judges {
 		return false, errors.ErrUnsupported
 	}
-	judge := &zdspb.Judge{Uid: uid, Source: source.String(), Destination: destination.String()}
 	q := &question{request: &zdspb.Request{Payload: &zdspb.Request_Judge{Judge: judge}}}
 	p.questions = append(p.questions, q)
 	p.wake.Raise()
@@ -62,12 +87,17 @@ func (f *follower) judge(request *zdspb.Judge) error {
 	if !ok {
 		return errors.ErrUnsupported
 	}
+	if request.GetSource() == "" {
+		judge.OldListed(request.GetUid())
+		return nil
+	}
 	source, sourceErr := netip.ParseAddrPort(request.GetSource())
 	destination, destinationErr := netip.ParseAddrPort(request.GetDestination())
 	if err := cmp.Or(sourceErr, destinationErr); err != nil {
 		return err
 	}
-	if why := judge.JudgePlaintext(request.GetUid(), source, destination); why != nil {
+	old := OldConnections{source, destination, request.GetOutbound(), int(max(request.GetConnections(), 1))}
+	if why := judge.JudgeOld(request.GetUid(), old); why != nil {
 		return denialError{why}
 	}
 	return nil

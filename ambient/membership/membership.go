@@ -20,6 +20,8 @@ const (
 
 	// SidecarAnnotation marks a pod that has a sidecar, whatever its value.
 	SidecarAnnotation = "sidecar.istio.io/status"
+	// ResetLabel, with the value "true" on a pod or its namespace, ends the connections that predate its enrolment.
+	ResetLabel = "ambient.istio.io/reset-existing"
 )
 
 // Reason says why a pod is in the mesh or out of it.
@@ -47,6 +49,10 @@ type Decision struct {
 	Reason Reason `json:"reason"`
 	// Detail is the reason as a phrase for people.
 	Detail string `json:"detail"`
+	// OptOut says how the pod asks to stay out of a mesh that it would be in. A Member has asked in vain.
+	OptOut string `json:"optOut,omitempty"`
+	// ExclusionsForbidden says that neither that nor annotations that exclude some of its traffic have an effect.
+	ExclusionsForbidden bool `json:"exclusionsForbidden,omitempty"`
 }
 
 // Policy holds the settings that decide membership. The zero value selects no pod.
@@ -63,6 +69,8 @@ type Policy struct {
 	// Revision, when set, admits only pods whose RevisionLabel, or else their
 	// namespace's, has this value. No label counts as "default".
 	Revision string `json:"revision,omitempty"`
+	// ForbidExclusions is the default for namespaces without ExclusionsLabel.
+	ForbidExclusions bool `json:"forbidExclusions,omitempty"`
 }
 
 // Default returns the policy of an agent that is given no settings.
@@ -76,7 +84,16 @@ func Default() Policy {
 
 // Decide says whether pod belongs in the mesh. Only the labels of namespace are read.
 func (p Policy) Decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
-	decision := p.decide(pod, namespace)
+	decision, forbidden := p.decide(pod, namespace), p.forbidsExclusions(namespace)
+	if plain := withoutOptOuts(pod, namespace); plain != nil && !decision.Member {
+		if otherwise := p.decide(plain, namespace); otherwise.Member {
+			otherwise.OptOut, decision.OptOut = decision.Detail, decision.Detail
+			if forbidden {
+				decision = otherwise
+			}
+		}
+	}
+	decision.ExclusionsForbidden = forbidden
 	if class := pod.Spec.RuntimeClassName; decision.Member && class != nil && hasOwnKernel(*class) {
 		return out(OwnKernel, "runtime class "+*class+" has a network stack of its own, whose traffic the mesh cannot see")
 	}
@@ -99,7 +116,7 @@ func (p Policy) decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
 		return out(Sidecar, "the pod has a sidecar")
 	case slices.Contains(p.ExcludeNamespaces, pod.Namespace):
 		return out(ExcludedNamespace, "namespace "+pod.Namespace+" is excluded")
-	case pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed:
+	case HasFinished(pod):
 		return out(Finished, "the pod has finished")
 	case pod.Namespace == p.SystemNamespace && pod.Labels["app"] == "ztunnel":
 		return out(NodeProxy, "the pod is a node proxy")
@@ -121,6 +138,11 @@ func (p Policy) decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
 		return Decision{Member: true, Reason: EnrolledByDefault, Detail: "pods are enrolled by default"}
 	}
 	return out(NotSelected, "no selector matches the pod and its namespace")
+}
+
+// HasFinished reports whether a pod's containers have all ended for good.
+func HasFinished(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }
 
 func out(reason Reason, detail string) Decision {

@@ -34,6 +34,8 @@ type Node struct {
 	Ready      bool   `json:"ready"`
 	// Problems are what keeps the node from enrolling pods.
 	Problems []string `json:"problems,omitempty"`
+	// TellsKubelet is true if only the node's own processes skip policy on probe ports, and hostNetwork pods do not.
+	TellsKubelet bool `json:"tellsKubelet,omitempty"`
 	// Proxies counts the proxies connected over ZDS: two during an upgrade.
 	Proxies int `json:"proxies"`
 	// Pods are sorted by namespace and name.

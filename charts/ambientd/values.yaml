@@ -59,6 +59,9 @@ agent:
   selectors: null
   # Enrol every pod that is not excluded, cluster DNS, or labelled istio.io/dataplane-mode=none.
   enrollByDefault: false
+  # Ignore what pods write to leave the mesh or to exclude traffic from it, except in namespaces
+  # labelled ambient.istio.io/exclusions=allow.
+  forbidExclusions: false
   # Enrol only pods whose label istio.io/rev, or else their namespace's, has this value.
   revision: ""
   # Pods here start without the agent. The release's namespace and istioNamespace are always added.

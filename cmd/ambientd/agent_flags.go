@@ -55,6 +55,7 @@ func newAgentFlags(set *pflag.FlagSet) *agentFlags {
 	text(&f.excluded, "exclude-namespaces", "EXCLUDE_NAMESPACES", "", "comma `list` of namespaces never to enrol (default kube-system and the system namespace)")
 	text(&f.selectors, "selectors", "AMBIENT_ENABLEMENT_SELECTOR", "", "`YAML` list of podSelector and namespaceSelector pairs (default: the istio.io/dataplane-mode label)")
 	boolean(&policy.EnrollByDefault, "enroll-by-default", "AMBIENT_ENROLL_BY_DEFAULT", "enrol every pod that has not opted out")
+	boolean(&policy.ForbidExclusions, "forbid-exclusions", "AMBIENT_FORBID_EXCLUSIONS", "ignore what pods write to leave the mesh or exclude traffic, unless their namespace allows it")
 	text(&policy.Revision, "revision", "REVISION", "", "enrol only pods whose istio.io/rev label is this `name` (default: every pod)")
 
 	text(&f.backend, "backend", "AMBIENT_BACKEND", string(a.Backend), "capture `backend` for new pods: auto, nftables or ebpf")

@@ -37,6 +37,8 @@ const (
 	NoAllowPolicy
 	// AllowMatched allows: nothing denies, and an ALLOW policy matches.
 	AllowMatched
+	// NotDeclared denies: the client's egress is restricted, and no ServiceEntry declares the destination.
+	NotDeclared
 )
 
 // Decision is the outcome of a set of policies.
@@ -60,6 +62,8 @@ func (d Decision) String() string {
 		return "no allow policies, allow"
 	case AllowMatched:
 		return "allowed by: " + d.Policy
+	case NotDeclared:
+		return "egress is restricted, and no ServiceEntry declares the destination"
 	}
 	return "allow policies exist, but none allowed"
 }
@@ -94,40 +98,65 @@ type request struct {
 	account     Account
 }
 
+// unopposed is the verdict where no policy applies.
+var unopposed = Verdict{
+	Decision: Decision{Allowed: true, Reason: NoAllowPolicy, Rule: -1},
+	DryRun:   Decision{Allowed: true, Reason: NoAllowPolicy, Rule: -1},
+}
+
 // Authorize applies w's policies to an inbound connection.
 func (s *Snapshot) Authorize(w *Workload, c Connection) Verdict {
-	r := request{source: plain(c.Source), destination: plainPort(c.Destination)}
-	if principal, ok := strings.CutPrefix(c.Identity, identityScheme); ok {
-		r.principal = principal
-		_, path, _ := strings.Cut(principal, "/ns/")
-		r.account.Namespace, r.account.Name, _ = strings.Cut(path, "/sa/")
-	}
-	open := Decision{Allowed: true, Reason: NoAllowPolicy, Rule: -1}
-	v := Verdict{Decision: open, DryRun: open}
+	j := newJudgement(c)
 	s.eachPolicy(w, func(key string, p *Policy) bool {
-		d := Decision{Reason: PolicyMissing, Policy: key, Rule: -1}
-		if p != nil {
-			rule := p.matchingRule(&r)
-			switch {
-			case rule >= 0 && p.Deny:
-				d.Reason, d.Rule = DenyMatched, rule
-			case rule >= 0:
-				d.Allowed, d.Reason, d.Rule = true, AllowMatched, rule
-			case p.Deny:
-				d = open
-			default:
-				d.Reason, d.Policy = NoAllowMatched, ""
-			}
-		}
-		v.DryRun.consider(d)
-		if p != nil && p.DryRun {
-			v.HasDryRun = true
-		} else {
-			v.consider(d)
-		}
+		j.add(key, p)
 		return true
 	})
-	return v
+	return j.Verdict
+}
+
+// judgement is the verdict of the policies that have been added so far.
+type judgement struct {
+	request
+	Verdict
+}
+
+func newJudgement(c Connection) judgement {
+	r := request{source: plain(c.Source), destination: plainPort(c.Destination)}
+	if principal, ok := strings.CutPrefix(c.Identity, identityScheme); ok {
+		r.principal, r.account = principal, AccountOf(principal)
+	}
+	return judgement{r, unopposed}
+}
+
+// AccountOf reads an identity, with or without its scheme.
+func AccountOf(identity string) (a Account) {
+	_, path, _ := strings.Cut(identity, "/ns/")
+	a.Namespace, a.Name, _ = strings.Cut(path, "/sa/")
+	return a
+}
+
+// add takes nil for a policy that has not arrived.
+func (j *judgement) add(key string, p *Policy) {
+	d := Decision{Reason: PolicyMissing, Policy: key, Rule: -1}
+	if p != nil {
+		rule := p.matchingRule(&j.request)
+		switch {
+		case rule >= 0 && p.Deny:
+			d.Reason, d.Rule = DenyMatched, rule
+		case rule >= 0:
+			d.Allowed, d.Reason, d.Rule = true, AllowMatched, rule
+		case p.Deny:
+			d = unopposed.Decision
+		default:
+			d.Reason, d.Policy = NoAllowMatched, ""
+		}
+	}
+	j.DryRun.consider(d)
+	if p != nil && p.DryRun {
+		j.HasDryRun = true
+	} else {
+		j.consider(d)
+	}
 }
 
 // consider keeps the first decision of the strongest kind.

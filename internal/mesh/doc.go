@@ -5,6 +5,7 @@
 // Snapshot that takes no lock and does no I/O, so it may run on an event loop,
 // and a tool that explains a connection gets the proxy's own answer:
 //
+//   - Egress says whether a client may leave the cluster for a destination.
 //   - Route says where an outbound connection goes.
 //   - Accept and AcceptPlaintext say what an inbound connection may dial.
 //   - Authorize says whether policy lets it.

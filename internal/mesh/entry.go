@@ -72,17 +72,12 @@ func (r *router) toName(entry, declaredBy *Service) (Route, error) {
 
 // named returns the entry for whose host the client has been given the destination's address, if it declares the port.
 func (r *router) named() *Service {
-	if r.Memory == nil {
-		return nil
+	for _, name := range r.Names {
+		if entry := r.entryNamed(name.Host); entry != nil {
+			return entry
+		}
 	}
-	hostname := r.Memory.HostAt(r.Destination.Addr())
-	if hostname == "" {
-		return nil
-	}
-	return r.ServiceNamed(hostname, r.Source.Namespace, "", func(s *Service) bool {
-		declared, _ := s.declares(r.Source.Namespace, r.Destination.Port())
-		return declared
-	})
+	return nil
 }
 
 // OnlyNames reports whether the entries for a host send a namespace's connections just where DNS would.
@@ -96,7 +91,7 @@ func (s *Snapshot) OnlyNames(hostname, namespace string) bool {
 			m := w.Membership(svc.Key)
 			return m.Audience.Includes(namespace) && (w.HBONE || w.Hostname() != hostname || slices.ContainsFunc(m.Ports, func(p Port) bool { return p.Target != p.Service }))
 		}
-		hasOwnAddress := slices.ContainsFunc(svc.VIPs, func(vip VIP) bool { return !IsVirtual(vip.Prefix.Addr()) })
+		hasOwnAddress := slices.ContainsFunc(svc.VIPs, VIP.isReal)
 		if len(endpoints) == 0 || len(svc.waypoints) > 0 || hasOwnAddress || slices.ContainsFunc(endpoints, elsewhere) {
 			return false
 		}

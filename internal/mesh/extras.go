@@ -24,6 +24,8 @@ type Part struct {
 	Ports       []uint16
 	Audience    Audience
 	Passthrough bool
+	// Policies holds the keys of those that say which clients may use it.
+	Policies []string
 }
 
 // Outer is an address at which kube-proxy or the CNI's port mapper opens a service's or a pod's port.
@@ -68,7 +70,7 @@ func (d *decoder) profileExtras(p *Profile, extensions []*workload.Extension) {
 			member.Audience = limited.ExportedTo
 		}
 	}
-	p.StillServing, p.IsNode, p.Audience = m.StillServing, m.Node, m.ExportedTo
+	p.StillServing, p.IsNode, p.Audience, p.EgressMode = m.StillServing, m.Node, m.ExportedTo, m.EgressMode
 	p.HostPorts = convert(m.HostPorts, func(h *workload.WorkloadExtras_HostPort) Outer {
 		return Outer{Address: netip.AddrPortFrom(d.address(h.Address), d.port(h.Port)), Port: d.port(h.TargetPort)}
 	})
@@ -80,7 +82,7 @@ func (d *decoder) serviceExtras(s *Service, extensions []*workload.Extension) {
 	d.extension(workload.ReadExtension(extensions, workload.ServiceExtension, &m))
 	s.Affinity = time.Duration(m.AffinitySeconds) * time.Second
 	s.Parts = convert(m.Parts, func(p *workload.ServiceExtras_Part) Part {
-		return Part{convert(p.Ports, d.port), p.ExportedTo, p.Passthrough}
+		return Part{convert(p.Ports, d.port), p.ExportedTo, p.Passthrough, p.Policies}
 	})
 	s.Outer = convert(m.Outer, func(o *workload.ServiceExtras_Outer) Outer {
 		var ip netip.Addr

@@ -57,6 +57,10 @@ func (s *Snapshot) Accept(opts Options, c Inbound) (Target, error) {
 	if err != nil {
 		return Target{}, err
 	}
+	// A client that does not know this pod may have come by NAT, and asks for whatever it has reached.
+	if asked.Addr().IsUnspecified() && c.Local.Port() != wellknown.HBONEPort {
+		asked = plainPort(c.Local)
+	}
 	var t Target
 	port := asked.Port()
 	if hostname != "" {

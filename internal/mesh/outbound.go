@@ -233,8 +233,8 @@ func (r *router) balance(key poolKey) (hop, error) {
 		return hop{}, fmt.Errorf("%s:%d: %w", svc.Hostname, port, ErrNoEndpoint)
 	}
 	var w *Workload
-	if svc.Affinity > 0 && r.Memory != nil {
-		w = r.Workload(r.Memory.Endpoint(svc, port))
+	if svc.Affinity > 0 && r.Sessions != nil {
+		w = r.Workload(r.Sessions.Endpoint(svc, port))
 	}
 	// An entry with a UDP port has its endpoints' addresses beside its allocated one, and each still means that endpoint.
 	if dialled := r.Destination.Addr(); svc.Entry && !IsVirtual(dialled) && slices.ContainsFunc(svc.VIPs, func(vip VIP) bool { return IsVirtual(vip.Prefix.Addr()) }) {

@@ -15,23 +15,16 @@ var errNotOuter = errors.New("the address leads to no enrolled pod by NAT")
 
 func (r *router) viaOuter() (Route, error) {
 	dst := r.Destination
-	for w := range r.workloadsByHostPort.find(hashOf(r.seed, dst)) {
-		i := slices.IndexFunc(w.HostPorts, func(o Outer) bool { return o.Address == dst })
-		if i >= 0 && w.HBONE && w.Network == r.Source.Network {
-			return r.instead(netip.AddrPortFrom(w.addressFor(dst.Addr(), 0), w.HostPorts[i].Port)).toAddress(Options{})
-		}
-	}
-	svc, outer := r.serviceAt(dst)
-	node := r.nodeAt(dst.Addr())
-	if svc == nil && node != nil {
-		svc, outer = r.serviceAt(netip.AddrPortFrom(netip.Addr{}, dst.Port()))
+	svc, pod, outer := r.Inside(r.SourceIP, dst)
+	if pod != nil && pod.Network == r.Source.Network {
+		return r.instead(netip.AddrPortFrom(pod.addressFor(dst.Addr(), 0), outer.Port)).toAddress(Options{})
 	}
 	if svc == nil || r.isClusterAddress(dst.Addr()) {
 		return Route{}, errNotOuter
 	}
 	// Under kube-proxy neither traffic policy limits a pod that comes this way, unless it has gone to another node.
 	key := poolKey{service: svc, client: r.Source.Placement, port: outer.Port, anyNode: true}
-	if outer.Local && node != nil && node.Node != r.Source.Node {
+	if node := r.nodeAt(dst.Addr()); outer.Local && node != nil && node.Node != r.Source.Node {
 		key.onlyNode = node.Node
 	}
 	inside := r.instead(netip.AddrPortFrom(svc.vipLike(dst.Addr()), outer.Port))
@@ -82,6 +75,21 @@ func (r *router) serviceAt(address netip.AddrPort) (best *Service, outer Outer) 
 		}
 	}
 	return best, outer
+}
+
+// Inside returns where NAT on a node takes a client's connection: to a service's port, or to an enrolled pod's.
+// Both are nil for any other destination.
+func (s *Snapshot) Inside(client netip.Addr, dst netip.AddrPort) (svc *Service, pod *Workload, outer Outer) {
+	for w := range s.workloadsByHostPort.find(hashOf(s.seed, dst)) {
+		if i := slices.IndexFunc(w.HostPorts, func(o Outer) bool { return o.Address == dst }); i >= 0 && w.HBONE {
+			return nil, w, w.HostPorts[i]
+		}
+	}
+	r := router{Snapshot: s, Outbound: Outbound{SourceIP: client, Destination: dst}}
+	if svc, outer = r.serviceAt(dst); svc == nil && s.nodeAt(dst.Addr()) != nil {
+		svc, outer = r.serviceAt(netip.AddrPortFrom(netip.Addr{}, dst.Port()))
+	}
+	return svc, nil, outer
 }
 
 func (s *Snapshot) nodeAt(ip netip.Addr) *Workload {

@@ -59,16 +59,16 @@ type Outbound struct {
 	Destination netip.AddrPort
 	// Tried holds the Chosen of each route that has already failed.
 	Tried []*Workload
-	// Memory may be nil.
-	Memory Memory
+	// Names are those for which DNS has given the client the destination's address, the latest first.
+	Names []Name
+	// Sessions may be nil.
+	Sessions Sessions
 }
 
-// Memory is what a proxy remembers of a client. Each method returns "" for nothing.
-type Memory interface {
-	// Endpoint returns the UID of the endpoint that has its session with a port of a service.
+// Sessions is what a proxy remembers of a client's affinities.
+type Sessions interface {
+	// Endpoint returns the UID of the endpoint that has its session with a port of a service, or "".
 	Endpoint(svc *Service, port uint16) string
-	// HostAt returns the entry's host that DNS has given it an address for.
-	HostAt(ip netip.Addr) string
 }
 
 // Route is where an outbound connection goes. Its slices are shared.

@@ -25,6 +25,7 @@ type Snapshot struct {
 	servicesByHost *index[*Service]
 	servicesByVIP  *index[*Service]
 	servicesByCIDR *index[*Service]
+	entriesByPort  *index[*Service]
 	cidrsOfLength  [129]int32
 	endpoints      *index[*endpointSet]
 

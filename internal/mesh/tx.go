@@ -161,6 +161,11 @@ func (tx *Tx) indexService(svc *Service, present bool) {
 	for _, outer := range svc.Outer {
 		s.servicesByOuter = s.servicesByOuter.set(tx.id, hashOf(s.seed, outer.Address), svc, present)
 	}
+	if svc.Entry {
+		for _, port := range svc.Ports {
+			s.entriesByPort = s.entriesByPort.set(tx.id, hashOf(s.seed, port.Service), svc, present)
+		}
+	}
 	for _, cidr := range svc.CIDRs {
 		s.servicesByCIDR = s.servicesByCIDR.set(tx.id, s.hashVIP(cidr), svc, present)
 		if present {

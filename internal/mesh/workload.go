@@ -61,6 +61,8 @@ type Profile struct {
 	// Audience is who takes the workload's addresses to mean it.
 	Audience Audience
 	Guard    Guard
+	// EgressMode is that of its namespace.
+	EgressMode workload.EgressMode
 
 	identities [1]string // Identity, to be sliced without allocating
 	digest     digest

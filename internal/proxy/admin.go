@@ -37,7 +37,7 @@ func (p *Proxy) serveAdmin(ctx context.Context, quit func()) error {
 		return fmt.Errorf("opening the proxy's HTTP ports: %w", failed)
 	}
 	return admin.New(admin.Options{
-		Config: p.config, Store: p.store, Logs: p.logs, Traffic: p.traffic, Registry: p.registry,
+		Config: p.config, Store: p.store, Logs: p.logs, Traffic: p.traffic, Flows: p.flows, Registry: p.registry,
 		Certificates: p.certs.Dump, Pods: p.dumpPods, Disconnected: p.disconnected,
 		Pending: p.pending, Live: p.live, Quit: quit,
 	}).Run(ctx, listeners)

@@ -115,13 +115,18 @@ func (q *quota) change(t ticket, sign int) {
 	}
 }
 
+type limitError tunnel.Limit
+
+func (e limitError) Error() string { return "the limit " + string(e) + " was reached" }
+
 // admit reports whether the pod may have another connection, and counts it.
-func (pod *pod) admit(t ticket) bool {
+func (pod *pod) admit(t ticket, c path) bool {
 	p := pod.proxy
 	free := int(p.descriptors.limit - p.descriptors.held.Load())
 	reached := pod.open.take(t, p.config.Limits.Connections, free)
 	if reached != "" {
 		p.metrics.reached(pod, reached)
+		pod.turnAway(c, limitError(reached))
 		return false
 	}
 	p.descriptors.held.Add(int64(t.descriptors))

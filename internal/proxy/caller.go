@@ -23,7 +23,7 @@ var errClientLeft = errors.New("the client stopped connecting")
 // caller is the TCP client of a connection that is being set up: an accepted
 // socket, or a SYN at the gate that will become one. It belongs to its shard's loop.
 type caller struct {
-	flow
+	ends
 	shard *shard
 	fd    int
 	syn   *heldSYN // nil once there is a socket

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -30,8 +31,9 @@ type changes struct {
 
 // news is what has changed. Its sets hold workloads' UIDs.
 type news struct {
-	policies, enrolled bool
-	removed, reguarded map[string]bool
+	// entries are ServiceEntries, by which egress is judged.
+	policies, entries, enrolled bool
+	removed, reguarded          map[string]bool
 }
 
 func noNews() news { return news{removed: map[string]bool{}, reguarded: map[string]bool{}} }
@@ -52,6 +54,9 @@ func (c *changes) publish(change mesh.Change) {
 	defer c.mu.Unlock()
 	n := &c.news
 	n.policies = n.policies || len(change.Policies) > 0
+	for _, s := range change.Services {
+		n.entries = n.entries || cmp.Or(s.Old, s.New).Entry
+	}
 	for _, w := range change.Workloads {
 		if w.New == nil {
 			n.removed[w.Old.UID()] = true
@@ -105,7 +110,7 @@ func (p *Proxy) followChanges(ctx context.Context) error {
 		snapshot, previous := p.store.Snapshot(), views
 		views, again = make(map[*pod]podView, len(previous)), nil
 		for _, pod := range p.allPods() {
-			view := pod.follow(snapshot, previous[pod], news.policies)
+			view := pod.follow(snapshot, previous[pod], news.policies || news.entries)
 			views[pod] = view
 			if !view.incomplete.IsZero() {
 				again = time.After(policyGrace / 10)
@@ -159,17 +164,28 @@ func (pod *pod) follow(snapshot *mesh.Snapshot, view podView, policiesChanged bo
 	return view
 }
 
-// recheck closes an inbound connection that policy no longer allows.
+// recheck closes a connection that policy no longer allows: an inbound one, or one that leaves the cluster.
 func (c *conn) recheck(graceOver bool) {
 	pod := c.shard.pod
 	snapshot := pod.proxy.store.Snapshot()
 	w := pod.workload(snapshot)
-	if !c.Inbound || !c.Actual.IsValid() || c.over || w == nil {
+	if !c.Inbound && !c.Outside || !c.Actual.IsValid() || c.over || w == nil {
 		return
 	}
-	verdict := c.authorize(snapshot, w)
-	excused := verdict.Reason == mesh.PolicyMissing && !graceOver
-	if !verdict.Allowed && !excused {
+	var verdict mesh.Verdict
+	if c.Inbound {
+		verdict = c.authorize(snapshot, w)
+	} else {
+		verdict = c.judgeEgress(snapshot, w)
+	}
+	switch {
+	case verdict.Allowed:
+		outcome, dryRun := outcomes(verdict)
+		c.flow = pod.proxy.flows.Rejudge(c.flow, outcome, dryRun)
+	case verdict.Reason != mesh.PolicyMissing || graceOver:
+		if c.flow != nil {
+			pod.proxy.countFailure(c.flow.Key(), verdict.Err())
+		}
 		c.carrier.Abort(fmt.Errorf("connection closed due to policy change: %w", verdict.Err()))
 	}
 }

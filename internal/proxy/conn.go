@@ -10,6 +10,8 @@ import (
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/flow"
+	"github.com/ambientd/ambientd/internal/proxy/flows"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 )
@@ -22,10 +24,10 @@ type path struct {
 	Destination netip.AddrPort
 	// Actual is the next hop, or the application's address.
 	Actual netip.AddrPort
-	// Identity is an inbound peer's, and Host the service that it addressed.
-	Identity, Host string
-	Inbound        bool
-	Protocol       mesh.Protocol
+	// Identity is an inbound peer's. Host is the service that it addressed, or the name of a destination that is Outside.
+	Identity, Host   string
+	Inbound, Outside bool
+	Protocol         mesh.Protocol
 }
 
 // carrier is whatever holds a connection's sockets: first the attempt to set it
@@ -40,6 +42,7 @@ type conn struct {
 	carrier    carrier
 	// record is nil during set-up, and for the outer stream of double HBONE.
 	record *telemetry.Record
+	flow   *flows.Entry
 	ticket ticket
 	over   bool
 	// guarded says that a NetworkPolicy has a say in its tunnel.
@@ -72,6 +75,7 @@ func (c *conn) forget() {
 		c.shard.first = c.next
 	}
 	c.shard.pod.release(c.ticket)
+	c.shard.pod.proxy.flows.Close(c.flow)
 }
 
 // relay carries c between its application's socket and the remote one.
@@ -93,6 +97,7 @@ func (c *conn) Carried(fromApplication, toApplication int) {
 	if c.Inbound {
 		request, response = response, request
 	}
+	c.flow.AddBytes(request, response)
 	if c.record != nil && request > 0 {
 		c.record.AddRequest(request)
 	}
@@ -125,22 +130,24 @@ func (c *conn) Closed(err error) {
 func (c *conn) end(err error) {
 	c.forget()
 	if c.record != nil {
-		c.record.Close(c.flag(err), err)
+		c.record.Close(c.flag(err, c.guarded), err)
 	}
 }
 
 // fail ends a connection that was never set up. facts is nil if it had no route.
-func (c *conn) fail(facts *telemetry.Facts, err error) {
-	traffic := c.shard.pod.proxy.traffic
+func (c *conn) fail(facts *telemetry.Facts, k flow.Key, err error) {
+	pod := c.shard.pod
+	pod.proxy.countFailure(k, err)
 	if facts != nil {
-		c.record = traffic.Open(facts)
+		c.record = pod.proxy.traffic.Open(facts)
 	} else {
-		traffic.Failed(c.Inbound, c.Source, c.Destination, err)
+		pod.logRefusal(&c.path, err)
 	}
 	c.end(err)
 }
 
-func (c *conn) flag(err error) telemetry.Flag {
+// flag names a failure. guarded says that a NetworkPolicy has a say in the connection's tunnel.
+func (p *path) flag(err error, guarded bool) telemetry.Flag {
 	if err == nil {
 		return telemetry.NoFlag
 	}
@@ -153,7 +160,7 @@ func (c *conn) flag(err error) telemetry.Flag {
 		return telemetry.IdentityError
 	case handshaking:
 		return telemetry.TLSFailure
-	case dialling && (c.guarded || errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, unix.EACCES)) && !c.Inbound && c.Protocol != mesh.TCP:
+	case dialling && (guarded || errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, unix.EACCES)) && !p.Inbound && p.Protocol != mesh.TCP:
 		return telemetry.NetworkPolicy
 	}
 	return telemetry.NoFlag

@@ -71,7 +71,7 @@ func (pod *pod) listenDNS() error {
 func (pod *pod) attachDNS(sockets []int) (err error) {
 	p := pod.proxy
 	pod.dns.attached, err = p.dns.Attach(dns.Pod{
-		UID: pod.UID, Namespace: pod.Namespace, Name: pod.Name, NS: pod.ns, Tunnel: pod.tunnelQueries, Mark: p.config.Sockets.Mark, Sockets: sockets,
+		UID: pod.UID, Namespace: pod.Namespace, Name: pod.Name, NS: pod.ns, Tunnel: pod.tunnelQueries, Mark: p.config.Sockets.Mark, Sockets: sockets, Lookups: &pod.lookups,
 		Workload: func() *mesh.Workload { return pod.workload(p.store.Snapshot()) },
 	})
 	if err == nil {
@@ -98,7 +98,7 @@ func (pod *pod) tunnelQueries(client, server netip.AddrPort) *os.File {
 	}
 	pod.keep(t)
 	if !sh.Post(func() {
-		sh.startOutbound(&caller{flow: flow{client: client, destination: server}, fd: pair[0], shard: sh}, t)
+		sh.startOutbound(&caller{ends: ends{client: client, destination: server}, fd: pair[0], shard: sh}, t)
 	}) {
 		pod.release(t)
 		unix.Close(pair[0])

@@ -17,10 +17,14 @@ func (g *gate) judgeForwarded(syn *nfqueue.SYN) {
 		return
 	}
 	verdict := snapshot.Authorize(pod.workload(snapshot), mesh.Connection{Source: syn.Source.Addr(), Destination: syn.Destination})
-	if verdict.Allowed {
-		syn.AcceptMarked(g.fd, syn.Mark|wellknown.ForwardBit)
+	p := path{Inbound: true, Source: syn.Source, Destination: syn.Destination}
+	if !verdict.Allowed {
+		refused.give(g.fd, syn.Packet)
+		pod.turnAway(p, verdict.Err())
 		return
 	}
-	refused.give(g.fd, syn.Packet)
-	pod.proxy.traffic.Failed(true, syn.Source, syn.Destination, verdict.Err())
+	syn.AcceptMarked(g.fd, syn.Mark|wellknown.ForwardBit)
+	k := pod.flowOf(&p)
+	k.Outcome, k.DryRun = outcomes(verdict)
+	pod.proxy.flows.Count(&k)
 }

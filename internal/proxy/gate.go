@@ -29,21 +29,33 @@ type gate struct {
 	fd int // noSocket while SYNs are not held
 	// offered says that a successor is being told of held, so no SYN may pass or be read.
 	offered bool
-	held    map[flow]*heldSYN
+	held    map[ends]*heldSYN
 	// inbound counts those of held that came from outside. Each direction has the limit to itself.
 	inbound int
 }
 
-// flow is a connection as its client addressed it.
-type flow struct {
+// ends are those of a connection as its client addressed it.
+type ends struct {
 	client, destination netip.AddrPort
 	inbound             bool
+}
+
+func (e ends) path() path {
+	return path{Source: e.client, Destination: e.destination, Inbound: e.inbound}
+}
+
+// ticket is what the pod counts for such a client.
+func (e ends) ticket() ticket {
+	if e.inbound {
+		return ticket{peer: e.client.Addr(), descriptors: 1}
+	}
+	return ticket{descriptors: 1}
 }
 
 // heldSYN lasts from a SYN's arrival to that of its socket.
 type heldSYN struct {
 	nfqueue.SYN // the latest copy
-	flow        flow
+	ends        ends
 	first, last time.Time // when a copy came, or for last also when it passed
 	state       synState
 	// caller is nil while the set-up is on its way from a predecessor. If the socket comes first, it waits in fd.
@@ -99,10 +111,15 @@ func (g *gate) take(syn *nfqueue.SYN) {
 		g.judgeForwarded(syn)
 		return
 	}
-	f, t := flow{client: syn.Source, destination: syn.Destination}, ticket{descriptors: 1}
-	if syn.Queue == wellknown.InboundQueue {
-		f.inbound, f.destination, t.peer = true, pod.unalias(f.destination), f.client.Addr()
+	if pod.takesOffer(syn) {
+		refused.give(g.fd, syn.Packet)
+		return
 	}
+	f := ends{client: syn.Source, destination: syn.Destination}
+	if syn.Queue == wellknown.InboundQueue {
+		f.inbound, f.destination = true, pod.unalias(f.destination)
+	}
+	t := f.ticket()
 	sh := g.home.idleShard()
 	c := g.hold(syn, f, t, sh)
 	if c == nil {
@@ -118,7 +135,7 @@ func (g *gate) take(syn *nfqueue.SYN) {
 }
 
 // hold returns the caller of a new connection, which the pod has then counted. It has dealt with any other SYN.
-func (g *gate) hold(syn *nfqueue.SYN, f flow, t ticket, sh *shard) *caller {
+func (g *gate) hold(syn *nfqueue.SYN, f ends, t ticket, sh *shard) *caller {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	pod, now := g.home.pod, time.Now()
@@ -138,21 +155,21 @@ func (g *gate) hold(syn *nfqueue.SYN, f flow, t ticket, sh *shard) *caller {
 		syn.Accept(g.fd)
 		return nil
 	}
-	if !pod.admit(t) {
+	if !pod.admit(t, f.path()) {
 		refused.give(g.fd, syn.Packet)
 		return nil
 	}
-	h := &heldSYN{SYN: *syn, flow: f, first: now, last: now, fd: noSocket}
-	h.caller = &caller{flow: f, fd: noSocket, shard: sh, syn: h, origin: *syn}
+	h := &heldSYN{SYN: *syn, ends: f, first: now, last: now, fd: noSocket}
+	h.caller = &caller{ends: f, fd: noSocket, shard: sh, syn: h, origin: *syn}
 	g.add(h)
 	return h.caller
 }
 
 func (g *gate) add(h *heldSYN) {
-	if g.held[h.flow] == nil && h.flow.inbound {
+	if g.held[h.ends] == nil && h.ends.inbound {
 		g.inbound++
 	}
-	g.held[h.flow] = h
+	g.held[h.ends] = h
 }
 
 // retransmitted keeps the newer copy, since the kernel drops what is queued whenever a chain is deleted in the pod.
@@ -195,9 +212,9 @@ func (g *gate) end(h *heldSYN, a answer) {
 	if h.state == synWaiting || h.state == synDue {
 		a.give(g.fd, h.Packet)
 	}
-	if g.held[h.flow] == h {
-		delete(g.held, h.flow)
-		if h.flow.inbound {
+	if g.held[h.ends] == h {
+		delete(g.held, h.ends)
+		if h.ends.inbound {
 			g.inbound--
 		}
 	}
@@ -205,7 +222,7 @@ func (g *gate) end(h *heldSYN, a answer) {
 }
 
 // arrive takes over an accepted socket, if a set-up is waiting for it.
-func (g *gate) arrive(f flow, fd int) bool {
+func (g *gate) arrive(f ends, fd int) bool {
 	g.mu.Lock()
 	h := g.expecting(f)
 	if h == nil {
@@ -227,7 +244,7 @@ func (g *gate) arrive(f flow, fd int) bool {
 // expecting finds the SYN of an accepted socket. NAT gives a client another port
 // if it has used this one for another destination. Its connections to one
 // destination are then interchangeable.
-func (g *gate) expecting(f flow) *heldSYN {
+func (g *gate) expecting(f ends) *heldSYN {
 	if h := g.held[f]; h != nil && h.fd == noSocket {
 		return h
 	}

@@ -18,7 +18,7 @@ func (g *gate) offer() (state *handover.Gate) {
 		g.offered, state = true, &handover.Gate{FD: g.fd}
 		for _, h := range g.held {
 			state.SYNs = append(state.SYNs, handover.SYN{
-				Client: h.flow.client, Destination: h.flow.destination, Inbound: h.flow.inbound,
+				Client: h.ends.client, Destination: h.ends.destination, Inbound: h.ends.inbound,
 				ID: h.ID, Sequence: h.Sequence, Mark: h.Mark, Device: h.Device, First: h.first, Last: h.last, Passed: h.state == synPassed,
 			})
 		}
@@ -52,7 +52,7 @@ func (g *gate) endOffer(taken bool) {
 func (g *gate) adopt(state *handover.Gate) error {
 	var inherited []*heldSYN
 	for _, s := range state.SYNs {
-		h := &heldSYN{flow: flow{s.Client, s.Destination, s.Inbound}, first: s.First, last: s.Last, fd: noSocket, SYN: nfqueue.SYN{
+		h := &heldSYN{ends: ends{s.Client, s.Destination, s.Inbound}, first: s.First, last: s.Last, fd: noSocket, SYN: nfqueue.SYN{
 			Packet: nfqueue.Packet{Queue: wellknown.OutboundQueue, ID: s.ID},
 			Source: s.Client, Destination: s.Destination, Sequence: s.Sequence, Mark: s.Mark, Device: s.Device,
 		}}
@@ -69,14 +69,14 @@ func (g *gate) adopt(state *handover.Gate) error {
 }
 
 // claim returns the client of a set-up that has come from a predecessor, or nil if that has gone.
-func (g *gate) claim(f flow, sh *shard) *caller {
+func (g *gate) claim(f ends, sh *shard) *caller {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	h := g.held[f]
 	if h == nil || h.caller != nil {
 		return nil
 	}
-	h.caller = &caller{flow: f, fd: h.fd, shard: sh, syn: h, origin: h.SYN}
+	h.caller = &caller{ends: f, fd: h.fd, shard: sh, syn: h, origin: h.SYN}
 	if h.fd != noSocket {
 		g.end(h, silence)
 		h.caller.syn = nil
@@ -94,7 +94,7 @@ func (g *gate) dropUnclaimed() {
 		}
 		g.end(h, silence)
 		if h.fd != noSocket {
-			connected = append(connected, &caller{flow: f, fd: h.fd, shard: g.home})
+			connected = append(connected, &caller{ends: f, fd: h.fd, shard: g.home})
 		}
 	}
 	g.mu.Unlock()

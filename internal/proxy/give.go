@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/mesh/flow"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
@@ -71,7 +72,7 @@ func (g *giving) give(ctx context.Context) error {
 			return err
 		}
 		if left == 0 || time.Now().After(deadline) {
-			return g.giveTotals()
+			return g.giveCounts()
 		}
 		if !pace.Sleep(ctx, 2*time.Millisecond) {
 			return ctx.Err()
@@ -128,6 +129,7 @@ func (g *giving) giveListeners(pod *pod) error {
 	defer pod.mu.Unlock()
 	p := pod.shards[0].newParcel()
 	p.DNS, p.Affinities = pod.dns.sockets, pod.sessions.export()
+	p.Lookups = packLookups(pod.lookups.All())
 	p.Listeners = each(pod.listeners, func(l *listener) handover.Listener { return l.Listener })
 	if g.to.Revision >= takesSetups && pod.ctx.Err() == nil {
 		p.Workload = &handover.Workload{Name: pod.Name, Namespace: pod.Namespace, ServiceAccount: pod.ServiceAccount, NetnsFD: pod.ns.FD()}
@@ -202,10 +204,36 @@ func (g *giving) send(p *handover.Parcel) error {
 	return nil
 }
 
-// giveTotals comes last, when the counters have stopped rising.
-func (g *giving) giveTotals() error {
+// giveFlows sends a copy of the table, so that it is still here if the successor dies.
+func (g *giving) giveFlows() error {
+	const batch = 1024
+	p := &handover.Parcel{Coverage: each(g.p.flows.Coverage(), func(c flow.Coverage) handover.Coverage { return handover.Coverage(c) })}
+	var err error
+	for f := range g.p.flows.All() {
+		if p.Flows = append(p.Flows, packFlow(f)); len(p.Flows) < batch {
+			continue
+		}
+		if _, err = g.to.Offer(p); err != nil {
+			break
+		}
+		p = &handover.Parcel{}
+	}
+	if err == nil {
+		_, err = g.to.Offer(p)
+	}
+	if errors.Is(err, handover.ErrDeclined) {
+		return nil
+	}
+	return err
+}
+
+// giveCounts comes last, when they have stopped rising.
+func (g *giving) giveCounts() error {
 	if g.to.Revision < takesSetups {
 		return nil
+	}
+	if err := g.giveFlows(); err != nil {
+		return err
 	}
 	totals := g.p.traffic.TakeTotals()
 	_, err := g.to.Offer(&handover.Parcel{Totals: each(totals, packTotals)})
@@ -303,6 +331,9 @@ func (c *conn) export() handover.Conn {
 	if c.record != nil {
 		state.Record = packRecord(c.record.Save())
 		c.record.Release()
+	}
+	if c.flow != nil {
+		state.Flow = new(packFlowKey(c.flow.Key()))
 	}
 	return state
 }

@@ -42,9 +42,12 @@ func (pod *pod) handshake(ctx context.Context, fd int, state *linkState) (int, *
 		ClientAuth: tls.RequireAnyClientCert, InsecureSkipVerify: true,
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return own.TLS, nil },
 		VerifyConnection: func(peer tls.ConnectionState) (err error) {
-			if state.Server {
+			switch {
+			case state.Server:
 				state.Peer, err = p.certs.VerifyClient(own, peer.PeerCertificates)
-			} else {
+			case state.Key.unknownPeer():
+				state.Peer, err = p.certs.VerifyAnyServer(own, peer.PeerCertificates)
+			default:
 				state.Peer, err = p.certs.VerifyServer(own, peer.PeerCertificates, state.Key.identities())
 			}
 			return err

@@ -29,6 +29,7 @@ type inbound struct {
 	foreign     bool // the client is on another network, so its IP means nothing here
 	transparent bool
 	target      mesh.Target
+	verdict     mesh.Verdict
 	dial        dial
 	// giveUp ends a wait for configuration. No limit would bound the waits of clients that have gone.
 	giveUp func()
@@ -56,16 +57,15 @@ func (sh *shard) startPlaintext(c *caller, transparent bool, t ticket) {
 // Connect implements tunnel.Owner.
 func (l *link) Connect(s *tunnel.Stream, r tunnel.Request) {
 	sh, t := l.shard, ticket{peer: l.Remote.Addr(), descriptors: 1}
-	if !sh.pod.admit(t) {
+	path := path{Inbound: true, Protocol: mesh.HBONE, Source: l.Remote, Destination: l.Local, Identity: l.Peer.ID}
+	if !sh.pod.admit(t, path) {
 		s.Refuse(http.StatusServiceUnavailable)
 		return
 	}
 	config, network := sh.pod.proxy.config, r.Fields.Get(telemetry.NetworkHeader)
+	path.Host = telemetry.ForwardedHost(r.Fields.Get(telemetry.ForwardedHeader))
 	in := &inbound{
-		conn: sh.newConn(path{
-			Inbound: true, Protocol: mesh.HBONE, Source: l.Remote, Destination: l.Local, Identity: l.Peer.ID,
-			Host: telemetry.ForwardedHost(r.Fields.Get(telemetry.ForwardedHeader)),
-		}, t),
+		conn: sh.newConn(path, t),
 		link: l, stream: s, app: noSocket, transparent: l.Transparent, foreign: network != "" && network != config.Network,
 		arrival: telemetry.Arrival{From: l.Remote, To: l.Local, Identity: l.Peer.ID, Authority: r.Authority},
 	}
@@ -106,7 +106,8 @@ func (in *inbound) decide(err error) {
 	if !in.foreign {
 		a.Source = snapshot.WorkloadAt(w.Network, a.From.Addr())
 	}
-	switch verdict := in.authorize(snapshot, w); {
+	in.verdict = in.authorize(snapshot, w)
+	switch verdict := &in.verdict; {
 	case verdict.Reason == mesh.PolicyMissing:
 		in.giveUp = sh.await("policy "+verdict.Policy, sh.pod.complete, in.decide)
 	case !verdict.Allowed:
@@ -154,7 +155,7 @@ func (in *inbound) dialled(fd int, err error) {
 
 func (in *inbound) join() {
 	p, facts := in.shard.pod.proxy, in.arrival.Facts()
-	in.record = p.traffic.Open(&facts)
+	in.record, in.flow = p.traffic.Open(&facts), p.flows.Open(new(in.flowKey()))
 	if in.stream == nil {
 		in.relay(in.app, in.caller.fd)
 		return
@@ -206,8 +207,8 @@ func (in *inbound) refuse(status int, err error) {
 	}
 	if in.arrival.Destination != nil {
 		facts := in.arrival.Facts()
-		in.fail(&facts, err)
+		in.fail(&facts, in.flowKey(), err)
 	} else {
-		in.fail(nil, err)
+		in.fail(nil, in.flowKey(), err)
 	}
 }

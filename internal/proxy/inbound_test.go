@@ -39,8 +39,8 @@ func TestAClientThatHasGoneNoLongerWaitsForThePodsRecord(t *testing.T) {
 	defer unix.Close(pair[1])
 	pod.eachShard(func(sh *shard) {
 		pod.keep(ticket{})
-		client := flow{client: netip.MustParseAddrPort(remoteIP + ":40000"), inbound: true}
-		sh.startPlaintext(&caller{flow: client, fd: pair[0], shard: sh}, false, ticket{})
+		client := ends{client: netip.MustParseAddrPort(remoteIP + ":40000"), inbound: true}
+		sh.startPlaintext(&caller{ends: client, fd: pair[0], shard: sh}, false, ticket{})
 		sh.first.carrier.Abort(context.Canceled)
 	})
 	ended := make(chan struct{})

@@ -23,7 +23,7 @@ type poolKey struct {
 	Source     string // our identity
 	Workload   string // the next hop's UID
 	Address    netip.AddrPort
-	Identities string // of which the next hop must have one
+	Identities string // of which the next hop must have one, if it is known
 	AppPort    bool   // Address has the application's port
 }
 
@@ -135,6 +135,9 @@ func (sh *shard) dialLink(key poolKey, done func(*tunnel.Tunnel, error)) {
 		from = source{addr: unspecifiedLike(key.Address.Addr()), tunnel: true, tries: allTries}
 	}
 	d := new(dial)
+	if key.unknownPeer() {
+		d.deadline = sh.Now() + min(offerWait, sh.pod.proxy.config.Limits.ConnectTimeout)
+	}
 	sh.dialling[key] = d
 	d.start(sh, from, key.Address, func(fd int, err error) {
 		delete(sh.dialling, key)
@@ -154,6 +157,7 @@ func (sh *shard) acceptLink(c *caller, transparent bool, t ticket) {
 	reached := pod.handshakes.take(t, p.config.Limits.Handshakes, int(p.descriptors.limit))
 	if reached != "" {
 		p.metrics.reached(pod, limitHandshakes)
+		pod.turnAway(c.path(), limitError(limitHandshakes))
 		unix.Close(fd)
 		pod.release(t)
 		return
@@ -163,7 +167,7 @@ func (sh *shard) acceptLink(c *caller, transparent bool, t ticket) {
 		pod.handshakes.add(t, -1)
 		pod.release(t)
 		if err != nil {
-			p.traffic.Failed(true, client, state.Local, err)
+			pod.turnAway(c.path(), err)
 		}
 	})
 }

@@ -202,7 +202,7 @@ func (l *listener) acceptOne() bool {
 		return false
 	}
 
-	f, t := flow{client: client, inbound: l.Role == handover.RolePlaintext}, ticket{descriptors: 1}
+	f := ends{client: client, inbound: l.Role == handover.RolePlaintext}
 	if f.inbound || l.Role == handover.RoleOutbound {
 		f.destination = sock.OriginalDestination(fd, client.Addr())
 		if f.inbound {
@@ -212,21 +212,20 @@ func (l *listener) acceptOne() bool {
 			return true
 		}
 	}
-	if f.inbound || l.Role == handover.RoleHBONE {
-		t.peer = client.Addr()
+	if l.Role == handover.RoleHBONE {
+		f.inbound, f.destination = true, sock.LocalAddress(fd)
 	}
-	if !pod.admit(t) {
+	t := f.ticket()
+	if !pod.admit(t, f.path()) {
 		unix.Close(fd)
 		return true
 	}
 	role := l.Role
-	if f.inbound && isTunnel(fd, client) {
+	if role == handover.RolePlaintext && isTunnel(fd, client) {
 		role = handover.RoleHBONE
-	} else if role == handover.RoleHBONE {
-		f.destination = sock.LocalAddress(fd)
 	}
 	sh := l.chooseShard(role)
-	sh.run(l.home, func() { l.dispatch(role, &caller{flow: f, fd: fd, shard: sh}, t) })
+	sh.run(l.home, func() { l.dispatch(role, &caller{ends: f, fd: fd, shard: sh}, t) })
 	return true
 }
 

@@ -59,6 +59,13 @@ func newMetrics(p *Proxy) *metrics {
 		return 0
 	})
 	gauge("ambientd_proxy_connections", "Open connections and tunnels.", p.connections)
+	gauge("ambientd_proxy_flows", "Flows in the table.", p.flows.Len)
+	gauge("ambientd_proxy_flows_forgotten", "Flows within the retention that the table had no room for.", func() (n int) {
+		for _, c := range p.flows.Coverage() {
+			n += int(c.Forgotten)
+		}
+		return n
+	})
 	gauge("ambientd_proxy_buffered_bytes", "Bytes that wait for slow applications.", func() (n int) {
 		for _, pod := range p.allPods() {
 			n += int(pod.account.Buffered())

@@ -8,9 +8,8 @@ import (
 	"net/netip"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/ambientd/ambientd/internal/datapath/loop"
+	"github.com/ambientd/ambientd/internal/datapath/sock"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
@@ -37,6 +36,7 @@ type outbound struct {
 	*conn
 	caller  *caller
 	source  *mesh.Workload
+	egress  mesh.Egress
 	route   mesh.Route
 	routed  bool
 	tried   []*mesh.Workload
@@ -44,6 +44,10 @@ type outbound struct {
 	stale   int
 	// standsIn says that port 15008 is tried for a port that gave no greeting.
 	standsIn bool
+	// searched says that the destination's name has been looked for.
+	searched bool
+	// offered says that the dial under way offers a tunnel, and plainOnly that none may.
+	offered, plainOnly bool
 	// addresses are those of the next hop's hostname that have not been tried.
 	addresses  []netip.Addr
 	unresolved *mesh.Route
@@ -89,7 +93,11 @@ func (o *outbound) decide(err error) {
 		sh.await("the record", sh.pod.known, o.decide)
 		return
 	}
-	route, err := snapshot.Route(p.config.Decisions, o.from(source))
+	c := o.from(source)
+	if !o.mayLeave(snapshot, c) {
+		return
+	}
+	route, err := snapshot.Route(p.config.Decisions, c)
 	if err != nil {
 		if o.failure != nil {
 			err = o.failure
@@ -126,7 +134,9 @@ func (o *outbound) decide(err error) {
 }
 
 func (o *outbound) from(source *mesh.Workload) mesh.Outbound {
-	return mesh.Outbound{Source: source, SourceIP: o.Source.Addr(), Destination: o.Destination, Tried: o.tried, Memory: o.shard.pod}
+	c := o.shard.pod.outboundFrom(source, o.Source.Addr(), o.Destination)
+	c.Tried = o.tried
+	return c
 }
 
 // nextAddress goes through a hostname's addresses, as the application would have.
@@ -146,7 +156,10 @@ func (o *outbound) connect() {
 	o.Protocol, o.Actual = o.route.Protocol, o.route.NextHop
 	if o.Protocol == mesh.TCP {
 		sh.plainDials[o] = struct{}{}
-		o.dial.start(sh, o.dialFrom(), o.route.NextHop, o.dialled)
+		from := o.dialFrom()
+		o.offered = o.mayOffer()
+		from.offer = o.offered
+		o.dial.start(sh, from, o.route.NextHop, o.dialled)
 		return
 	}
 	key := newPoolKey(o.source, &o.route)
@@ -160,17 +173,21 @@ func (o *outbound) connect() {
 
 func (o *outbound) dialled(fd int, err error) {
 	delete(o.shard.plainDials, o)
-	if err != nil {
-		o.hopFailed(err)
-		return
-	}
-	if o.hasLearntOfPod() {
-		unix.Close(fd)
+	switch {
+	case (err == nil || isRefusal(err)) && o.hasLearntOfPod():
+		dropServer(fd, nil, nil)
 		o.decide(nil)
-		return
+	case o.offered && isRefusal(err):
+		o.offerRefused(err)
+	case err != nil:
+		o.hopFailed(err)
+	default:
+		if o.offered {
+			_ = setClass(fd, sock.Family(o.Actual.Addr()), 0) // Only the SYN needs it.
+		}
+		o.remote = fd
+		o.caller.accept()
 	}
-	o.remote = fd
-	o.caller.accept()
 }
 
 // hasLearntOfPod reports whether a plain dial's address has turned out to be an enrolled pod's. Nothing has been sent yet.
@@ -195,7 +212,8 @@ func (o *outbound) join() {
 	if o.stream != nil && o.Protocol == mesh.DoubleHBONE && o.link != nil {
 		facts.ReachedThroughGateway(o.link.Peer.ID, o.baggage)
 	}
-	o.record = o.shard.pod.proxy.traffic.Open(&facts)
+	p := o.shard.pod.proxy
+	o.record, o.flow = p.traffic.Open(&facts), p.flows.Open(new(o.flowKey()))
 	if o.stream == nil {
 		o.relay(o.caller.fd, o.remote)
 		return
@@ -339,8 +357,8 @@ func (o *outbound) Abort(err error) {
 	o.caller.refuse(err)
 	if o.routed {
 		facts := o.facts()
-		o.fail(&facts, err)
+		o.fail(&facts, o.flowKey(), err)
 	} else {
-		o.fail(nil, err)
+		o.fail(nil, o.flowKey(), err)
 	}
 }

@@ -2,10 +2,13 @@ package proxy
 
 import (
 	"errors"
+	"net/netip"
+	"slices"
 
 	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/flow"
 	"github.com/ambientd/ambientd/internal/mesh/pki"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
@@ -116,14 +119,14 @@ func unpackSocket(s handover.Socket) tunnel.SocketState {
 func packPath(p path) handover.Path {
 	return handover.Path{
 		Source: p.Source, Destination: p.Destination, Actual: p.Actual,
-		Identity: p.Identity, Host: p.Host, Inbound: p.Inbound, Protocol: uint8(p.Protocol),
+		Identity: p.Identity, Host: p.Host, Inbound: p.Inbound, Outside: p.Outside, Protocol: uint8(p.Protocol),
 	}
 }
 
 func unpackPath(p handover.Path) path {
 	return path{
 		Source: p.Source, Destination: p.Destination, Actual: p.Actual,
-		Identity: p.Identity, Host: p.Host, Inbound: p.Inbound, Protocol: mesh.Protocol(p.Protocol),
+		Identity: p.Identity, Host: p.Host, Inbound: p.Inbound, Outside: p.Outside, Protocol: mesh.Protocol(p.Protocol),
 	}
 }
 
@@ -161,6 +164,43 @@ func unpackLabels(l handover.Labels) telemetry.Labels {
 	return telemetry.Labels{
 		Inbound: l.Inbound, MutualTLS: l.MutualTLS,
 		Source: telemetry.Peer(l.Source), Destination: telemetry.Peer(l.Destination), Service: telemetry.Service(l.Service),
+	}
+}
+
+func packLookups(all map[netip.Addr][]mesh.Name) (lookups []handover.Lookup) {
+	for ip, names := range all {
+		for _, name := range slices.Backward(names) {
+			lookups = append(lookups, handover.Lookup{Address: ip, Host: name.Host, Trusted: name.Trusted})
+		}
+	}
+	return lookups
+}
+
+func packFlow(f flow.Flow) handover.Traffic {
+	return handover.Traffic{Key: packFlowKey(f.Key), Connections: f.Connections, BytesUp: f.BytesUp, BytesDown: f.BytesDown, First: f.First, Last: f.Last}
+}
+
+func unpackFlow(f handover.Traffic) flow.Flow {
+	return flow.Flow{Key: unpackFlowKey(f.Key), Counts: flow.Counts{Connections: f.Connections, BytesUp: f.BytesUp, BytesDown: f.BytesDown, First: f.First, Last: f.Last}}
+}
+
+func packFlowKey(k flow.Key) handover.TrafficKey {
+	outcome := func(o flow.Outcome) handover.Outcome {
+		return handover.Outcome{Verdict: string(o.Verdict), Policy: o.Policy, Reason: o.Reason}
+	}
+	return handover.TrafficKey{
+		Source: handover.End(k.Source), Destination: handover.End(k.Destination), Port: k.Port, Service: k.Service, Name: k.Name,
+		Inbound: k.Inbound, Outside: k.Outside, MutualTLS: k.MutualTLS, Old: k.Old, Outcome: outcome(k.Outcome), DryRun: outcome(k.DryRun),
+	}
+}
+
+func unpackFlowKey(k handover.TrafficKey) flow.Key {
+	outcome := func(o handover.Outcome) flow.Outcome {
+		return flow.Outcome{Verdict: flow.Verdict(o.Verdict), Policy: o.Policy, Reason: o.Reason}
+	}
+	return flow.Key{
+		Source: flow.End(k.Source), Destination: flow.End(k.Destination), Port: k.Port, Service: k.Service, Name: k.Name,
+		Inbound: k.Inbound, Outside: k.Outside, MutualTLS: k.MutualTLS, Old: k.Old, Outcome: outcome(k.Outcome), DryRun: outcome(k.DryRun),
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/proxy/dns"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
@@ -37,6 +38,9 @@ type pod struct {
 	lastPort    atomic.Uint32
 	diagnostics diagnostics
 	sessions    sessions
+	lookups     dns.Lookups
+	old         oldConnections
+	unwatch     func()
 
 	mu          sync.Mutex
 	listeners   []*listener
@@ -46,7 +50,7 @@ type pod struct {
 }
 
 func (p *Proxy) newPod(w ztunnelapi.Workload, ns *netns.NS) *pod {
-	pod := &pod{Workload: w, proxy: p, ns: ns}
+	pod := &pod{Workload: w, proxy: p, ns: ns, unwatch: p.flows.Watch(w.Namespace)}
 	pod.ctx, pod.cancel = context.WithCancel(context.Background())
 	pod.account.MaxBuffered = int64(p.config.Limits.BufferedBytes)
 	pod.account.OnLimit = func(limit tunnel.Limit) { p.metrics.reached(pod, limit) }
@@ -60,7 +64,7 @@ func (p *Proxy) newPod(w ztunnelapi.Workload, ns *netns.NS) *pod {
 		sh.pool.Dial = sh.dialLink
 		pod.shards = append(pod.shards, sh)
 	}
-	pod.gate = gate{home: pod.shards[0], fd: noSocket, held: map[flow]*heldSYN{}}
+	pod.gate = gate{home: pod.shards[0], fd: noSocket, held: map[ends]*heldSYN{}}
 	pod.diagnostics.fd = noSocket
 	p.descriptors.held.Add(descriptorsPerPod)
 	return pod
@@ -114,6 +118,8 @@ func (pod *pod) stop() {
 	pod.closeListeners()
 	pod.eachShard((*shard).stop)
 	pod.holdCertificate("")
+	pod.settleOld()
+	pod.unwatch()
 	pod.ns.Close()
 	pod.diagnostics.close()
 	pod.proxy.descriptors.held.Add(-descriptorsPerPod)

@@ -3,11 +3,9 @@ package proxy
 import (
 	"fmt"
 	"maps"
-	"net/netip"
 	"os"
 	"slices"
 
-	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/netns"
 	"github.com/ambientd/ambientd/ztunnelapi"
@@ -40,20 +38,6 @@ func (h agentHandler) RetainWorkloads(uids map[string]bool) {
 	h.p.mu.Lock()
 	defer h.p.mu.Unlock()
 	h.p.listed = uids
-}
-
-// JudgePlaintext judges a connection that is older than its pod's enrolment. The agent resets one that is denied.
-func (h agentHandler) JudgePlaintext(uid string, source, destination netip.AddrPort) error {
-	pod, snapshot := h.p.pod(uid), h.p.store.Snapshot()
-	if pod == nil || !pod.complete(snapshot) {
-		return nil
-	}
-	verdict := snapshot.Authorize(pod.workload(snapshot), mesh.Connection{Source: source.Addr(), Destination: destination})
-	if verdict.Allowed {
-		return nil
-	}
-	h.p.traffic.Failed(true, source, destination, fmt.Errorf("the connection is older than the enrolment of pod %s: %w", pod, verdict.Err()))
-	return verdict.Err()
 }
 
 // hasPodList reports whether an agent has ever sent its full list of pods.

@@ -17,6 +17,7 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/proxy/dns"
 	"github.com/ambientd/ambientd/internal/proxy/env"
+	"github.com/ambientd/ambientd/internal/proxy/flows"
 	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 	"github.com/ambientd/ambientd/internal/proxy/xdsclient"
@@ -35,6 +36,7 @@ type Proxy struct {
 	xds      *xdsclient.Client // nil if discovery is off
 	certs    *identity.Store
 	traffic  *telemetry.Traffic
+	flows    *flows.Table
 	changes  *changes
 	dns      *dns.Server // nil if DNS capture is off
 	resolver *dns.Resolver
@@ -64,6 +66,7 @@ func New(config *env.Config, logs *telemetry.Logs) (*Proxy, error) {
 	p := &Proxy{
 		config: config, logs: logs, log: logs.Logger("proxy"), registry: prometheus.NewRegistry(),
 		store: mesh.NewStore(), changes: newChanges(), pods: map[string]*pod{},
+		flows:        flows.NewTable(config.Flows),
 		queueReaders: make([]nfqueue.Reader, config.Workers),
 		clients:      clientEnds{workers: map[netip.AddrPort]*tunnel.Worker{}},
 	}
@@ -134,6 +137,7 @@ func (p *Proxy) Run(ctx context.Context) error {
 	defer p.store.Subscribe(p.changes.publish)()
 	start(p.certs.Run)
 	start(p.traffic.Run)
+	start(p.flows.Run)
 	start(p.followChanges)
 	start(func(ctx context.Context) error { return p.serveAdmin(ctx, quit) })
 	if p.xds != nil {

@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"maps"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -30,7 +29,7 @@ type session struct {
 // longestAffinity is Kubernetes' limit on the time-out.
 const longestAffinity = 24 * time.Hour
 
-// Endpoint implements mesh.Memory.
+// Endpoint implements mesh.Sessions.
 func (pod *pod) Endpoint(svc *mesh.Service, port uint16) string {
 	s := &pod.sessions
 	s.mu.Lock()
@@ -39,14 +38,6 @@ func (pod *pod) Endpoint(svc *mesh.Service, port uint16) string {
 		return last.endpoint
 	}
 	return ""
-}
-
-// HostAt implements mesh.Memory.
-func (pod *pod) HostAt(ip netip.Addr) string {
-	if pod.proxy.dns == nil {
-		return ""
-	}
-	return pod.proxy.dns.HostAt(pod.UID, ip)
 }
 
 func (s *sessions) keep(key sessionKey, latest session) {

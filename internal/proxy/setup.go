@@ -1,6 +1,8 @@
 package proxy
 
 import (
+	"net/netip"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
@@ -112,11 +114,11 @@ func uidOf(w *mesh.Workload) string {
 
 // importCaller returns nil if the client's SYN is no longer held.
 func (sh *shard) importCaller(state *handover.Conn) *caller {
-	f := flow{client: state.Path.Source, destination: state.Path.Destination, inbound: state.Path.Inbound}
+	f := ends{client: state.Path.Source, destination: state.Path.Destination, inbound: state.Path.Inbound}
 	if state.Setup.FD == noSocket {
 		return sh.pod.gate.claim(f, sh)
 	}
-	return &caller{flow: f, fd: state.Setup.FD, shard: sh}
+	return &caller{ends: f, fd: state.Setup.FD, shard: sh}
 }
 
 // restart begins the set-up of a client that has been counted nowhere.
@@ -129,10 +131,7 @@ func (sh *shard) restart(c *caller, transparent bool) {
 }
 
 func (pod *pod) keepCaller(c *caller) ticket {
-	t := ticket{descriptors: 1}
-	if c.inbound {
-		t.peer = c.client.Addr()
-	}
+	t := c.ticket()
 	pod.keep(t)
 	return t
 }
@@ -169,15 +168,17 @@ func dropServer(fd int, s *tunnel.Stream, why error) {
 func (o *outbound) resume(setup *handover.Setup, server int, l *link, s *tunnel.Stream) {
 	snapshot, r := o.shard.pod.proxy.store.Snapshot(), setup.Route
 	o.tried, o.source = each(setup.Tried, snapshot.Workload), o.shard.pod.workload(snapshot)
-	// Like a new connection, this one has to wait for the pod's record.
-	if r == nil || o.source == nil {
+	// Like a new connection, this one has to wait for the pod's record, and may be denied by now.
+	if r == nil || o.source == nil || !snapshot.Egress(o.from(o.source)).Allowed {
 		dropServer(server, s, errNoAnswer)
 		o.decide(nil)
 		return
 	}
+	o.egress = snapshot.Egress(o.from(o.source))
 	o.routed, o.route = true, mesh.Route{
 		Protocol: o.Protocol, NextHop: o.Actual, Authority: r.Authority, Identities: r.Identities, InnerIdentities: r.InnerIdentities,
 		Workload: snapshot.Workload(r.Workload), Service: snapshot.Service(r.Service), Retry: r.Retry,
+		TargetPort: targetPort(r.Authority, o.Actual),
 	}
 	o.route.Chosen, o.link, o.stream, o.remote = o.route.Workload, l, s, server
 	if s == nil || !s.Asked() {
@@ -186,4 +187,12 @@ func (o *outbound) resume(setup *handover.Setup, server int, l *link, s *tunnel.
 	}
 	s.OnAnswer(o.answered)
 	o.startTimer()
+}
+
+// targetPort returns the server's port: that of the CONNECT, or else of the dial.
+func targetPort(authority string, nextHop netip.AddrPort) uint16 {
+	if target, err := netip.ParseAddrPort(authority); err == nil {
+		return target.Port()
+	}
+	return nextHop.Port()
 }

@@ -35,10 +35,10 @@ func (sh *shard) startSOCKS5(fd int, client netip.AddrPort, t ticket) {
 		return func() {
 			if err != nil {
 				pod.release(t)
-				p.traffic.Failed(false, client, destination, fmt.Errorf("SOCKS5: %w", err))
+				pod.turnAway(path{Source: client, Destination: destination}, fmt.Errorf("SOCKS5: %w", err))
 				return
 			}
-			sh.startOutbound(&caller{flow: flow{client: client, destination: destination}, fd: fd, shard: sh}, t)
+			sh.startOutbound(&caller{ends: ends{client: client, destination: destination}, fd: fd, shard: sh}, t)
 		}
 	})
 }

@@ -21,10 +21,10 @@ type source struct {
 	clientPort uint16
 	// tries is how many ports the proxy tries itself, before it leaves the choice to the kernel.
 	tries int
-	// tunnel marks the SYN as that of a tunnel to an application's port.
-	tunnel bool
-	device int
-	mark   uint32
+	// tunnel marks the SYN as that of a tunnel to an application's port, and offer as that of a dial that could be one.
+	tunnel, offer bool
+	device        int
+	mark          uint32
 }
 
 // The kernel's choice of port would come out of the pod's own ephemeral range,
@@ -76,6 +76,9 @@ func (from source) apply(fd, domain int, port uint16) (err error) {
 	}
 	if from.tunnel {
 		err = errors.Join(err, setClass(fd, domain, wellknown.TunnelClass))
+	}
+	if from.offer {
+		err = errors.Join(err, setClass(fd, domain, wellknown.OfferClass))
 	}
 	if from.foreign {
 		err = errors.Join(err, sock.SetTransparent(fd, domain))

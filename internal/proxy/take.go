@@ -9,6 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
+	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/flow"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/netns"
@@ -40,7 +42,10 @@ func (p *Proxy) takeOver(ctx context.Context, predecessor *handover.Predecessor,
 			return nil, err
 		}
 		if parcel.Pod == "" {
-			return func() { p.traffic.AddTotals(each(parcel.Totals, unpackTotals)) }, nil
+			return func() {
+				p.traffic.AddTotals(each(parcel.Totals, unpackTotals))
+				p.flows.Inherit(each(parcel.Coverage, func(c handover.Coverage) flow.Coverage { return flow.Coverage(c) }), each(parcel.Flows, unpackFlow))
+			}, nil
 		}
 		pod, err := p.podFor(parcel)
 		if err != nil {
@@ -118,6 +123,9 @@ func (pod *pod) adopt(p *handover.Parcel) {
 		unix.Close(p.Workload.NetnsFD)
 	}
 	pod.sessions.adopt(p.Affinities)
+	for _, l := range p.Lookups {
+		pod.lookups.Add(l.Address, mesh.Name{Host: l.Host, Trusted: l.Trusted})
+	}
 	pod.mu.Lock()
 	// The gate comes first, since a listener may already have the socket of one of its SYNs.
 	if p.Gate != nil {
@@ -156,6 +164,7 @@ func (sh *shard) adopt(p *handover.Parcel) {
 		c.carrier = carrier
 		if state.Record != nil {
 			c.record = pod.proxy.traffic.Resume(new(unpackRecord(state.Record)))
+			c.resumeFlow(state)
 		}
 		conns = append(conns, c)
 		return c
@@ -185,6 +194,22 @@ func (sh *shard) adopt(p *handover.Parcel) {
 	if sh.stopped {
 		sh.stop()
 	}
+}
+
+// resumeFlow leaves the verdict of a connection that comes without its flow to the check that follows.
+func (c *conn) resumeFlow(state *handover.Conn) {
+	pod := c.shard.pod
+	if state.Flow != nil {
+		c.flow = pod.proxy.flows.Resume(new(unpackFlowKey(*state.Flow)))
+		return
+	}
+	snapshot := pod.proxy.store.Snapshot()
+	if w := pod.workload(snapshot); w != nil && !c.Inbound && c.Protocol == mesh.TCP {
+		c.Outside = snapshot.Egress(pod.outboundFrom(w, c.Source.Addr(), c.Destination)).Outside
+	}
+	k := pod.flowOf(&c.path)
+	k.Service, k.Verdict = state.Record.Facts.Labels.Service.Hostname, flow.Allow
+	c.flow = pod.proxy.flows.Open(&k)
 }
 
 func (sh *shard) adoptLink(p *handover.Link, resume func(*handover.Conn, *tunnel.Stream) tunnel.Observer) {

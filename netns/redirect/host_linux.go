@@ -26,6 +26,8 @@ type HostConfig struct {
 	// Ports, if set, limits this to some ports of each pod. It is called from Host's methods, and
 	// must give the same for a UID for as long as the pod has an address.
 	Ports func(uid string) []uint16
+	// ProcDir, if set, is the node's /proc. A caller that runs in a pod can then limit this to sockets that belong to no pod.
+	ProcDir string
 	// BranchENI adds the policy rules that pods with AWS security groups need. It does nothing on other nodes.
 	BranchENI bool
 }
@@ -36,6 +38,9 @@ type HostConfig struct {
 type Host struct {
 	ns     *netns.NS
 	config HostConfig
+	// pods is nil for the reason in blind.
+	pods  *podCgroup
+	blind error
 
 	mu sync.Mutex
 	// conn stays open, because closing it would make the next transaction wait for an RCU grace period.
@@ -49,13 +54,23 @@ func NewHost(ns *netns.NS, config HostConfig) (*Host, error) {
 	if err := validProbes(config.ProbeIPv4, config.ProbeIPv6); err != nil {
 		return nil, err
 	}
-	return &Host{ns: ns, config: config}, nil
+	h := &Host{ns: ns, config: config, blind: errors.New("the node's /proc was not given")}
+	if config.ProcDir != "" {
+		h.pods, h.blind = findPodCgroup(ns, config.ProcDir)
+	}
+	return h, nil
 }
+
+// TellsPodsApart returns nil if hostNetwork pods do not get the probe address, and else says why they do.
+func (h *Host) TellsPodsApart() error { return h.blind }
 
 // Close releases what h holds. The rules stay.
 func (h *Host) Close() error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if h.pods != nil {
+		_ = h.pods.view.Close() // It was only read.
+	}
 	return h.hangUp()
 }
 
@@ -168,7 +183,7 @@ func (h *Host) locked(doing string, f func() error) (err error) {
 		h.conn, err = nft.Dial(h.ns)
 	}
 	if err == nil {
-		err = h.ns.Do(f)
+		err = h.ns.Do(func() error { return h.pods.inView(f) })
 	}
 	if err != nil {
 		_ = h.hangUp()
@@ -183,7 +198,7 @@ func (h *Host) update(edit func(owners) error) (changed bool, err error) {
 		if err != nil {
 			return err
 		}
-		difference, err := h.conn.Compare(hostTable(h.config), chains)
+		difference, err := h.conn.Compare(hostTable(h.config, h.pods), chains)
 		if err != nil {
 			return err
 		}

@@ -33,7 +33,7 @@ func portSet(ip netip.Addr) string {
 	return portSet4
 }
 
-func hostTable(c HostConfig) nft.Table {
+func hostTable(c HostConfig, pods *podCgroup) nft.Table {
 	table := nft.Table{ID: hostTableID, Sets: []nft.Set{{Name: probeSet4}, {Name: probeSet6, IPv6: true}}}
 	if c.Ports != nil {
 		table.Sets = append(table.Sets, nft.Set{Name: portSet4, Ports: true}, nft.Set{Name: portSet6, IPv6: true, Ports: true})
@@ -41,7 +41,7 @@ func hostTable(c HostConfig) nft.Table {
 	chain := nft.Chain{Name: "probes", Hook: nft.Hook{Type: "nat", Point: unix.NF_INET_POST_ROUTING, Priority: probePriority}}
 	for _, probe := range []netip.Addr{c.ProbeIPv4, c.ProbeIPv6} {
 		if probe.IsValid() {
-			chain.Rules = append(chain.Rules, probeRules(c, probe)...)
+			chain.Rules = append(chain.Rules, probeRules(c, probe, pods)...)
 		}
 	}
 	table.Chains = []nft.Chain{chain}
@@ -49,7 +49,7 @@ func hostTable(c HostConfig) nft.Table {
 }
 
 // probeRules are the rules for the family of one probe address.
-func probeRules(c HostConfig, probe netip.Addr) []nft.Rule {
+func probeRules(c HostConfig, probe netip.Addr, pods *podCgroup) []nft.Rule {
 	// Only a packet from a local socket has a user, so this fails for forwarded ones.
 	local := meta(expr.MetaKeySKUID, expr.CmpOpNeq, native32(^uint32(0))...)
 	if c.KubeletUID != nil {
@@ -65,7 +65,7 @@ func probeRules(c HostConfig, probe netip.Addr) []nft.Rule {
 	toPod := append(address(destination, probe.Is6()), &expr.Lookup{SourceRegister: 1, SetName: probeSet(probe)})
 	translate := nft.Rule{&expr.Immediate{Register: 1, Data: probe.AsSlice()}, nat}
 	if c.Ports == nil {
-		return []nft.Rule{rule(tcp, local, toPod, translate)}
+		return []nft.Rule{rule(tcp, local, toPod, pods.holds(false), translate)}
 	}
 
 	toPort := func(listed bool) nft.Rule {
@@ -75,8 +75,10 @@ func probeRules(c HostConfig, probe netip.Addr) []nft.Rule {
 	}
 	// Any process can bind the probe address, with IP_FREEBIND.
 	posing := within(source, netip.PrefixFrom(probe, probe.BitLen()))
-	return []nft.Rule{
-		rule(tcp, local, toPort(true), translate),
-		rule(tcp, posing, toPod, toPort(false), nft.Rule{&expr.Verdict{Kind: expr.VerdictDrop}}),
+	drop := nft.Rule{&expr.Verdict{Kind: expr.VerdictDrop}}
+	rules := []nft.Rule{rule(tcp, local, toPort(true), pods.holds(false), translate), rule(tcp, posing, toPod, toPort(false), drop)}
+	if pods != nil {
+		rules = append(rules, rule(tcp, posing, toPod, pods.holds(true), drop))
 	}
+	return rules
 }

@@ -9,6 +9,7 @@
   "REVISION" ($agent.revision | default "")
   "EXCLUDE_NAMESPACES" (concat ($agent.excludeNamespaces | default list) (list .Release.Namespace .Values.istioNamespace) | uniq | join ",")
   "AMBIENT_ENROLL_BY_DEFAULT" $agent.enrollByDefault
+  "AMBIENT_FORBID_EXCLUSIONS" ($agent.forbidExclusions | default false)
   "AMBIENT_BACKEND" $agent.backend
   "AMBIENT_DNS_CAPTURE" $agent.dnsCapture
   "AMBIENT_IPV6" $agent.ipv6

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 
@@ -32,19 +33,41 @@ func ProxyPorts() []uint16 {
 // InboundGaps says which of a pod's ports its annotations may keep a peer's connection from the proxy on: all, or some.
 func InboundGaps(annotations map[string]string) (all bool, ports []uint16) {
 	config, _ := Config(redirect.Config{}, annotations)
-	return config.Ingress || len(config.ExcludeInboundCIDRs) > 0 || slices.Contains(config.ExcludeInterfaces, "eth0"), config.ExcludeInboundPorts
+	return config.Ingress || len(config.ExcludeInboundCIDRs) > 0 || slices.Contains(config.ExcludeInterfaces, primaryInterface), config.ExcludeInboundPorts
 }
 
-// Exclusions lists what a pod's annotations keep from the proxy, as the annotations that take effect.
-func Exclusions(annotations map[string]string) (exclusions []string) {
-	c, _ := Config(redirect.Config{}, annotations)
+// primaryInterface is the one with the pod's own address. As a virtual interface, what arrives on it would count as the pod's own dials.
+const primaryInterface = "eth0"
+
+// Exclusions lists what a pod's configuration keeps from the proxy or from policy, as the annotations that ask for it.
+func Exclusions(c redirect.Config) (exclusions []string) {
 	if c.Ingress {
 		exclusions = append(exclusions, BypassInboundAnnotation)
+	}
+	if slices.Contains(c.VirtualInterfaces, primaryInterface) {
+		exclusions = append(exclusions, listed(VirtualInterfacesAnnotation, []string{primaryInterface})...)
 	}
 	return slices.Concat(exclusions,
 		listed(ExcludeInboundPortsAnnotation, c.ExcludeInboundPorts), listed(ExcludeInboundCIDRsAnnotation, c.ExcludeInboundCIDRs),
 		listed(ExcludeOutboundPortsAnnotation, c.ExcludeOutboundPorts), listed(ExcludeOutboundCIDRsAnnotation, c.ExcludeOutboundCIDRs),
 		listed(ExcludeInterfacesAnnotation, c.ExcludeInterfaces))
+}
+
+// Permitted is Config, but without the exclusions where the pod's membership forbids them. Those are then described too.
+func Permitted(agent redirect.Config, annotations map[string]string, decision membership.Decision) (redirect.Config, []string) {
+	c, ignored := Config(agent, annotations)
+	if !decision.ExclusionsForbidden {
+		return c, ignored
+	}
+	asked := Exclusions(c)
+	if decision.OptOut != "" {
+		asked = append(asked, "that "+decision.OptOut)
+	}
+	if len(asked) > 0 {
+		ignored = append(ignored, "exclusions are forbidden here, so ignoring "+strings.Join(asked, "; "))
+	}
+	virtual := slices.DeleteFunc(c.VirtualInterfaces, func(name string) bool { return name == primaryInterface })
+	return redirect.Config{IPv6: c.IPv6, DNS: c.DNS, ProbeIPv4: c.ProbeIPv4, ProbeIPv6: c.ProbeIPv6, VirtualInterfaces: virtual}, ignored
 }
 
 func listed[T any](annotation string, items []T) []string {

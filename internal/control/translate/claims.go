@@ -86,7 +86,7 @@ func (t *Translator) share(entries []*service) {
 	m, extras, private := entries[0].message, &workload.ServiceExtras{}, true
 	for i, s := range entries {
 		own := s.message
-		part := &workload.ServiceExtras_Part{ExportedTo: s.audience, Passthrough: isPassthrough(own)}
+		part := &workload.ServiceExtras_Part{ExportedTo: s.audience, Passthrough: isPassthrough(own), Policies: t.policiesOn(s)}
 		for _, port := range s.ports {
 			part.Ports = append(part.Ports, port.number)
 		}
@@ -101,7 +101,7 @@ func (t *Translator) share(entries []*service) {
 		m.Visibility = workload.Service_NAMESPACE
 	}
 	// Without parts, a proxy knows an entry by its name.
-	if len(entries) > 1 || entries[0].audience != nil && !private || m.Hostname == t.serviceHostname(entries[0].source.ref) {
+	if len(entries) > 1 || entries[0].audience != nil && !private || extras.Parts[0].Policies != nil || m.Hostname == t.serviceHostname(entries[0].source.ref) {
 		m.Extensions = workload.Extend(nil, workload.ServiceExtension, extras)
 	}
 }
@@ -143,6 +143,7 @@ func sameForMembers(a, b *service) bool {
 
 func (t *Translator) resolveHostname(hostname string, out Resources) {
 	before, after := t.resolved[hostname], t.winners(hostname)
+	t.markPoliciesOn(slices.Concat(before, after))
 	for _, old := range before {
 		t.serviceMatcher.remove(old)
 		if inNamespace(after, old.source.namespace) == nil {

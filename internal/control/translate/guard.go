@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 
+	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/internal/agent/podcapture"
 	"github.com/ambientd/ambientd/internal/mesh/netpol"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
@@ -75,7 +76,7 @@ func (t *Translator) countKeys(policy *networkingv1.NetworkPolicy, by int) {
 // isOtherProxy reports whether a pod is ztunnel, or a proxy of ours that takes tunnels only on port 15008.
 func (t *Translator) isOtherProxy(pod *corev1.Pod) bool {
 	trusted := pod.Namespace == t.options.SystemNamespace || pod.Namespace == "kube-system"
-	return trusted && pod.Labels["app"] == "ztunnel" && pod.Labels[LabelAppPortTunnels] != "true" && !hasEnded(pod)
+	return trusted && pod.Labels["app"] == "ztunnel" && pod.Labels[LabelAppPortTunnels] != "true" && !membership.HasFinished(pod)
 }
 
 // guard fills in what NetworkPolicies mean for an enrolled pod.

@@ -41,7 +41,7 @@ func (t *Translator) change(o metav1.Object, present bool) {
 		t.namespaceChanged(o, present)
 	case *corev1.Service:
 		before, after := t.services.swap(r, o, present)
-		t.nodePortsChanged(hasNodePort(before), hasNodePort(after))
+		t.countNodeUser(hasNodePort(before), hasNodePort(after))
 		hostname := t.serviceHostname(r)
 		if (before != nil) != present {
 			t.claimants.update(hostname, source{fromService, r}, present)
@@ -136,16 +136,16 @@ func (t *Translator) markPodsOn(node string) {
 	}
 }
 
-func (t *Translator) nodePortsChanged(had, has bool) {
+func (t *Translator) countNodeUser(had, has bool) {
 	switch {
 	case had == has:
 		return
 	case has:
-		t.nodePortServices++
+		t.nodeUsers++
 	default:
-		t.nodePortServices--
+		t.nodeUsers--
 	}
-	if t.nodePortServices <= 1 {
+	if t.nodeUsers <= 1 {
 		t.markHostIPs()
 	}
 }
@@ -155,6 +155,7 @@ func (t *Translator) namespaceChanged(o *corev1.Namespace, present bool) {
 	before := t.namespace(name)
 	t.namespaces.swap(ref{name: name}, o, present)
 	after := t.namespace(name)
+	t.countNodeUser(limitsEgress(before), limitsEgress(after))
 	if t.allStale || maps.Equal(before.Labels, after.Labels) && maps.Equal(before.Annotations, after.Annotations) {
 		return
 	}
@@ -211,6 +212,8 @@ func (t *Translator) sliceChanged(r ref, before, after *discoveryv1.EndpointSlic
 
 func (t *Translator) policyChanged(r ref, before, after *crd.AuthorizationPolicy) {
 	t.stale.Insert(source{fromPolicy, r})
+	t.indexTargets(before, false)
+	t.indexTargets(after, true)
 	old, now := t.attachedBy(before), t.attachedBy(after)
 	if maps.Equal(old, now) {
 		return

@@ -2,10 +2,8 @@ package translate
 
 import (
 	"cmp"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"maps"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -16,6 +14,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/ambientd/ambientd/internal/kube/crd"
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 // Defaults for Options.
@@ -48,6 +47,7 @@ type Options struct {
 	visibilityRules   []visibilityRule
 	defaultVisibility visibility
 	defaultExportTo   []string
+	defaultEgress     workload.EgressMode
 }
 
 // WithDefaults fills in the settings that are empty.
@@ -81,40 +81,37 @@ type visibilityRule struct {
 	all        []labels.Selector
 }
 
-// CheckMeshConfig refuses a mesh configuration with a key that ReadMeshConfig would ignore.
-func CheckMeshConfig(data []byte) error {
-	known := []string{"defaultServiceExportTo", "discoverySelectors", "rootNamespace", "serviceEntryVisibility", "trustDomain"}
-	var config map[string]json.RawMessage
-	if err := yaml.Unmarshal(data, &config); err != nil {
-		return err
-	}
-	for _, key := range slices.Sorted(maps.Keys(config)) {
-		switch {
-		case key == "outboundTrafficPolicy":
-			return errors.New("outboundTrafficPolicy would have no effect; remove it, and set the proxy's OUTBOUND_TRAFFIC_POLICY")
-		case !slices.Contains(known, key):
-			return fmt.Errorf("%.60q would have no effect; keep only %s", key, strings.Join(known, ", "))
+// meshConfig has the keys of Istio's mesh configuration that bear on layer 4.
+type meshConfig struct {
+	DefaultServiceExportTo []string                `json:"defaultServiceExportTo"`
+	DiscoverySelectors     []*metav1.LabelSelector `json:"discoverySelectors"`
+	OutboundTrafficPolicy  struct{ Mode string }   `json:"outboundTrafficPolicy"`
+	RootNamespace          string                  `json:"rootNamespace"`
+	ServiceEntryVisibility struct {
+		DefaultVisibility visibility
+		Policies          []struct {
+			Visibility    visibility
+			MatchingRules []struct{ NamespaceSelector *metav1.LabelSelector }
 		}
+	} `json:"serviceEntryVisibility"`
+	TrustDomain string `json:"trustDomain"`
+}
+
+// CheckMeshConfig refuses a mesh configuration with a key, at any depth, that ReadMeshConfig would ignore.
+func CheckMeshConfig(data []byte) error {
+	if err := yaml.UnmarshalStrict(data, new(meshConfig)); err != nil {
+		var known []string
+		for field := range reflect.TypeFor[meshConfig]().Fields() {
+			known = append(known, field.Tag.Get("json"))
+		}
+		return fmt.Errorf("%.300s; keep only what has an effect: %s", err, strings.Join(known, ", "))
 	}
 	return nil
 }
 
-// ReadMeshConfig takes the keys of Istio's mesh configuration that bear on layer
-// 4, and ignores the rest. A setting that o already has is kept.
+// ReadMeshConfig ignores the keys that it does not know. A setting that o already has is kept.
 func (o *Options) ReadMeshConfig(data []byte) error {
-	var config struct {
-		RootNamespace          string
-		TrustDomain            string
-		DefaultServiceExportTo []string
-		DiscoverySelectors     []*metav1.LabelSelector
-		ServiceEntryVisibility struct {
-			DefaultVisibility visibility
-			Policies          []struct {
-				Visibility    visibility
-				MatchingRules []struct{ NamespaceSelector *metav1.LabelSelector }
-			}
-		}
-	}
+	var config meshConfig
 	if err := yaml.Unmarshal(data, &config); err != nil {
 		return err
 	}
@@ -129,6 +126,14 @@ func (o *Options) ReadMeshConfig(data []byte) error {
 			return fmt.Errorf("discoverySelectors: %w", err)
 		}
 		read.discovery = append(read.discovery, selector)
+	}
+	switch mode := config.OutboundTrafficPolicy.Mode; mode {
+	case "", "ALLOW_ANY":
+		read.defaultEgress = workload.EgressMode_EGRESS_ALLOW
+	case "REGISTRY_ONLY":
+		read.defaultEgress = workload.EgressMode_EGRESS_RESTRICT
+	default:
+		return fmt.Errorf("outboundTrafficPolicy: the mode %.60q is not ALLOW_ANY or REGISTRY_ONLY", mode)
 	}
 	read.defaultExportTo = config.DefaultServiceExportTo
 	if err := checkExportTo(read.defaultExportTo); err != nil {

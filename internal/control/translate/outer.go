@@ -104,9 +104,9 @@ func (t *Translator) markHostIPs() {
 
 func (t *Translator) hostIPUID(r ref) string { return t.options.ClusterID + "//Node/" + r.String() }
 
-// hostIPWorkload returns nil while no Service has a node port.
+// hostIPWorkload returns nil while no proxy needs to know the nodes.
 func (t *Translator) hostIPWorkload(r ref) *workload.Workload {
-	if t.podsAtHostIP[r] == 0 || t.nodePortServices == 0 {
+	if t.podsAtHostIP[r] == 0 || t.nodeUsers == 0 && t.options.defaultEgress == workload.EgressMode_EGRESS_ALLOW {
 		return nil
 	}
 	return &workload.Workload{

@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
@@ -34,7 +35,7 @@ func (t *Translator) podWorkload(pod *corev1.Pod) *workload.Workload {
 		ips = []string{pod.Status.PodIP}
 	}
 	addresses := parseAddresses(ips)
-	if addresses == nil || hasEnded(pod) {
+	if addresses == nil || membership.HasFinished(pod) {
 		return nil
 	}
 	w := &workload.Workload{
@@ -77,10 +78,6 @@ func (t *Translator) podWorkload(pod *corev1.Pod) *workload.Workload {
 	return w
 }
 
-func hasEnded(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-}
-
 func hasNativeTunnel(meta *metav1.ObjectMeta) bool {
 	return slices.Contains(strings.Split(meta.Labels[labelTunnel], ","), "http")
 }
@@ -109,7 +106,7 @@ func (t *Translator) finishWorkload(w *workload.Workload, meta *metav1.ObjectMet
 		t.selectorPolicies(meta.Namespace, meta.Labels),
 		t.peerPolicies(meta.Namespace, meta.Labels),
 		waypointPolicyNames(via, services))
-	extras.Memberships = limitedMemberships(services)
+	extras.Memberships, extras.EgressMode = limitedMemberships(services), t.EgressMode(meta.Namespace)
 	w.Extensions = workload.Extend(nil, workload.WorkloadExtension, extras)
 }
 

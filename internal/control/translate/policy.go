@@ -13,7 +13,7 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 )
 
-// forWaypoint reports whether a policy is a waypoint's business and not the proxy's.
+// forWaypoint reports whether a policy is a waypoint's business, and not that of a server's proxy.
 func forWaypoint(policy *crd.AuthorizationPolicy) bool { return len(Targets(policy)) > 0 }
 
 // authorization returns a policy as proxies get it, or nil, and a note on each
@@ -23,8 +23,6 @@ func authorization(policy *crd.AuthorizationPolicy, options Options) (*security.
 	out := &security.Authorization{Name: policy.Name, Namespace: policy.Namespace}
 	out.DryRun, _ = strconv.ParseBool(policy.Annotations["istio.io/dry-run"])
 	switch action := spec.GetAction(); {
-	case forWaypoint(policy):
-		return nil, nil
 	case action == istio.AuthorizationPolicy_AUDIT || action == istio.AuthorizationPolicy_CUSTOM:
 		return nil, []string{fmt.Sprintf("the action %s needs a waypoint, so the policy is not enforced", action)}
 	case out.DryRun && !options.DryRunPolicies:
@@ -33,7 +31,7 @@ func authorization(policy *crd.AuthorizationPolicy, options Options) (*security.
 		out.Action = security.Action_DENY
 	}
 	switch {
-	case len(spec.GetSelector().GetMatchLabels()) > 0:
+	case len(spec.GetSelector().GetMatchLabels()) > 0, forWaypoint(policy):
 		out.Scope = security.Scope_WORKLOAD_SELECTOR
 	case policy.Namespace != options.RootNamespace:
 		out.Scope = security.Scope_NAMESPACE
@@ -83,14 +81,22 @@ func WrittenRule(policy *crd.AuthorizationPolicy, group int) int {
 	return -1
 }
 
+// forProxies is authorization, but with nothing for a policy that is left to waypoints.
+func (t *Translator) forProxies(policy *crd.AuthorizationPolicy) (*security.Authorization, []string) {
+	if forWaypoint(policy) && !t.narrowsEntry(policy) {
+		return nil, nil
+	}
+	return authorization(policy, t.options)
+}
+
 func (t *Translator) sentPolicy(policy *crd.AuthorizationPolicy) *security.Authorization {
-	sent, _ := authorization(policy, t.options)
+	sent, _ := t.forProxies(policy)
 	return sent
 }
 
 // attachedBy returns the selector of a policy that is sent and has one.
 func (t *Translator) attachedBy(policy *crd.AuthorizationPolicy) map[string]string {
-	if policy == nil || t.sentPolicy(policy) == nil {
+	if policy == nil || forWaypoint(policy) || t.sentPolicy(policy) == nil {
 		return nil
 	}
 	return policy.Spec.GetSelector().GetMatchLabels()

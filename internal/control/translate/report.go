@@ -24,7 +24,7 @@ type Report struct {
 // LeftToWaypoints reports whether the object is a policy that is in order, and that no proxy gets.
 func (r Report) LeftToWaypoints() bool { return !r.Accepted && r.Problem == "" }
 
-// Reports covers each of Istio's objects, and each Service that has a
+// Reports covers each of Istio's objects, and each Service or Namespace that has a
 // problem. Call it after Flush. Its cost does not grow with pods.
 func (t *Translator) Reports() (out []Report) {
 	add := func(kind string, o metav1.Object, accepted bool, notes ...string) {
@@ -33,7 +33,7 @@ func (t *Translator) Reports() (out []Report) {
 		}
 	}
 	for _, policy := range t.policies.sorted() {
-		sent, notes := authorization(policy, t.options)
+		sent, notes := t.forProxies(policy)
 		add("AuthorizationPolicy", policy, sent != nil && policy.SpecError == nil, append(notes, t.targetNotes(policy)...)...)
 	}
 	for _, auth := range t.peerAuths.sorted() {
@@ -53,6 +53,11 @@ func (t *Translator) Reports() (out []Report) {
 	for _, service := range t.services.sorted() {
 		if _, err := t.bindService(&workload.Service{}, service); err != nil {
 			add("Service", service, true, err.Error())
+		}
+	}
+	for _, namespace := range t.namespaces.sorted() {
+		if _, err := t.options.egressMode(namespace); err != nil && t.discovered(namespace.Name) {
+			out = append(out, Report{"Namespace", namespace, true, err.Error()})
 		}
 	}
 	return out

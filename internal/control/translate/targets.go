@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	typeapi "istio.io/api/type/v1beta1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ambientd/ambientd/internal/kube/crd"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
@@ -23,20 +22,16 @@ func Targets(policy *crd.AuthorizationPolicy) []*typeapi.PolicyTargetReference {
 func (t *Translator) targetNotes(policy *crd.AuthorizationPolicy) (notes []string) {
 	for _, target := range Targets(policy) {
 		kind, name := target.GetKind(), ref{policy.Namespace, target.GetName()}
-		var object metav1.Object
+		service := t.services.get(name)
 		switch {
-		case kind == "Service" && t.services.get(name) != nil:
-			object = t.services.get(name)
-		case kind == "ServiceEntry" && t.serviceEntries.get(name) != nil:
-			object = t.serviceEntries.get(name)
-		case kind == "Service" || kind == "ServiceEntry":
+		case kind == "Service" && service == nil, kind == "ServiceEntry" && t.serviceEntries.get(name) == nil:
 			notes = append(notes, fmt.Sprintf("its target, the %s %s, does not exist", kind, name.name))
-			continue
-		default:
-			continue
-		}
-		if via, _ := t.bindService(&workload.Service{}, object); via == nil {
-			notes = append(notes, fmt.Sprintf("the %s %s has no waypoint, so the policy is not enforced there", kind, name.name))
+		case kind == "ServiceEntry" && t.servicesOf(t.serviceEntries.get(name)) == nil:
+			notes = append(notes, fmt.Sprintf("its target, the ServiceEntry %s, is not accepted", name.name))
+		case kind == "Service":
+			if via, _ := t.bindService(&workload.Service{}, service); via == nil {
+				notes = append(notes, fmt.Sprintf("the Service %s has no waypoint, so the policy is not enforced there", name.name))
+			}
 		}
 	}
 	return notes

@@ -234,9 +234,10 @@ func TestBadMeshConfigIsRefusedWhole(t *testing.T) {
 func TestAMeshSettingWithNoEffectIsRefused(t *testing.T) {
 	for text, want := range map[string]string{
 		"": "",
-		"trustDomain: a\nrootNamespace: b\ndiscoverySelectors: []": "",
-		"outboundTrafficPolicy: {mode: REGISTRY_ONLY}":             "OUTBOUND_TRAFFIC_POLICY",
-		"trustDomain: a\ntrustDomainAliases: [b]":                  "trustDomainAliases",
+		"trustDomain: a\nrootNamespace: b\ndiscoverySelectors: []":      "",
+		"outboundTrafficPolicy: {mode: REGISTRY_ONLY}":                  "",
+		"outboundTrafficPolicy: {mode: REGISTRY_ONLY, egressProxy: {}}": "egressProxy",
+		"trustDomain: a\ntrustDomainAliases: [b]":                       "trustDomainAliases",
 	} {
 		if err := CheckMeshConfig([]byte(text)); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gave %v, want %q", text, err, want)

@@ -55,15 +55,17 @@ type Translator struct {
 	sliceClaims    index[ref, sliceClaim]
 	slicesNaming   index[ref, ref]       // by pod: the hand-written slices
 	claimants      index[string, source] // the Services and ServiceEntries of each hostname
+	entryPolicies  index[ref, ref]       // by ServiceEntry: the policies that target it
 	policyMatcher  matcher[ref]
 	serviceMatcher matcher[*service]
 	peerMatcher    matcher[*crd.PeerAuthentication]
 	widePeerAuths  index[string, *crd.PeerAuthentication] // by namespace: those with no selector
 
-	peerLabels       map[labelKey]int           // how often NetworkPolicies' rules read each
-	otherProxies     index[string, *corev1.Pod] // by node
-	podsAtHostIP     map[ref]int
-	nodePortServices int
+	peerLabels   map[labelKey]int           // how often NetworkPolicies' rules read each
+	otherProxies index[string, *corev1.Pod] // by node
+	podsAtHostIP map[ref]int
+	// nodeUsers counts the Services with a node port and the namespaces whose egress is limited.
+	nodeUsers int
 
 	network         string
 	waypoints       map[ref]*waypoint

@@ -37,15 +37,12 @@ func Trim(o metav1.Object) {
 }
 
 func trimPod(pod *corev1.Pod) {
-	redirected := pod.Annotations[annotationRedirection] == "enabled"
-	all, excluded := podcapture.InboundGaps(pod.Annotations)
 	pod.Finalizers = nil
-	switch {
-	case !redirected:
+	if pod.Annotations[annotationRedirection] != "enabled" {
 		pod.Annotations = nil
-	case !all && len(excluded) == 0:
+	} else if all, excluded := podcapture.InboundGaps(pod.Annotations); !all && len(excluded) == 0 {
 		pod.Annotations = redirectedAnnotations
-	default:
+	} else {
 		maps.DeleteFunc(pod.Annotations, func(key, _ string) bool { return !strings.HasPrefix(key, "ambient.istio.io/") })
 	}
 	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {

@@ -43,10 +43,11 @@ func (s *Server) collect(st *stream) []*response {
 	addresses := st.types[Address].advance(s.tables[Address])
 
 	// A policy arrives before the workloads that name it, and goes after they have stopped.
+	// Our proxy applies all that lies between the two responses for policies as one change.
 	var out, last []*response
 	if policies != nil {
 		out = st.responses(Authorization, policies)
-		if addresses != nil && len(policies.removed) > 0 && !firstPolicies {
+		if addresses != nil && (len(policies.removed) > 0 || st.proxy.Extended) && !firstPolicies {
 			final := out[len(out)-1]
 			last = []*response{{rest: final.rest}}
 			final.rest = header(Authorization, policies.revision, xds.MoreSuffix)

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"time"
 
@@ -44,6 +45,10 @@ func enrollmentCommand(g *globals, join bool, cmd *cobra.Command) *cobra.Command
 	force := cmd.Flags().Bool("force", false, "go ahead even if something would break")
 	wait := cmd.Flags().Bool("wait", true, "wait until the change is true")
 	timeout := cmd.Flags().Duration("timeout", 2*time.Minute, "how long to wait, or 0 for ever")
+	var reset bool
+	if join {
+		cmd.Flags().BoolVar(&reset, "reset-existing", false, "also reset the connections that predate the enrolment, so that their clients reconnect in mutual TLS")
+	}
 	cmd.Args, cmd.ValidArgsFunction = cobra.ExactArgs(1), g.complete(live.Names(resource.Namespaces), live.Names(resource.Pods))
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		scope, err := g.scope(args[0])
@@ -58,6 +63,10 @@ func enrollmentCommand(g *globals, join bool, cmd *cobra.Command) *cobra.Command
 		if err != nil {
 			return err
 		}
+		if reset && slices.ContainsFunc(live.Serving(v.Parts.Agents), func(in live.Instance) bool { return in.Istio }) {
+			return errors.New("--reset-existing needs ambientd's agent, and a node has istio-cni")
+		}
+		change.ResetExisting = reset
 		p := out.printer(cmd)
 		for _, text := range change.Notes {
 			p.linef("%s %s", p.warn("Note:"), text)
@@ -77,6 +86,7 @@ func enrollmentCommand(g *globals, join bool, cmd *cobra.Command) *cobra.Command
 				err = await(cmd, *timeout, change.WaitingFor)
 			}
 			if *wait && err == nil {
+				err = change.Finish(cmd.Context())
 				printEnrolled(p, change, args[0], cmd.Name()+"ed")
 			}
 		}

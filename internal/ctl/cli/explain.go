@@ -26,7 +26,8 @@ func newExplainCommand(g *globals) *cobra.Command {
 
 Each end is [NAMESPACE/]NAME, a hostname or an address. For a source a name means
 a pod first, and for a destination a service first; pod/NAMESPACE/NAME and
-svc/NAMESPACE/NAME choose. The port can be left out if only one is declared.`,
+svc/NAMESPACE/NAME choose. The port can be left out if only one is declared,
+and PORT/udp asks about UDP.`,
 		Example: `  ambientctl explain shop/web shop/db:5432
   ambientctl explain shop/web shop/db:5432 --probe
   ambientctl explain -f manifests/ 203.0.113.9 shop/db:5432 --expect deny

@@ -40,7 +40,11 @@ func printExplanation(p *printer, e *explain.Explanation) {
 		}
 	}
 	peer("Source", e.Source, 0)
-	row(p.bold("Dials"), e.Destination.String())
+	if e.UDP {
+		row(p.bold("Sends"), e.Destination.String()+" over UDP")
+	} else {
+		row(p.bold("Dials"), e.Destination.String())
+	}
 	row("  service", e.Service)
 	// If some paths are left out, those that fail are the ones to see.
 	paths := slices.Clone(e.Paths)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 	"k8s.io/client-go/tools/clientcmd"
@@ -69,6 +70,20 @@ func (g *globals) view(ctx context.Context) (*explain.View, error) {
 		return nil, err
 	}
 	return explain.Observe(ctx, m)
+}
+
+// exactView is view for a command whose answer would be wrong with guessed settings. It also asks an agent who is enrolled.
+func (g *globals) exactView(ctx context.Context) (*explain.View, error) {
+	v, err := g.view(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if v.Guessed != nil {
+		return nil, fmt.Errorf("reading the mesh's settings: %w", v.Guessed)
+	}
+	ready := slices.DeleteFunc(slices.Clone(v.Parts.Agents), func(in live.Instance) bool { return !in.Ready })
+	v.Memberships = live.MembershipsOf(live.Ask(ctx, ready[:min(len(ready), 1)], v.Mesh.AgentStatus))
+	return v, nil
 }
 
 // sandbox returns the sandbox that the command addresses, or nil for a cluster.

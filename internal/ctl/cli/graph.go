@@ -24,7 +24,7 @@ func newGraphCommand(g *globals) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		now, missing, err := traffic.Read(cmd.Context(), mesh)
+		now, missing, err := traffic.Read(cmd.Context(), mesh, scope())
 		if err != nil {
 			return err
 		}

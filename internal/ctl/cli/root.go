@@ -43,7 +43,10 @@ it did and the answer is no: a fault found, an expectation missed, a timeout.`,
 	}
 	g.addFlags(root)
 	root.AddCommand(
+		newAuditCommand(g),
 		newCACommand(g),
+		newFlowsCommand(g),
+		newSuggestCommand(g),
 		newDemoCommand(),
 		newDoctorCommand(g),
 		newGraphCommand(g),

@@ -30,7 +30,7 @@ func newTopCommand(g *globals) *cobra.Command {
 			return err
 		}
 		refresh := !*once && *out == "text" && terminal.Is(cmd.OutOrStdout())
-		before, _, err := traffic.Read(ctx, mesh)
+		before, _, err := traffic.Read(ctx, mesh, scope())
 		if err != nil {
 			return err
 		}
@@ -38,7 +38,7 @@ func newTopCommand(g *globals) *cobra.Command {
 			if !pace.Sleep(ctx, *interval) {
 				return ctx.Err()
 			}
-			now, missing, err := traffic.Read(ctx, mesh)
+			now, missing, err := traffic.Read(ctx, mesh, scope())
 			if err != nil && (!refresh || ctx.Err() != nil) {
 				return err
 			} else if err != nil { // An outage is when one most wants to keep watching.
@@ -104,12 +104,14 @@ func printFlows(p *printer, flows []traffic.Flow, namespace string) {
 	p.table(rows...)
 }
 
-func byteRate(rate float64) string {
+func byteRate(rate float64) string { return byteCount(rate) + "/s" }
+
+func byteCount(n float64) string {
 	for _, unit := range []string{"B", "kB", "MB"} {
-		if rate < 1000 {
-			return fmt.Sprintf("%.1f %s/s", rate, unit)
+		if n < 1000 {
+			return fmt.Sprintf("%.1f %s", n, unit)
 		}
-		rate /= 1000
+		n /= 1000
 	}
-	return fmt.Sprintf("%.1f GB/s", rate)
+	return fmt.Sprintf("%.1f GB", n)
 }

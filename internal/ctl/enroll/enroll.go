@@ -31,6 +31,9 @@ type Change struct {
 	Pods     []health.Pod     `json:"pods,omitempty"`
 	Findings []health.Finding `json:"-"`
 
+	// ResetExisting has a pod that joins, or has joined, lose the connections that predate its enrolment.
+	ResetExisting bool `json:"-"`
+
 	view  *explain.View
 	scope health.Scope
 	join  bool
@@ -52,18 +55,38 @@ func (c *Change) mode() *string {
 }
 
 // Apply writes the label.
-func (c *Change) Apply(ctx context.Context) (err error) {
-	change := kube.Metadata{Labels: map[string]*string{membership.ModeLabel: c.mode()}}
-	if c.scope.Pod != "" {
-		err = kube.PatchMetadata(ctx, c.view.Mesh.Cluster, resource.Pods, c.pods[0], change)
-	} else {
-		err = kube.PatchMetadata(ctx, c.view.Mesh.Cluster, resource.Namespaces, c.namespace, change)
+func (c *Change) Apply(ctx context.Context) error {
+	labels := map[string]*string{membership.ModeLabel: c.mode()}
+	if c.ResetExisting {
+		labels[membership.ResetLabel] = new("true")
 	}
-	if err != nil {
+	if err := c.label(ctx, labels); err != nil {
 		return fmt.Errorf("changing the label %s: %w", membership.ModeLabel, err)
 	}
 	c.Changed = true
 	return nil
+}
+
+// Finish takes back the request for a reset, once the change is true, unless the label was there before.
+func (c *Change) Finish(ctx context.Context) error {
+	before := c.namespace.Labels
+	if c.scope.Pod != "" {
+		before = c.pods[0].Labels
+	}
+	if !c.ResetExisting || before[membership.ResetLabel] == "true" {
+		return nil
+	}
+	if err := c.label(ctx, map[string]*string{membership.ResetLabel: nil}); err != nil {
+		return fmt.Errorf("removing the label %s: %w", membership.ResetLabel, err)
+	}
+	return nil
+}
+
+func (c *Change) label(ctx context.Context, labels map[string]*string) error {
+	if c.scope.Pod != "" {
+		return kube.PatchMetadata(ctx, c.view.Mesh.Cluster, resource.Pods, c.pods[0], kube.Metadata{Labels: labels})
+	}
+	return kube.PatchMetadata(ctx, c.view.Mesh.Cluster, resource.Namespaces, c.namespace, kube.Metadata{Labels: labels})
 }
 
 // WaitingFor names the first thing that keeps the change from being true, or returns "".
@@ -94,6 +117,8 @@ func (c *Change) progress(pods []health.Pod) (waits []string, moved map[string]b
 			waits = append(waits, fmt.Sprintf("pod %s: %s", name, pod.Problem))
 		case moving && pod.Listeners == health.Unknown && c.join:
 			waits = append(waits, fmt.Sprintf("word of pod %s from node %s", name, pod.Node))
+		case c.ResetExisting && pod.Membership.Member && pod.PlaintextConnections > 0:
+			waits = append(waits, fmt.Sprintf("the old connections of pod %s to be reset", name))
 		case moving && c.join == (pod.Annotation == status.Enabled):
 			moved[name] = true
 		}

@@ -179,7 +179,7 @@ func (c *Change) planJoin(ctx context.Context) error {
 		maps.Copy(listening, answer.Value)
 	}
 	for _, pod := range c.moving {
-		breaks := netpol.ProbeBreaks(policies, pod)
+		breaks := netpol.ProbeBreaks(policies, pod, podcapture.ProbePorts(pod))
 		if obstacle := c.appPortObstacle(pod); obstacle != "" {
 			for _, text := range netpol.PortBreaks(policies, pod) {
 				breaks = append(breaks, text+", since "+obstacle)

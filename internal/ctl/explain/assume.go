@@ -28,11 +28,18 @@ func Assume(options translate.Options, objects []metav1.Object) []metav1.Object 
 	last := assumedRange().Addr()
 	address := func() string { last = last.Next(); return last.String() }
 	namespaces := map[string]*corev1.Namespace{}
+	hostIPs := map[string][]corev1.HostIP{}
 	var entries []*crd.ServiceEntry
 	for _, o := range objects {
 		switch o := o.(type) {
 		case *corev1.Namespace:
 			namespaces[o.Name] = o
+		case *corev1.Node:
+			for _, a := range o.Status.Addresses {
+				if a.Type == corev1.NodeInternalIP {
+					hostIPs[o.Name] = append(hostIPs[o.Name], corev1.HostIP{IP: a.Address})
+				}
+			}
 		case *crd.ServiceEntry:
 			entries = append(entries, o)
 		case *crd.Gateway:
@@ -51,6 +58,9 @@ func Assume(options translate.Options, objects []metav1.Object) []metav1.Object 
 		}
 		if pod.Status.PodIP == "" && len(pod.Status.PodIPs) == 0 {
 			pod.Status.PodIP = address()
+		}
+		if len(pod.Status.HostIPs) == 0 {
+			pod.Status.HostIPs = hostIPs[pod.Spec.NodeName]
 		}
 		if len(pod.Status.Conditions) == 0 {
 			pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue}}

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -16,7 +17,10 @@ type explainer struct {
 	Explanation
 	client *mesh.Workload // nil if the mesh does not know it
 	// others are the further addresses of a name that has several, as a headless service does.
-	others []netip.Addr
+	others          []netip.Addr
+	headlessService *mesh.Service
+	// host is the destination's name, if it is outside the cluster and the mesh has no address for it.
+	host string
 }
 
 // Explain follows a connection. Names that have no namespace are in the given one.
@@ -33,6 +37,8 @@ func (w *World) Explain(source, destination, namespace string) (*Explanation, er
 		// The client's resolver looks in the client's own namespace.
 		namespace = e.client.Namespace
 	}
+	destination, e.UDP = strings.CutSuffix(destination, "/udp")
+	destination, saysTCP := strings.CutSuffix(destination, "/tcp")
 	to, err := w.parseName(destination, namespace)
 	if err != nil {
 		return nil, err
@@ -40,9 +46,18 @@ func (w *World) Explain(source, destination, namespace string) (*Explanation, er
 	if e.Destination, err = e.destination(to, from.address); err != nil {
 		return nil, err
 	}
+	svc, target := w.Snapshot.Lookup(w.network(), e.Destination.Addr(), namespace)
+	switch tcp, other := w.protocolsOf(cmp.Or(svc, e.headlessService), target, e.Destination.Port()); {
+	case e.UDP || saysTCP || !other:
+	case tcp:
+		e.note("this is about TCP; the port is also declared for UDP, which the mesh does not carry")
+	default:
+		e.UDP = true
+		e.note("the port is declared only for UDP; write %s/tcp to ask about TCP", destination)
+	}
 	e.follow(from.address, namespace)
 	for _, address := range e.others {
-		other := &explainer{World: w, client: e.client, Explanation: Explanation{Destination: netip.AddrPortFrom(address, e.Destination.Port()), Notes: e.Notes}}
+		other := &explainer{World: w, client: e.client, Explanation: Explanation{Destination: netip.AddrPortFrom(address, e.Destination.Port()), UDP: e.UDP, Notes: e.Notes}}
 		other.follow(from.address, namespace)
 		e.Paths, e.Notes = append(e.Paths, other.Paths...), other.Notes
 	}
@@ -53,7 +68,8 @@ func (w *World) Explain(source, destination, namespace string) (*Explanation, er
 			e.Verdict = Depends
 		}
 	}
-	if e.hasSidecar(e.client) {
+	e.doubtNode()
+	if e.hasSidecar(e.client) && !e.UDP {
 		e.Verdict = Depends
 		e.note("the source's sidecar chooses the route and whether to use mTLS; shown is the path without it")
 	}
@@ -66,18 +82,21 @@ func (e *explainer) follow(address netip.Addr, namespace string) {
 		address = addressOf(slices.Collect(e.client.Addresses()), e.Destination.Addr())
 	}
 	e.Source = e.peer(e.client, address)
-	if config := e.captureOf(e.client); e.Source.Captured && excluded(config.ExcludeOutboundPorts, config.ExcludeOutboundCIDRs, e.Destination.Port(), e.Destination.Addr()) {
+	if e.Source.Captured && e.ExcludesOutbound(e.client, e.Destination) {
 		e.Source.Captured, e.Source.Capture = false, "the pod's annotations exclude this destination"
 	}
 	svc, target := e.Snapshot.Lookup(e.network(), e.Destination.Addr(), namespace)
 	if svc != nil {
 		e.Service = svc.Hostname
-		e.noteMissingWaypoint(svc)
+		e.noteProblems(svc)
 	}
 	switch fault := e.faultOf(e.client, "source"); {
 	case e.Destination.Addr().IsLoopback() || svc == nil && target != nil && target == e.client:
 		e.Source.Captured, e.Source.Capture = false, "the connection never leaves the pod"
 		e.add(1, Hop{To: e.Source, Role: "endpoint", Port: e.Destination.Port(), Decision: Decision{Verdict: Allow, Reason: "no policy applies inside a pod"}})
+	case e.UDP:
+		e.datagram(svc, target)
+		return
 	case e.Source.Captured && fault != nil:
 		e.add(1, Hop{Decision: *fault})
 	case e.Source.Captured:
@@ -112,7 +131,21 @@ func (e *explainer) add(share float64, hops ...Hop) {
 func failed(reason string) Hop { return Hop{Decision: Decision{Verdict: Unreachable, Reason: reason}} }
 
 func (e *explainer) throughProxy(addressed *mesh.Workload) {
-	for _, c := range e.Snapshot.Candidates(e.Proxy, mesh.Outbound{Source: e.client, SourceIP: e.Source.Address, Destination: e.Destination}) {
+	connection := mesh.Outbound{Source: e.client, SourceIP: e.Source.Address, Destination: e.Destination}
+	if e.host != "" {
+		connection.Names = []mesh.Name{{Host: e.host, Trusted: true}}
+	}
+	egress, first := e.judgeEgress(connection), len(e.Paths)
+	if egress != nil && egress.Verdict != Allow {
+		e.add(1, *egress)
+		return
+	}
+	defer func() {
+		for i := first; egress != nil && i < len(e.Paths); i++ {
+			e.Paths[i].Hops = slices.Insert(e.Paths[i].Hops, 0, *egress)
+		}
+	}()
+	for _, c := range e.Snapshot.Candidates(e.Proxy, connection) {
 		switch {
 		case c.Err != nil:
 			e.add(c.Share, failed(c.Err.Error()))
@@ -138,7 +171,7 @@ func (e *explainer) throughWaypoint(c mesh.Candidate, addressed *mesh.Workload) 
 		e.add(c.Share, waypoint, e.arrive(c.Workload, c.NextHop.Addr(), addressed, e.Destination, addressed.HBONE))
 		return
 	}
-	e.spread(c.Share, c.Service, []Hop{waypoint}, func(endpoint *mesh.Workload, at netip.AddrPort) Hop {
+	e.spread(c.Share, c.Service, e.Destination.Port(), []Hop{waypoint}, func(endpoint *mesh.Workload, at netip.AddrPort) Hop {
 		return e.arrive(c.Workload, c.NextHop.Addr(), endpoint, at, endpoint.HBONE)
 	})
 }
@@ -146,6 +179,9 @@ func (e *explainer) throughWaypoint(c mesh.Candidate, addressed *mesh.Workload) 
 func (e *explainer) aroundProxy(svc *mesh.Service, target *mesh.Workload) {
 	if svc != nil && svc.Waypoint != nil || target != nil && target.Waypoint != nil {
 		e.note("a client outside the mesh does not go through the destination's waypoint")
+	}
+	if svc == nil && target == nil && e.throughNode() {
+		return
 	}
 	plaintext := func(endpoint *mesh.Workload, at netip.AddrPort) Hop {
 		return e.arrive(e.client, e.Source.Address, endpoint, at, false)
@@ -155,27 +191,27 @@ func (e *explainer) aroundProxy(svc *mesh.Service, target *mesh.Workload) {
 		return
 	}
 	e.note("kube-proxy chooses the endpoint")
-	e.spread(1, svc, nil, plaintext)
+	e.spread(1, svc, e.Destination.Port(), nil, plaintext)
 }
 
 // spread adds a path to each endpoint, for a balancer that is not our proxy.
-func (e *explainer) spread(share float64, svc *mesh.Service, before []Hop, last func(*mesh.Workload, netip.AddrPort) Hop) {
+func (e *explainer) spread(share float64, svc *mesh.Service, dialled uint16, before []Hop, last func(*mesh.Workload, netip.AddrPort) Hop) {
 	var hops []Hop
-	_, ok := svc.Ports.Target(e.Destination.Port())
+	_, ok := svc.Ports.Target(dialled)
 	for _, serves := range []func(*mesh.Workload) bool{svc.Serves, func(w *mesh.Workload) bool { return w.StillServing }} {
 		if !ok || hops != nil {
 			break
 		}
 		for _, endpoint := range e.Snapshot.Endpoints(svc) {
-			if port := svc.TargetPort(endpoint, e.Destination.Port()); port != 0 && serves(endpoint) {
+			if port := svc.TargetPort(endpoint, dialled); port != 0 && serves(endpoint) {
 				hops = append(hops, last(endpoint, netip.AddrPortFrom(addressOf(slices.Collect(endpoint.Addresses()), e.Destination.Addr()), port)))
 			}
 		}
 	}
 	if !ok {
-		hops = []Hop{failed(fmt.Sprintf("%s:%d: %v", svc.Hostname, e.Destination.Port(), mesh.ErrUnknownPort))}
+		hops = []Hop{failed(fmt.Sprintf("%s:%d: %v", svc.Hostname, dialled, mesh.ErrUnknownPort))}
 	} else if hops == nil {
-		hops = []Hop{failed(fmt.Sprintf("%s:%d: %v", svc.Hostname, e.Destination.Port(), mesh.ErrNoEndpoint))}
+		hops = []Hop{failed(fmt.Sprintf("%s:%d: %v", svc.Hostname, dialled, mesh.ErrNoEndpoint))}
 	}
 	for _, hop := range hops {
 		e.add(share/float64(len(hops)), append(slices.Clip(before), hop)...)
@@ -188,14 +224,18 @@ func (e *explainer) arrive(client *mesh.Workload, from netip.Addr, server *mesh.
 		from = addressOf(slices.Collect(client.Addresses()), at.Addr())
 	}
 	hop := Hop{To: e.peer(server, at.Addr()), Role: "endpoint", Port: at.Port(), MTLS: tunnel}
+	mayPass := false
 	switch config := e.captureOf(server); {
 	case tunnel:
 		hop.ClientIdentity = client.Identity
 	case !hop.To.Captured:
 	case config.Ingress || excluded(config.ExcludeInboundPorts, config.ExcludeInboundCIDRs, at.Port(), from):
 		hop.To.Captured, hop.To.Capture = false, "the pod's annotations exclude this connection"
-	case client != nil && client.HostNetwork && client.Node == server.Node && e.passesAsProbe(server, at.Port()):
-		hop.To.Captured, hop.To.Capture = false, "on this port, connections from the pod's own node pass as the kubelet's probes do"
+	case e.isFromNodeOf(server, client, from):
+		passes, certain := e.passesAsProbe(client, server, at.Port())
+		if mayPass = passes && !certain; passes && certain {
+			hop.To.Captured, hop.To.Capture = false, "on this port, connections from the pod's own node pass as the kubelet's probes do"
+		}
 	}
 	switch fault := e.faultOf(server, "destination"); {
 	case hop.To.Captured && fault != nil:
@@ -209,7 +249,12 @@ func (e *explainer) arrive(client *mesh.Workload, from netip.Addr, server *mesh.
 			hop.Decision = Decision{Verdict: Unreachable, Reason: err.Error()}
 			break
 		}
-		e.authorize(e.World, &hop, server, mesh.Connection{Source: from, Identity: hop.ClientIdentity, Destination: target.Address})
+		c := mesh.Connection{Source: from, Identity: hop.ClientIdentity, Destination: target.Address}
+		e.authorize(e.World, &hop, server, c)
+		e.doubtAddress(&hop, server, c)
+		if mayPass && hop.Verdict != Allow {
+			hop.Decision = Decision{Verdict: Depends, Reason: "policy denies it, but on a port of the pod's probes it passes unless the node can tell hostNetwork pods from the kubelet"}
+		}
 		e.noteUnsent(server)
 	case tunnel || e.hasSidecar(server):
 		hop.Decision = Decision{Verdict: Depends, Reason: "the destination's own sidecar or gateway decides"}

@@ -18,7 +18,7 @@ const (
 	// Unreachable is any other refusal, such as of a service with no endpoint.
 	Unreachable Verdict = "unreachable"
 	// Depends means that the outcome turns on the endpoint chosen, on an HTTP
-	// request, or on a sidecar or another cluster.
+	// request, on a sidecar or another cluster, or on something that is not known.
 	Depends Verdict = "depends"
 )
 
@@ -28,6 +28,7 @@ type Explanation struct {
 	Source  Peer    `json:"source"`
 	// Destination is the address that the source dials.
 	Destination netip.AddrPort `json:"destination"`
+	UDP         bool           `json:"udp,omitempty"`
 	Service     string         `json:"service,omitempty"`
 	// Paths has one entry for each way that the connection can go.
 	Paths []Path   `json:"paths"`

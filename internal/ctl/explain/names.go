@@ -100,6 +100,15 @@ func (w *World) findWorkload(n name) *mesh.Workload {
 	return cmp.Or(first(exact), first(owned))
 }
 
+// findMember takes the name that DNS has for one pod of a headless service: POD.SERVICE and so on.
+func (w *World) findMember(n name) *mesh.Workload {
+	pod, service, ok := strings.Cut(n.name, ".")
+	if svc := w.findService(name{namespace: n.namespace, name: service}); ok && svc != nil && !svc.Entry {
+		return first(slices.DeleteFunc(slices.Clone(w.Snapshot.Endpoints(svc)), func(member *mesh.Workload) bool { return member.Name() != pod }))
+	}
+	return nil
+}
+
 func first(workloads []*mesh.Workload) *mesh.Workload {
 	if len(workloads) == 0 {
 		return nil
@@ -166,12 +175,17 @@ func (e *explainer) destination(n name, like netip.Addr) (netip.AddrPort, error)
 	if n.address.IsValid() {
 		svc, target = e.Snapshot.Lookup(e.network(), n.address, n.namespace)
 	} else {
-		svc, target = e.findService(n), e.findWorkload(n)
+		svc, target = e.findService(n), cmp.Or(e.findWorkload(n), e.findMember(n))
 	}
 	if byName := !n.address.IsValid(); byName && svc == nil && target == nil {
-		return netip.AddrPort{}, e.notFound(n)
+		if e.host = e.outsideHost(n); e.host == "" {
+			return netip.AddrPort{}, e.notFound(n)
+		}
+		e.note("%s is taken for a host outside the cluster, and %s stands for its address", e.host, outsideAddress())
+		n.address = outsideAddress()
 	} else if byName && svc != nil && target != nil && n.port != 0 {
-		if _, ok := svc.Ports.Target(n.port); !ok {
+		_, udp := e.protocolsOf(svc, nil, n.port)
+		if _, ok := svc.Ports.Target(n.port); !ok && !udp {
 			e.note("service %s has no port %d, so this is about the pod %s", svc.Hostname, n.port, target)
 			svc = nil
 		}
@@ -205,11 +219,15 @@ func (e *explainer) destination(n name, like netip.Addr) (netip.AddrPort, error)
 		if len(addresses) > 0 {
 			n.address = addressOf(addresses, like)
 		} else {
-			target = e.headless(svc, like)
+			target, e.headlessService = e.headless(svc, like), svc
 		}
 	}
 	if !n.address.IsValid() && target != nil {
 		n.address = addressOf(slices.Collect(target.Addresses()), like)
+	}
+	if !n.address.IsValid() && svc != nil && svc.Entry {
+		e.note("%s stands for the address that DNS gives for %s", outsideAddress(), svc.Hostname)
+		e.Service, e.host, n.address = svc.Hostname, svc.Hostname, outsideAddress()
 	}
 	if !n.address.IsValid() {
 		return netip.AddrPort{}, fmt.Errorf("%s has no address in the mesh; give the one that DNS returns", n.text)

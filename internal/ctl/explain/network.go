@@ -17,12 +17,14 @@ func (e *explainer) checkNetwork() {
 		for i := range path.Hops {
 			hop := &path.Hops[i]
 			if hop.MTLS {
-				hop.TunnelPort = e.tunnelPort(from, *hop, i > 0)
+				hop.TunnelPort = e.tunnelPort(from, *hop, i > 0 && path.Hops[i-1].Role != "")
 			}
 			if hop.Role != "" && hop.To.Address != from.Address {
 				hop.NetworkPolicy = netpol.Refusal(e.NetworkPolicies, e.end(from), e.end(hop.To), cmp.Or(hop.TunnelPort, hop.Port))
 			}
-			from = hop.To
+			if hop.Role != "" {
+				from = hop.To
+			}
 		}
 	}
 }

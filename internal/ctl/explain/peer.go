@@ -57,10 +57,27 @@ func (w *World) annotations(of *mesh.Workload) map[string]string {
 	return cmp.Or(w.podOf(of), &corev1.Pod{}).Annotations
 }
 
-// passesAsProbe reports whether a connection from a pod's own node skips its proxy.
-func (w *World) passesAsProbe(server *mesh.Workload, port uint16) bool {
+// passesAsProbe reports whether a connection from a pod's own node skips its proxy, and whether that is certain.
+// The client is a hostNetwork pod, or nil for the node itself.
+func (w *World) passesAsProbe(client, server *mesh.Workload, port uint16) (passes, certain bool) {
 	pod := w.podOf(server)
-	return w.istioCNIs[server.Node] || pod != nil && slices.Contains(podcapture.ProbePorts(pod), port)
+	tells, asked := w.tellsKubelet[server.Node]
+	switch {
+	case w.istioCNIs[server.Node]:
+		return true, true
+	case pod == nil || !slices.Contains(podcapture.ProbePorts(pod), port):
+		return false, true
+	}
+	return client == nil || !tells, client == nil || asked
+}
+
+// isFromNodeOf reports whether a client uses the network of a pod's node.
+func (w *World) isFromNodeOf(server, client *mesh.Workload, from netip.Addr) bool {
+	if client != nil {
+		return client.HostNetwork && client.Node == server.Node
+	}
+	pod := w.podOf(server)
+	return pod != nil && (pod.Status.HostIP == from.String() || slices.Contains(pod.Status.HostIPs, corev1.HostIP{IP: from.String()}))
 }
 
 // faultOf returns what becomes of a connection at an end that is not in order, or nil.
@@ -80,10 +97,12 @@ func (w *World) faultOf(of *mesh.Workload, end string) *Decision {
 
 func (w *World) hasSidecar(of *mesh.Workload) bool {
 	_, ok := w.annotations(of)[membership.SidecarAnnotation]
-	return ok
+	return ok && !w.Enrolls(w.podOf(of))
 }
 
-func (w *World) captureOf(of *mesh.Workload) redirect.Config {
-	config, _ := podcapture.Config(redirect.Config{}, w.annotations(of)) // Status reports what cannot be read.
+func (w *World) captureOf(of *mesh.Workload) (config redirect.Config) {
+	if pod := w.podOf(of); pod != nil {
+		config, _ = podcapture.Permitted(config, pod.Annotations, w.Memberships.Decide(pod, w.namespaces[pod.Namespace])) // Status reports what is ignored.
+	}
 	return config
 }

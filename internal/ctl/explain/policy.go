@@ -51,9 +51,9 @@ func (w *World) RefusesPlaintext(server *mesh.Workload) bool {
 
 func (e *explainer) authorize(w *World, hop *Hop, server *mesh.Workload, c mesh.Connection) {
 	verdict := w.Snapshot.Authorize(server, c)
-	hop.Decision, hop.Policies = w.describe(verdict.Decision, server), w.PoliciesOf(server)
+	hop.Decision, hop.Policies = w.Describe(verdict.Decision, server), w.PoliciesOf(server)
 	if verdict.HasDryRun {
-		hop.DryRun = new(w.describe(verdict.DryRun, server))
+		hop.DryRun = new(w.Describe(verdict.DryRun, server))
 	}
 	for _, report := range w.Reports {
 		if name := report.Kind + " " + key(report.Object); w == e.World && report.Problem != "" && slices.Contains(hop.Policies, name) {
@@ -74,13 +74,15 @@ func (e *explainer) noteUnsent(server *mesh.Workload) {
 	}
 }
 
-func (w *World) describe(d mesh.Decision, server *mesh.Workload) Decision {
+// Describe puts a proxy's decision in terms of the objects that users wrote.
+func (w *World) Describe(d mesh.Decision, server *mesh.Workload) Decision {
 	out := Decision{Verdict: Deny, Reason: map[mesh.Reason]string{
 		mesh.NoAllowMatched: "there are ALLOW policies, and none matches",
 		mesh.DenyMatched:    "a DENY policy matches",
 		mesh.PolicyMissing:  "a policy is missing",
 		mesh.NoAllowPolicy:  "nothing denies it, and no ALLOW policy applies",
 		mesh.AllowMatched:   "an ALLOW policy matches",
+		mesh.NotDeclared:    d.String(),
 	}[d.Reason]}
 	if d.Allowed {
 		out.Verdict = Allow
@@ -107,15 +109,14 @@ func targetsService(policy *crd.AuthorizationPolicy, svc *mesh.Service) bool {
 	})
 }
 
-func (e *explainer) noteMissingWaypoint(svc *mesh.Service) {
+// noteProblems passes on what control says of a service, and of the policies that target it.
+func (e *explainer) noteProblems(svc *mesh.Service) {
 	for _, report := range e.Reports {
-		if o := report.Object; report.Problem != "" && strings.HasPrefix(report.Kind, "Service") && o.GetNamespace() == svc.Namespace && o.GetName() == svc.Name {
+		o := report.Object
+		policy, isPolicy := o.(*crd.AuthorizationPolicy)
+		itself := strings.HasPrefix(report.Kind, "Service") && o.GetNamespace() == svc.Namespace && o.GetName() == svc.Name
+		if report.Problem != "" && (itself || isPolicy && targetsService(policy, svc)) {
 			e.note("%s %s: %s", report.Kind, key(o), report.Problem)
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(e.policies)) {
-		if svc.Waypoint == nil && targetsService(e.policies[name], svc) {
-			e.note("AuthorizationPolicy %s is not enforced: it targets the service, which has no waypoint", name)
 		}
 	}
 }

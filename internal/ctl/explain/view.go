@@ -48,7 +48,7 @@ func Observe(ctx context.Context, m *live.Mesh) (*View, error) {
 	for _, proxy := range parts.Proxies {
 		world.ztunnels[proxy.Node] = world.ztunnels[proxy.Node] || proxy.Istio
 	}
-	world.istioCNIs = map[string]bool{}
+	world.istioCNIs, world.nodesKnown = map[string]bool{}, true
 	for _, agent := range parts.Agents {
 		world.istioCNIs[agent.Node] = world.istioCNIs[agent.Node] || agent.Istio
 	}
@@ -107,6 +107,9 @@ func (v *View) askParts(ctx context.Context, draft *Explanation) (notes []string
 		}
 	})
 	for _, agent := range live.Serving(facts.Agents) {
+		if agent.Err == nil {
+			v.tellsKubelet[agent.Node] = agent.Value.TellsKubelet
+		}
 		if agent.Err != nil && !agent.Istio && capturing[agent.Node] {
 			notes = append(notes, fmt.Sprintf("the capture rules were not checked: %v", agent.Err))
 		}
@@ -121,6 +124,9 @@ func (v *View) Probe(ctx context.Context, e *Explanation, hold time.Duration) er
 	pod := v.Pod(e.Source.Name)
 	if pod == nil || pod.Spec.HostNetwork {
 		return errors.New("--probe needs a source that is a pod with a network of its own")
+	}
+	if e.UDP || e.Destination.Addr() == outsideAddress() {
+		return errors.New("--probe needs TCP, and for a host outside the cluster its address")
 	}
 	if v.Mesh.Cluster.Manifests() && !e.Source.Captured && e.Service != "" {
 		return errors.New("--probe: the sandbox has no kube-proxy, so only an enrolled pod reaches a service; probe pod/NAMESPACE/NAME")

@@ -21,6 +21,7 @@ import (
 
 // World is a mesh as its proxies should hold it.
 type World struct {
+	Objects  []metav1.Object
 	Snapshot *mesh.Snapshot
 	// Reports says how control takes each of Istio's objects.
 	Reports []translate.Report
@@ -37,14 +38,19 @@ type World struct {
 	namespaces map[string]*corev1.Namespace
 	pods       map[string]*corev1.Pod
 	policies   map[string]*crd.AuthorizationPolicy
-	ztunnels   map[string]bool   // by node
-	istioCNIs  map[string]bool   // by node
-	aliases    map[string]string // ExternalName Services, by hostname
+	services   map[string]map[string]*corev1.Service // by namespace and name
+	// tellsKubelet is known for the nodes whose agent has been asked. nodesKnown says that so are all nodes' addresses.
+	tellsKubelet map[string]bool
+	nodesKnown   bool
+	ztunnels     map[string]bool   // by node
+	istioCNIs    map[string]bool   // by node
+	aliases      map[string]string // ExternalName Services, by hostname
 }
 
 // NewWorld translates objects, which must not change afterwards.
 func NewWorld(options translate.Options, objects []metav1.Object) (*World, error) {
 	w := &World{
+		Objects: objects, services: map[string]map[string]*corev1.Service{}, tellsKubelet: map[string]bool{},
 		options: options.WithDefaults(), translator: translate.New(options),
 		namespaces: map[string]*corev1.Namespace{}, pods: map[string]*corev1.Pod{}, policies: map[string]*crd.AuthorizationPolicy{},
 		ztunnels: map[string]bool{}, aliases: map[string]string{},
@@ -57,6 +63,10 @@ func NewWorld(options translate.Options, objects []metav1.Object) (*World, error
 		case *corev1.Pod:
 			w.pods[key(o)] = o
 		case *corev1.Service:
+			if w.services[o.Namespace] == nil {
+				w.services[o.Namespace] = map[string]*corev1.Service{}
+			}
+			w.services[o.Namespace][o.Name] = o
 			if o.Spec.Type == corev1.ServiceTypeExternalName {
 				w.aliases[o.Name+"."+o.Namespace+".svc."+w.options.ClusterDomain] = strings.TrimSuffix(o.Spec.ExternalName, ".")
 			}

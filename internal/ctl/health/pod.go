@@ -13,6 +13,7 @@ import (
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/agent/podcapture"
 	"github.com/ambientd/ambientd/internal/mesh/dump"
+	"github.com/ambientd/ambientd/netns/redirect"
 )
 
 // The values of a Pod's Listeners and Certificate. Unknown stands for what no part could report.
@@ -75,7 +76,8 @@ func (f *Facts) describe(object *corev1.Pod, node Node) Pod {
 		pod.readAgent(node.reported[i])
 	}
 	if pod.Membership.Member {
-		pod.Exclusions = podcapture.Exclusions(object.Annotations)
+		capture, _ := podcapture.Permitted(redirect.Config{}, object.Annotations, pod.Membership) // The agent reports what is ignored.
+		pod.Exclusions = podcapture.Exclusions(capture)
 	}
 	return pod
 }
@@ -149,6 +151,8 @@ func (f *Facts) CaptureFaults(on map[string]bool) map[string]Code {
 	return faults
 }
 
+const forbid = "The namespace label " + membership.ExclusionsLabel + "=" + membership.ExclusionsForbid + " forbids this."
+
 const recreate = "The agent repairs it unless its repair mode says otherwise. Failing that, recreate the pod."
 
 // firstProblem takes causes before their effects.
@@ -199,11 +203,14 @@ func (r *Report) judgePod(pod Pod, node Node, hasAddress bool) {
 	if len(pod.Plaintext) > 0 {
 		r.find(Warning, Plaintext, subject,
 			fmt.Sprintf("connections that predate enrolment are still plaintext: %d, such as %s <-> %s", pod.PlaintextConnections, pod.Plaintext[0].Local, pod.Plaintext[0].Remote),
-			"Make the application reconnect, or restart the pod.")
+			`Make the application reconnect, or run "ambientctl enroll --reset-existing".`)
 	}
 	if len(pod.Exclusions) > 0 {
 		r.find(Warning, Excluded, subject, "annotations leave traffic without mutual TLS and policy: "+strings.Join(pod.Exclusions, "; "),
-			"Remove them, unless the pod needs them.")
+			"Remove them, unless the pod needs them. "+forbid)
+	}
+	if how := pod.Membership.OptOut; how != "" && !pod.Membership.Member {
+		r.find(Warning, Excluded, subject, "it keeps itself out of the mesh, so it has no mutual TLS and no policy: "+how, "Enrol it, unless it must stay out. "+forbid)
 	}
 	r.Pods = append(r.Pods, pod)
 }

@@ -1,13 +1,16 @@
 package health
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
+	"path"
 	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/control/translate"
 	"github.com/ambientd/ambientd/internal/ctl/live"
@@ -33,6 +36,8 @@ type Node struct {
 	AgentVersion string         `json:"agentVersion,omitempty"`
 	ProxyVersion string         `json:"proxyVersion,omitempty"`
 	Backend      string         `json:"backend,omitempty"`
+	// TellsKubelet is as the agent reports it.
+	TellsKubelet bool `json:"tellsKubelet,omitempty"`
 	// Served counts the pods in which the proxy listens.
 	Served int `json:"served"`
 
@@ -68,14 +73,14 @@ func (f *Facts) Judge() *Report {
 }
 
 func isActive(pod *corev1.Pod) bool {
-	return pod.DeletionTimestamp == nil && pod.Spec.NodeName != "" && pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed
+	return pod.DeletionTimestamp == nil && pod.Spec.NodeName != "" && !membership.HasFinished(pod)
 }
 
 // AddReports adds a finding for each object in scope that has less effect than it asks for.
 func (r *Report) AddReports(reports []translate.Report, scope Scope) {
 	for _, report := range reports {
-		if o := report.Object; report.Problem != "" && (scope.Namespace == "" || scope.Namespace == o.GetNamespace()) {
-			r.find(Warning, NotAsWritten, fmt.Sprintf("%s %s/%s", report.Kind, o.GetNamespace(), o.GetName()), report.Problem,
+		if o := report.Object; report.Problem != "" && (scope.Namespace == "" || scope.Namespace == cmp.Or(o.GetNamespace(), o.GetName())) {
+			r.find(Warning, NotAsWritten, report.Kind+" "+path.Join(o.GetNamespace(), o.GetName()), report.Problem,
 				`Change the object. "ambientctl explain" shows its effect on a connection.`)
 		}
 	}
@@ -88,6 +93,7 @@ func (f *Facts) nodes() map[string]Node {
 		node := Node{Name: a.Node, Agent: &a.Instance}
 		if a.Err == nil {
 			node.AgentVersion, node.Backend, node.reported = a.Value.Version, a.Value.Backend, a.Value.Pods
+			node.TellsKubelet = a.Value.TellsKubelet
 		}
 		nodes[a.Node] = node
 	}

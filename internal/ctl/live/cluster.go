@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
 
+	"github.com/ambientd/ambientd/ambient/membership"
 	"github.com/ambientd/ambientd/ambient/status"
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
@@ -72,7 +73,7 @@ func (a clusterAccess) Parts(ctx context.Context) (Parts, error) {
 			return Parts{}, fmt.Errorf("looking for the mesh's pods: %w", err)
 		}
 		for _, pod := range pods {
-			if pod.Spec.NodeName == "" && search.part != Control || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed {
+			if pod.Spec.NodeName == "" && search.part != Control || membership.HasFinished(pod) {
 				continue
 			}
 			*search.into = append(*search.into, Instance{

@@ -5,11 +5,14 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net/url"
+	"time"
 
 	"sigs.k8s.io/yaml"
 
 	"github.com/ambientd/ambientd/internal/control/ca"
 	"github.com/ambientd/ambientd/internal/mesh/dump"
+	"github.com/ambientd/ambientd/internal/mesh/flow"
 	"github.com/ambientd/ambientd/internal/sys/promtext"
 )
 
@@ -97,4 +100,13 @@ func (m *Mesh) Subscribers(ctx context.Context, control Instance) ([]Subscriber,
 		return nil, ErrIstio
 	}
 	return getJSON[[]Subscriber](ctx, m, control, "/debug/proxies")
+}
+
+// Flows returns a proxy's flows that have an end in a namespace and were open within a time. "" and 0 ask for all.
+// For ztunnel the error is ErrIstio.
+func (m *Mesh) Flows(ctx context.Context, proxy Instance, namespace string, within time.Duration) (flow.Table, error) {
+	if proxy.Istio {
+		return flow.Table{}, ErrIstio
+	}
+	return getJSON[flow.Table](ctx, m, proxy, "/flows?"+url.Values{"namespace": {namespace}, "within": {within.String()}}.Encode())
 }

@@ -1,4 +1,4 @@
-// Package traffic works out who talks to whom from the proxies' metrics.
+// Package traffic works out who talks to whom from the proxies' tables of flows, or for ztunnel from its metrics.
 package traffic
 
 import (
@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/ctl/live"
+	"github.com/ambientd/ambientd/internal/mesh/flow"
 	"github.com/ambientd/ambientd/internal/sys/promtext"
 )
 
@@ -32,7 +33,7 @@ type Pair struct {
 	Security    Security `json:"security"`
 }
 
-// Flow is the traffic of one pair. Its counts cover the life of the proxies.
+// Flow is the traffic of one pair. Its counts cover all that the proxies remember.
 type Flow struct {
 	Pair
 	Open        float64 `json:"open"`
@@ -46,27 +47,66 @@ type Flow struct {
 	DownRate       float64 `json:"bytesDownPerSecond"`
 }
 
-// Reading is the metrics of each proxy, by its name.
-type Reading map[string]promtext.Metrics
+// Reading is what each proxy has counted. A proxy that has yet to inherit its predecessor's counts is left out.
+type Reading map[string]map[report]Flow
 
-// Read reads every proxy. It fails only if none answers.
-func Read(ctx context.Context, mesh *live.Mesh) (reading Reading, missing []error, err error) {
-	parts, err := mesh.Parts(ctx)
+// Read reads what every proxy knows of a namespace, or of all for "". It fails only if none answers.
+func Read(ctx context.Context, mesh *live.Mesh, namespace string) (reading Reading, missing []error, err error) {
+	record, err := ReadRecord(ctx, mesh, namespace, 0)
 	if err != nil {
 		return nil, nil, err
 	}
 	reading = Reading{}
-	for _, answer := range live.Ask(ctx, parts.Proxies, mesh.Metrics) {
-		if answer.Err != nil {
-			missing = append(missing, answer.Err)
+	for _, node := range record.nodes {
+		reading[node] = map[report]Flow{}
+	}
+	for _, f := range record.Flows {
+		key := reportOf(f)
+		sum := reading[f.Node][key]
+		sum.Open += float64(f.Open)
+		sum.Connections += float64(f.Connections)
+		sum.BytesUp += float64(f.BytesUp)
+		sum.BytesDown += float64(f.BytesDown)
+		reading[f.Node][key] = sum
+	}
+	var others []live.Instance
+	for _, gap := range record.Gaps {
+		if gap.Unrecorded {
+			others = append(others, gap.Proxy)
 		} else {
-			reading[answer.Name] = answer.Value
+			missing = append(missing, errors.New(gap.Why))
 		}
 	}
-	if len(reading) == 0 {
-		return nil, nil, errors.Join(errors.New(`no proxy answers: see "ambientctl doctor"`), errors.Join(missing...))
+	for _, answer := range live.Ask(ctx, others, mesh.Metrics) {
+		if answer.Err != nil {
+			missing = append(missing, answer.Err)
+		} else if answer.Value.Sum("ambientd_proxy_traffic_withheld") == 0 {
+			reading[answer.Name] = tally(answer.Value)
+		}
 	}
 	return reading, missing, nil
+}
+
+func reportOf(f Seen) report {
+	r := report{Pair{"unknown", "unknown", Plaintext}, "source"}
+	if f.Source.Workload != "" {
+		r.Source = f.From()
+	}
+	if f.Destination.Workload != "" || f.Name != "" || f.Service != "" {
+		r.Destination = f.To()
+	}
+	if f.Inbound {
+		r.reporter = "destination"
+	}
+	switch {
+	case f.Verdict == flow.Deny:
+		r.Security = Denied
+	case f.Verdict == flow.Failed:
+		r.Security = Failed
+	case f.MutualTLS:
+		r.Security = MTLS
+	}
+	return r
 }
 
 type report struct {
@@ -78,12 +118,9 @@ type report struct {
 // A namespace keeps those that have an end in it.
 func Flows(before, now Reading, elapsed time.Duration, namespace string) []Flow {
 	reports := map[report]Flow{}
-	for proxy, metrics := range now {
-		old, compared := before[proxy]
-		// A new proxy's counters start at its predecessor's, which is no traffic.
-		compared = compared && old.Sum("ambientd_proxy_traffic_withheld") == 0
-		earlier := tally(old)
-		for key, f := range tally(metrics) {
+	for proxy, counted := range now {
+		earlier, compared := before[proxy]
+		for key, f := range counted {
 			sum := reports[key]
 			sum.Pair = key.Pair
 			sum.Open += max(f.Open, 0) // An older proxy counts no opening for a connection that it took over.

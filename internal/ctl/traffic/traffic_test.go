@@ -13,21 +13,20 @@ import (
 )
 
 // page is what one end reports of tunnels from shop/web to shop/db.
-func page(reporter string, opened, closed, denied, up, down int) promtext.Metrics {
+func page(reporter string, opened, closed, denied, up, down int) map[report]Flow {
 	labels := `{reporter="` + reporter + `",source_workload="web",source_workload_namespace="shop",destination_workload="db",` +
 		`destination_workload_namespace="shop",connection_security_policy="mutual_tls",response_flags="%s"}`
 	plain, deny := fmt.Sprintf(labels, "-"), fmt.Sprintf(labels, map[string]string{"source": "CONNECT", "destination": "DENY"}[reporter])
-	return promtext.Parse(fmt.Sprintf(`istio_tcp_connections_opened_total%[1]s %[3]d
+	return tally(promtext.Parse(fmt.Sprintf(`istio_tcp_connections_opened_total%[1]s %[3]d
 istio_tcp_connections_closed_total%[1]s %[4]d
 istio_tcp_connections_closed_total%[2]s %[5]d
 istio_tcp_received_bytes_total%[1]s %[6]d
 istio_tcp_sent_bytes_total%[1]s %[7]d
-`, plain, deny, opened, closed, denied, up, down))
+`, plain, deny, opened, closed, denied, up, down)))
 }
 
 func TestRatesCoverTheTimeBetweenTwoReadings(t *testing.T) {
 	before := Reading{"a": page("source", 10, 8, 0, 1000, 100), "b": page("destination", 10, 8, 0, 1000, 100)}
-	before["starting"] = promtext.Parse("ambientd_proxy_traffic_withheld 1\n")
 	mtls, denied := Pair{"shop/web", "shop/db", MTLS}, Pair{"shop/web", "shop/db", Denied}
 	for name, c := range map[string]struct {
 		now  Reading
@@ -38,7 +37,6 @@ func TestRatesCoverTheTimeBetweenTwoReadings(t *testing.T) {
 			[]Flow{{mtls, 3, 16, 5000, 300, 3, 2000, 100}, {Pair: denied, Connections: 4, ConnectionRate: 2}},
 		},
 		"a restart is no negative rate": {Reading{"b": page("destination", 1, 0, 0, 10, 10)}, []Flow{{mtls, 1, 1, 10, 10, 0, 0, 0}}},
-		"inherited counts are no rate":  {Reading{"starting": page("destination", 90, 88, 0, 9000, 0)}, []Flow{{mtls, 2, 90, 9000, 0, 0, 0, 0}}},
 		"a new proxy's past is no rate": {Reading{"c": page("destination", 90, 90, 0, 9000, 0)}, []Flow{{mtls, 0, 90, 9000, 0, 0, 0, 0}}},
 	} {
 		if got := Flows(before, c.now, 2*time.Second, "shop"); !slices.Equal(got, c.want) {

@@ -1,8 +1,10 @@
 package manifests
 
 import (
+	"encoding/json"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -19,8 +21,8 @@ type applying struct {
 }
 
 // LoadApplied reads manifest directories and files as a cluster would hold them
-// after "kubectl apply -n namespace". Each Deployment, StatefulSet, DaemonSet,
-// ReplicaSet, ReplicationController, Job and CronJob stands for one pod, such as "web-deployment".
+// after "kubectl apply -n namespace". A StatefulSet has its pods, such as "db-0". Each Deployment,
+// DaemonSet, ReplicaSet, ReplicationController, Job and CronJob stands for one pod, such as "web-deployment".
 func LoadApplied(namespace string, paths ...string) (Snapshot, error) {
 	return load(manifestFiles{applying: &applying{namespace, paths}})
 }
@@ -60,13 +62,52 @@ func (p *manifestParser) addController(apiVersion, kind string, controller map[s
 	case template == nil:
 		return p.errorf(n.Line, "%s %s: %s is missing", kind, name, strings.Join(templatePath(apiVersion, kind), "."))
 	}
-	podMeta := map[string]any{}
-	if own, ok := template["metadata"].(map[string]any); ok {
-		maps.Copy(podMeta, own)
+	for podName, added := range podsOf(kind, name, controller) {
+		podMeta, labels := map[string]any{}, map[string]any{}
+		if own, ok := template["metadata"].(map[string]any); ok {
+			maps.Copy(podMeta, own)
+		}
+		if own, ok := podMeta["labels"].(map[string]any); ok || podMeta["labels"] == nil {
+			maps.Copy(labels, own)
+			for key, value := range added {
+				labels[key] = value
+			}
+			podMeta["labels"] = labels
+		}
+		podMeta["namespace"], podMeta["name"], podMeta["generateName"] = meta["namespace"], podName, name+"-"
+		podMeta["ownerReferences"] = []any{map[string]any{"apiVersion": apiVersion, "kind": kind, "name": name, "controller": true}}
+		pod := maps.Clone(template)
+		pod["apiVersion"], pod["kind"], pod["metadata"] = "v1", "Pod", podMeta
+		if err := p.addObject(resource.Pods.Type, pod, at); err != nil {
+			return err
+		}
 	}
-	podMeta["namespace"], podMeta["name"], podMeta["generateName"] = meta["namespace"], name+"-"+strings.ToLower(kind), name+"-"
-	podMeta["ownerReferences"] = []any{map[string]any{"apiVersion": apiVersion, "kind": kind, "name": name, "controller": true}}
-	pod := maps.Clone(template)
-	pod["apiVersion"], pod["kind"], pod["metadata"] = "v1", "Pod", podMeta
-	return p.addObject(resource.Pods.Type, pod, at)
+	return nil
+}
+
+// maxReplicas is how many of a StatefulSet's pods are made.
+const maxReplicas = 32
+
+// podsOf returns the names of a controller's pods, each with the labels that the controller adds and that can be foreseen.
+func podsOf(kind, name string, controller map[string]any) map[string]map[string]string {
+	switch kind {
+	case "StatefulSet":
+		var set struct {
+			Spec struct {
+				Replicas int
+				Ordinals struct{ Start int }
+			}
+		}
+		data, _ := json.Marshal(controller) // It was read as JSON's types.
+		_ = json.Unmarshal(data, &set)      // A count that is no number is taken as none.
+		pods := map[string]map[string]string{}
+		for i := range min(max(set.Spec.Replicas, 1), maxReplicas) {
+			index := strconv.Itoa(max(set.Spec.Ordinals.Start, 0) + i)
+			pods[name+"-"+index] = map[string]string{"statefulset.kubernetes.io/pod-name": name + "-" + index, "apps.kubernetes.io/pod-index": index}
+		}
+		return pods
+	case "Job":
+		return map[string]map[string]string{name + "-job": {"job-name": name, "batch.kubernetes.io/job-name": name}}
+	}
+	return map[string]map[string]string{name + "-" + strings.ToLower(kind): nil}
 }

@@ -36,7 +36,7 @@ func TestControllersStandForOnePodEach(t *testing.T) {
 			t.Errorf("%s is not as its template says: %v", pod.Name, pod)
 		}
 	}
-	if got, want := strings.Join(names, " "), "other/a-statefulset shop/a-cronjob shop/a-daemonset shop/a-deployment shop/a-job"; got != want {
+	if got, want := strings.Join(names, " "), "other/a-0 shop/a-cronjob shop/a-daemonset shop/a-deployment shop/a-job"; got != want {
 		t.Errorf("got the pods %s, want %s", got, want)
 	}
 	const head = "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name: a}\nspec:\n"

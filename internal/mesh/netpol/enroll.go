@@ -25,12 +25,12 @@ func PortBreaks(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod) (breaks
 	return breaks
 }
 
-// ProbeBreaks says whether policies would block the kubelet's probes, which in the mesh come from a link-local address.
-func ProbeBreaks(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod) (breaks []string) {
+// ProbeBreaks says whether policies would block the kubelet's probes and hooks on these ports, which in the mesh come from a link-local address.
+func ProbeBreaks(policies []*networkingv1.NetworkPolicy, pod *corev1.Pod, ports []uint16) (breaks []string) {
 	names, rules := applying(policies, pod, ingress)
 	kubelet := End{Address: probeSource(pod)}
-	if names != "" && slices.ContainsFunc(probePorts(pod), func(port int32) bool {
-		return !slices.ContainsFunc(rules, func(r rule) bool { return r.admitsPeer(pod.Namespace, kubelet) && r.admitsPort(pod, port) })
+	if names != "" && slices.ContainsFunc(ports, func(port uint16) bool {
+		return !slices.ContainsFunc(rules, func(r rule) bool { return r.admitsPeer(pod.Namespace, kubelet) && r.admitsPort(pod, int32(port)) })
 	}) {
 		breaks = append(breaks, fmt.Sprintf("NetworkPolicy %s blocks the kubelet's probes; allow ingress from %s", names, kubelet.Address))
 	}
@@ -76,21 +76,4 @@ func probeSource(pod *corev1.Pod) netip.Addr {
 		return wellknown.ProbeIPv6
 	}
 	return wellknown.ProbeIPv4
-}
-
-func probePorts(pod *corev1.Pod) (ports []int32) {
-	for _, c := range slices.Concat(pod.Spec.Containers, pod.Spec.InitContainers) {
-		for _, p := range []*corev1.Probe{c.ReadinessProbe, c.LivenessProbe, c.StartupProbe} {
-			switch {
-			case p == nil:
-			case p.HTTPGet != nil:
-				ports = append(ports, number(pod, p.HTTPGet.Port))
-			case p.TCPSocket != nil:
-				ports = append(ports, number(pod, p.TCPSocket.Port))
-			case p.GRPC != nil:
-				ports = append(ports, p.GRPC.Port)
-			}
-		}
-	}
-	return ports
 }

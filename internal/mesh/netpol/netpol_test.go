@@ -9,6 +9,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	"sigs.k8s.io/yaml"
 
+	"github.com/ambientd/ambientd/internal/agent/podcapture"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
@@ -36,7 +37,7 @@ func TestNetworkPoliciesThatWouldBreakAPod(t *testing.T) {
 			t.Fatal(err)
 		}
 		policies := []*networkingv1.NetworkPolicy{&policy}
-		breaks := append(PortBreaks(policies, &pod), ProbeBreaks(policies, &pod)...)
+		breaks := append(PortBreaks(policies, &pod), ProbeBreaks(policies, &pod, podcapture.ProbePorts(&pod))...)
 		if len(breaks) != min(len(want), 1) || !strings.Contains(strings.Join(breaks, ""), want) {
 			t.Errorf("%s: got %q, want %q", spec, breaks, want)
 		}

@@ -18,6 +18,7 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/mesh/dump"
 	"github.com/ambientd/ambientd/internal/proxy/env"
+	"github.com/ambientd/ambientd/internal/proxy/flows"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 )
 
@@ -40,6 +41,7 @@ type Options struct {
 	Store   *mesh.Store
 	Logs    *telemetry.Logs
 	Traffic *telemetry.Traffic
+	Flows   *flows.Table
 	// Registry has the metrics that are not Traffic's.
 	Registry prometheus.Gatherer
 

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/prometheus/common/expfmt"
 
@@ -18,6 +20,7 @@ import (
 )
 
 const index = `GET  /config_dump    workloads, services, policies, certificates and connections
+GET  /flows          who has connected to whom; narrow it with ?namespace=NAME and ?within=10m
 POST /logging        show the log filter; change it with ?level=debug, ?level=SCOPE=LEVEL or ?reset
 POST /quitquitquit   drain and exit
 GET  /debug/pprof/   profiles
@@ -27,6 +30,7 @@ func (s *Server) adminHandler() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, index) })
 	mux.HandleFunc("/config_dump", s.configDump)
+	mux.HandleFunc("GET /flows", s.flows)
 	mux.HandleFunc("POST /logging", s.logging)
 	mux.HandleFunc("POST /quitquitquit", func(w http.ResponseWriter, _ *http.Request) {
 		s.log.Info("asked to drain and exit")
@@ -51,6 +55,19 @@ func (s *Server) configDump(w http.ResponseWriter, _ *http.Request) {
 	}
 	if err != nil {
 		s.log.Debug("the config dump was cut short", "error", err)
+	}
+}
+
+func (s *Server) flows(w http.ResponseWriter, r *http.Request) {
+	query := r.URL.Query()
+	within, err := time.ParseDuration(cmp.Or(query.Get("within"), "0"))
+	if err != nil {
+		http.Error(w, "within: "+err.Error(), http.StatusBadRequest)
+		return
+	}
+	w.Header().Set("Content-Type", "application/json")
+	if err := s.opts.Flows.WriteJSON(w, query.Get("namespace"), within); err != nil {
+		s.log.Debug("the list of flows was cut short", "error", err)
 	}
 }
 

@@ -57,9 +57,8 @@ func (q query) asksForAddress() bool {
 type verdict struct {
 	// reply is nil if it has nothing.
 	reply []byte
-	// deferred says that the reply counts only if the pod's own server does not know the name. host is then the entry's.
+	// deferred says that the reply counts only if the pod's own server does not know the name.
 	deferred bool
-	host     string
 }
 
 // final returns the reply, unless the query must be forwarded.
@@ -100,7 +99,7 @@ func (o *Options) answer(s *mesh.Snapshot, c client, q query) verdict {
 	}
 	reply := q.reply(dns.RcodeSuccess, records)
 	if svc.Entry {
-		return verdict{reply, o.defersTo(s, c, svc), svc.Hostname}
+		return verdict{reply, o.defersTo(s, c, svc)}
 	}
 	return verdict{reply: reply, deferred: v6 && !o.IPv6}
 }

@@ -9,4 +9,5 @@
 //  3. For anything else, the kernel tells which server the pod had addressed
 //     (original.go). The query goes there byte for byte, from a marked socket
 //     in the pod, and the reply comes back the same way (upstream.go).
+//  4. The addresses in that reply are remembered with their name (lookups.go).
 package dns

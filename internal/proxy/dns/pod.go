@@ -37,6 +37,8 @@ type Pod struct {
 	UID, Namespace, Name string
 	// Workload returns the pod's record, or nil. It must not block.
 	Workload func() *mesh.Workload
+	// Lookups is told the addresses that servers give the pod.
+	Lookups *Lookups
 	// NS is where upstream sockets are made. The caller keeps it.
 	NS *netns.NS
 	// Tunnel, if set, returns a connection to a server that is in the mesh, and else nil.

@@ -73,6 +73,20 @@ func (r *Resolver) Cached(hostname string, like netip.Addr) []netip.Addr {
 // Resolve returns addresses of hostname in the order in which to try them: at random, but like's family first.
 // Callers that ask for one name at one time share a lookup.
 func (r *Resolver) Resolve(ctx context.Context, hostname string, like netip.Addr) ([]netip.Addr, error) {
+	found := r.resolve(ctx, hostname)
+	if found.err != nil {
+		return nil, fmt.Errorf("resolving %s: %w", hostname, found.err)
+	}
+	return found.pick(like), nil
+}
+
+// Has reports whether hostname resolves to ip.
+func (r *Resolver) Has(ctx context.Context, hostname string, ip netip.Addr) bool {
+	found := r.resolve(ctx, hostname)
+	return slices.Contains(found.v4, ip) || slices.Contains(found.v6, ip)
+}
+
+func (r *Resolver) resolve(ctx context.Context, hostname string) resolution {
 	found, fresh := r.get(hostname)
 	if !fresh {
 		select {
@@ -82,10 +96,7 @@ func (r *Resolver) Resolve(ctx context.Context, hostname string, like netip.Addr
 			found.err = context.Cause(ctx)
 		}
 	}
-	if found.err != nil {
-		return nil, fmt.Errorf("resolving %s: %w", hostname, found.err)
-	}
-	return found.pick(like), nil
+	return found
 }
 
 func (r *Resolver) get(hostname string) (found resolution, fresh bool) {

@@ -34,7 +34,7 @@ type Options struct {
 	// RefuseUnknown says that the proxy carries no connection to an address outside the mesh.
 	RefuseUnknown bool
 	// Fallback takes a query whose original server is not known, as for one
-	// that was sent straight to the proxy's port.
+	// that was sent straight to the proxy's port. Only these servers' answers are trusted.
 	Fallback []netip.AddrPort
 
 	Registerer prometheus.Registerer
@@ -46,7 +46,6 @@ type Server struct {
 	opts    Options
 	loop    *loop.Loop
 	metrics *metrics
-	hosts   hosts
 	// buffer receives datagrams on the loop.
 	buffer   []byte
 	complain rate.Sometimes
@@ -59,7 +58,7 @@ func NewServer(opts Options) (*Server, error) {
 		return nil, fmt.Errorf("starting the DNS proxy: %w", err)
 	}
 	return &Server{
-		opts: opts, loop: l, metrics: newMetrics(opts.Registerer), hosts: hosts{byAddress: map[podAddress]string{}},
+		opts: opts, loop: l, metrics: newMetrics(opts.Registerer),
 		buffer: make([]byte, dns.MaxMsgSize), complain: rate.Sometimes{Interval: 10 * time.Second},
 	}, nil
 }

@@ -26,8 +26,9 @@ type stream struct {
 	conn          *os.File
 	client, local netip.AddrPort
 
-	upstream *os.File
-	relayed  sync.WaitGroup
+	upstream        *os.File
+	upstreamAddress netip.AddrPort
+	relayed         sync.WaitGroup
 
 	mu      sync.Mutex
 	pending map[uint16]forwardedQuery // by ID
@@ -135,7 +136,9 @@ func (s *stream) connect(q query) error {
 		}
 		err = s.send(conn, q.wire)
 		if err == nil {
-			s.upstream = conn
+			s.mu.Lock()
+			s.upstream, s.upstreamAddress = conn, server
+			s.mu.Unlock()
 			s.relayed.Go(s.relay)
 			return nil
 		}
@@ -188,7 +191,7 @@ func (s *stream) finish(id uint16, reply []byte, err error) []byte {
 	}
 	delete(s.pending, id)
 	s.forwarded(q, err)
-	return s.conclude(q, reply)
+	return s.conclude(q, s.upstreamAddress, reply)
 }
 
 func readMessage(r io.Reader) ([]byte, error) {

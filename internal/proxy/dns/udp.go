@@ -61,14 +61,15 @@ func (s *socket) forward(q forwardedQuery, client netip.AddrPort) (reply []byte)
 	if q.mesh.deferred {
 		timeout = deferredTimeout
 	}
-	for _, server := range servers {
+	var server netip.AddrPort
+	for _, server = range servers {
 		reply, err = s.exchange(server, q.wire, timeout/time.Duration(len(servers)))
 		if err == nil {
 			break
 		}
 	}
 	s.forwarded(q, err)
-	return s.conclude(q, reply)
+	return s.conclude(q, server, reply)
 }
 
 var datagrams = sync.Pool{New: func() any { return new([dns.MaxMsgSize]byte) }}

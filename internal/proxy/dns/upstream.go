@@ -65,19 +65,15 @@ type forwardedQuery struct {
 }
 
 // conclude returns what the pod gets, given its server's reply or nil.
-func (a *Attachment) conclude(q forwardedQuery, reply []byte) []byte {
-	if !q.mesh.deferred {
-		if reply == nil {
-			return q.failure()
-		}
-		return reply
-	}
+func (a *Attachment) conclude(q forwardedQuery, server netip.AddrPort, reply []byte) []byte {
 	var msg dns.Msg
-	if msg.Unpack(reply) != nil || msg.Rcode != dns.RcodeSuccess {
+	switch {
+	case q.asksForAddress() && msg.Unpack(reply) == nil && msg.Rcode == dns.RcodeSuccess:
+		a.learn(q, server, msg.Answer)
+	case q.mesh.deferred:
 		return q.mesh.reply
-	}
-	if q.mesh.host != "" {
-		a.server.hosts.learn(a.pod.UID, q.mesh.host, msg.Answer)
+	case reply == nil:
+		return q.failure()
 	}
 	return reply
 }

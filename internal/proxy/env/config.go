@@ -8,6 +8,7 @@ import (
 
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/proxy/controlconn"
+	"github.com/ambientd/ambientd/internal/proxy/flows"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 )
 
@@ -53,6 +54,7 @@ type Config struct {
 
 	Log     telemetry.LogOptions
 	Traffic telemetry.TrafficOptions
+	Flows   flows.Options
 	// LogPolicyDecisions logs authorization decisions at info instead of debug.
 	LogPolicyDecisions bool
 

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/proxy/flows"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 )
 
@@ -70,6 +71,7 @@ func (r *reader) config() (*Config, error) {
 			Retention:    r.duration("METRICS_RETENTION", telemetry.DefaultRetention, time.Second),
 			MaxSeries:    r.number("METRICS_MAX_SERIES", telemetry.DefaultMaxSeries, 1, math.MaxInt32),
 		},
+		Flows:              flows.Options{Limit: r.number("MAX_FLOWS", 100_000, 0, math.MaxInt32), Retention: r.duration("FLOW_RETENTION", 24*time.Hour, time.Second)},
 		LogPolicyDecisions: r.flag("AUTHZ_POLICY_INFO_LOGGING", false),
 		Warnings:           r.unsupported(),
 	}

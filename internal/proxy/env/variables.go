@@ -128,6 +128,8 @@ func descriptions() []Group {
 			{"ENABLE_RESPONSE_BAGGAGE", "", "`false` neither reads a client's baggage nor sends any back"},
 			{"METRICS_RETENTION", "", "[How long a series outlives its workload](telemetry.md#expiry)"},
 			{"METRICS_MAX_SERIES", "", "Label sets of the traffic metrics"},
+			{"MAX_FLOWS", "", "The size of the [table of flows](telemetry.md#flows). 0 records none"},
+			{"FLOW_RETENTION", "", "How long a flow outlives its last connection"},
 		}},
 		{"Not supported", []Variable{
 			{"LOCAL_XDS", "", "Stops the start. Serve the files with `ambientd control --manifests`"},

@@ -45,7 +45,52 @@ type Parcel struct {
 	Gate *Gate // comes with the listeners
 
 	Affinities []Affinity // come with the listeners
+	Lookups    []Lookup   // likewise
+
+	// Like Totals, these belong to no pod. The most recent flows come first.
+	Coverage []Coverage
+	Flows    []Traffic
 }
+
+// Lookup is a name for which DNS has given a pod an address. The oldest of an address comes first.
+type Lookup struct {
+	Address netip.Addr
+	Host    string
+	Trusted bool
+}
+
+// Coverage is a flow.Coverage.
+type Coverage struct {
+	Namespace      string
+	Since          time.Time
+	Forgotten      uint64
+	ForgottenUntil time.Time
+}
+
+// Traffic is a flow.Flow, without the count of its open connections.
+type Traffic struct {
+	Key                             TrafficKey
+	Connections, BytesUp, BytesDown uint64
+	First, Last                     time.Time
+}
+
+// TrafficKey is a flow.Key.
+type TrafficKey struct {
+	Source, Destination              End
+	Port                             uint16
+	Service, Name                    string
+	Inbound, Outside, MutualTLS, Old bool
+	Outcome, DryRun                  Outcome
+}
+
+// End is a flow.End.
+type End struct {
+	Namespace, Workload, Pod, Identity string
+	Address                            netip.Addr
+}
+
+// Outcome is a flow.Outcome.
+type Outcome struct{ Verdict, Policy, Reason string }
 
 // Affinity keeps a pod with one endpoint of a Service's port.
 type Affinity struct {
@@ -228,6 +273,7 @@ type Conn struct {
 	Path   Path
 	Record *Record
 	Setup  *Setup
+	Flow   *TrafficKey // without it, the successor counts an open connection as new
 }
 
 // Setup is a connection whose client and server have not been joined. None of
@@ -257,7 +303,7 @@ type Route struct {
 type Path struct {
 	Source, Destination, Actual netip.AddrPort
 	Identity, Host              string
-	Inbound                     bool
+	Inbound, Outside            bool
 	Protocol                    uint8 // 0 is TCP, 1 HBONE and 2 double HBONE
 }
 

@@ -43,7 +43,16 @@ func (s *Store) VerifyServer(own *Certificate, chain []*x509.Certificate, expect
 
 // VerifyClient checks the chain of a client that dialled own. It must name an identity in own's trust domain.
 func (s *Store) VerifyClient(own *Certificate, chain []*x509.Certificate) (Peer, error) {
-	peer, err := s.verifyChain(own, chain, x509.ExtKeyUsageClientAuth)
+	return s.verifyInDomain(own, chain, x509.ExtKeyUsageClientAuth, "client")
+}
+
+// VerifyAnyServer is VerifyServer for one that may have any identity in own's trust domain.
+func (s *Store) VerifyAnyServer(own *Certificate, chain []*x509.Certificate) (Peer, error) {
+	return s.verifyInDomain(own, chain, x509.ExtKeyUsageServerAuth, "server")
+}
+
+func (s *Store) verifyInDomain(own *Certificate, chain []*x509.Certificate, usage x509.ExtKeyUsage, role string) (Peer, error) {
+	peer, err := s.verifyChain(own, chain, usage)
 	if err != nil {
 		return Peer{}, err
 	}
@@ -53,7 +62,7 @@ func (s *Store) VerifyClient(own *Certificate, chain []*x509.Certificate) (Peer,
 			return peer, nil
 		}
 	}
-	return Peer{}, fmt.Errorf("%w: the client is %v, expected trust domain %s", ErrWrongIdentity, chain[0].URIs, own.trustDomain)
+	return Peer{}, fmt.Errorf("%w: the %s is %v, expected trust domain %s", ErrWrongIdentity, role, chain[0].URIs, own.trustDomain)
 }
 
 func (s *Store) verifyChain(own *Certificate, chain []*x509.Certificate, usage x509.ExtKeyUsage) (Peer, error) {

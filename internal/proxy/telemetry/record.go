@@ -104,12 +104,7 @@ func (r *Record) Close(flag Flag, err error) {
 	t, at, level := r.traffic, time.Now(), slog.LevelInfo
 	if err != nil {
 		level = slog.LevelError
-		_, denied := errors.AsType[*mesh.Denial](err)
-		if flag == NoFlag && denied {
-			flag = Denied
-		} else if flag == NoFlag {
-			flag = ConnectFailure
-		}
+		flag = flag.orCause(err)
 	}
 	if flag == CertRevoked {
 		t.CountRevoked(r.labels.Inbound)
@@ -139,11 +134,25 @@ func (r *Record) Close(flag Flag, err error) {
 	t.logs.end(ln)
 }
 
-// Failed logs a connection that ended before it had a route or a target.
-func (t *Traffic) Failed(inbound bool, source, destination netip.AddrPort, err error) {
-	f := Facts{Labels: Labels{Inbound: inbound}, SourceAddr: source, DestinationAddr: destination}
-	if t.accessLevel.Level() <= slog.LevelWarn && t.opts.AccessFilter.matches(&f, true, 0) {
-		ln := t.accessLine(time.Now(), slog.LevelWarn, "connection failed", &f)
+func (f Flag) orCause(err error) Flag {
+	_, denied := errors.AsType[*mesh.Denial](err)
+	switch {
+	case f != NoFlag:
+		return f
+	case denied:
+		return Denied
+	}
+	return ConnectFailure
+}
+
+// Failed counts and logs a connection that ended before it had a route or a target. The flag is taken as by Close.
+func (t *Traffic) Failed(f *Facts, flag Flag, err error) {
+	s, _ := t.acquire(&f.Labels)
+	s.opened.Add(1)
+	s.closed[flag.orCause(err)].Add(1)
+	s.release(t.now())
+	if t.accessLevel.Level() <= slog.LevelWarn && t.opts.AccessFilter.matches(f, true, 0) {
+		ln := t.accessLine(time.Now(), slog.LevelWarn, "connection failed", f)
 		ln.text("error", err.Error())
 		t.logs.end(ln)
 	}

@@ -133,7 +133,7 @@ func TestAccessLogLines(t *testing.T) {
 			}
 			r.Close(NoFlag, err)
 		}
-		traffic.Failed(false, from, to, errors.New("no route"))
+		traffic.Failed(&Facts{SourceAddr: from, DestinationAddr: to}, NoFlag, errors.New("no route"))
 
 		want := strings.NewReplacer("|", "\t", "ID/", "spiffe://cluster.local/ns/shop/sa/").Replace(`TIME|info|access|connection complete|src.addr=10.0.0.1:40000 src.workload="web-1" src.namespace="shop" src.identity="ID/web" src.cluster="Kubernetes" dst.addr=10.0.0.2:15008 dst.hbone_addr=10.0.0.2:80 dst.workload="db-1" dst.namespace="shop" dst.identity="ID/db" dst.cluster="Kubernetes" direction="outbound" bytes_sent=1 bytes_recv=2 duration="12ms"
 TIME|info|access|connection complete|src.addr=10.0.0.1:40000 src.workload="far" src.namespace="east" src.identity="spiffe://far" dst.addr=10.0.0.2:15008 dst.workload="db-1" dst.namespace="shop" dst.identity="ID/db" dst.cluster="Kubernetes" direction="inbound" bytes_sent=2 bytes_recv=1 duration="12ms"

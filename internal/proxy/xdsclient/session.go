@@ -66,13 +66,17 @@ func (s *session) run(ctx context.Context) error {
 			s.connected.Store(true)
 			s.Log.Info("connected to the xDS server", "address", s.Conn.Address)
 		}
-		resp, err := s.apply(&raw)
-		if err != nil {
-			return fmt.Errorf("malformed response: %w", err)
+		responses, err := s.apply(&raw)
+		for _, resp := range responses {
+			if resp.GetTypeUrl() == xds.TrustType {
+				stopAdopting()
+				stopAdopting = s.adopt(ctx, &adopting, resp.GetNonce())
+			} else {
+				s.answer(resp)
+			}
 		}
-		if resp.GetTypeUrl() == xds.TrustType {
-			stopAdopting()
-			stopAdopting = s.adopt(ctx, &adopting, resp.GetNonce())
+		if err != nil {
+			return err
 		}
 	}
 }
@@ -111,32 +115,62 @@ func (s *session) adopt(ctx context.Context, wg *sync.WaitGroup, generation stri
 	return cancel
 }
 
-// apply makes one response one change of the store, and answers it.
-func (s *session) apply(raw *rawResponse) (resp *discoveryv3.DeltaDiscoveryResponse, err error) {
-	var refusals []string
-	refused := 0
-	size := raw.data.Len()
+// applied is a response that the store has taken, but for the resources that it has refused.
+type applied struct {
+	*discoveryv3.DeltaDiscoveryResponse
+	size     int
+	refusals []string
+	refused  int
+}
+
+// apply makes one response one change of the store. If it has policies and is continued, the change lasts until their
+// end. A namespace's default denial then never takes effect before the workloads name the policies that admit their clients.
+func (s *session) apply(raw *rawResponse) (responses []applied, err error) {
 	held := s.store.Snapshot()
 	s.store.Update(func(tx *mesh.Tx) {
-		resp, err = raw.decode(func(r *discoveryv3.Resource, err error) {
-			if err == nil {
-				delete(s.unlisted[r.GetResource().GetTypeUrl()], r.GetName())
-				err = put(tx, held, r)
+		for continued := false; err == nil; err = s.stream.RecvMsg(raw) {
+			var resp applied
+			if resp, err = s.applyOne(tx, held, raw); err != nil {
+				return
 			}
-			if err != nil {
-				refused++
-				if refused <= maxRefusals {
-					refusals = append(refusals, fmt.Sprintf("%.300s: %.300v", r.GetName(), err))
-				}
+			responses = append(responses, resp)
+			if resp.GetTypeUrl() == xds.AuthorizationType {
+				continued = !complete(resp.DeltaDiscoveryResponse)
 			}
-		})
-		if err == nil {
-			s.remove(tx, resp)
+			if !continued {
+				return
+			}
 		}
 	})
-	typeURL := resp.GetTypeUrl()
-	if err != nil || typeURL != xds.AddressType && typeURL != xds.AuthorizationType {
-		return resp, err
+	return responses, err
+}
+
+func (s *session) applyOne(tx *mesh.Tx, held *mesh.Snapshot, raw *rawResponse) (resp applied, err error) {
+	resp.size = raw.data.Len()
+	resp.DeltaDiscoveryResponse, err = raw.decode(func(r *discoveryv3.Resource, err error) {
+		if err == nil {
+			delete(s.unlisted[r.GetResource().GetTypeUrl()], r.GetName())
+			err = put(tx, held, r)
+		}
+		if err != nil {
+			resp.refused++
+			if resp.refused <= maxRefusals {
+				resp.refusals = append(resp.refusals, fmt.Sprintf("%.300s: %.300v", r.GetName(), err))
+			}
+		}
+	})
+	if err != nil {
+		return resp, fmt.Errorf("malformed response: %w", err)
+	}
+	s.remove(tx, resp.DeltaDiscoveryResponse)
+	return resp, nil
+}
+
+// answer acknowledges a response, or says what was refused.
+func (s *session) answer(resp applied) {
+	typeURL, size, refused, refusals := resp.GetTypeUrl(), resp.size, resp.refused, resp.refusals
+	if typeURL != xds.AddressType && typeURL != xds.AuthorizationType {
+		return
 	}
 	s.messages.WithLabelValues(typeURL).Inc()
 	s.bytes.WithLabelValues(typeURL).Add(float64(size))
@@ -154,13 +188,12 @@ func (s *session) apply(raw *rawResponse) (resp *discoveryv3.DeltaDiscoveryRespo
 
 	s.synced = s.synced || typeURL == xds.AddressType
 	// One bad workload must not keep a node out of service. A policy that is missing could let traffic in.
-	if complete(resp) && (refused == 0 || typeURL == xds.AddressType) {
+	if complete(resp.DeltaDiscoveryResponse) && (refused == 0 || typeURL == xds.AddressType) {
 		delete(s.missing, typeURL)
 		if len(s.missing) == 0 {
 			s.markReady()
 		}
 	}
-	return resp, nil
 }
 
 // complete tells a whole push, or its last part, from an earlier part.

@@ -12,3 +12,9 @@ const (
 func OpensTunnel(sourcePort uint16, class uint8) bool {
 	return sourcePort >= FirstTunnelPort && class&^3 == TunnelClass
 }
+
+// OfferClass is DSCP 27, of the same pool. It marks the SYN of a proxy's plain dial, which could be a tunnel instead.
+const OfferClass = 27 << 2
+
+// OffersTunnel judges a SYN.
+func OffersTunnel(class uint8) bool { return class&^3 == OfferClass }

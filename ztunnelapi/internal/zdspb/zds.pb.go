@@ -457,12 +457,17 @@ func (x *Keep) GetUid() string {
 	return ""
 }
 
-// Judge asks whether policy denies a plaintext connection to a pod. Both ends are written as ADDRESS:PORT.
+// Judge tells of a pod's connections that do not pass through the proxy, and asks whether policy denies them. One
+// with no source ends the list, and any that the list left out have closed.
 type Judge struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Uid           string                 `protobuf:"bytes,1,opt,name=uid,proto3" json:"uid,omitempty"`
-	Source        string                 `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
-	Destination   string                 `protobuf:"bytes,3,opt,name=destination,proto3" json:"destination,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Uid   string                 `protobuf:"bytes,1,opt,name=uid,proto3" json:"uid,omitempty"`
+	// Both ends of one of them, as ADDRESS:PORT. The others differ only in the source's port.
+	Source      string `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
+	Destination string `protobuf:"bytes,3,opt,name=destination,proto3" json:"destination,omitempty"`
+	// The pod is the source.
+	Outbound      bool   `protobuf:"varint,4,opt,name=outbound,proto3" json:"outbound,omitempty"`
+	Connections   uint32 `protobuf:"varint,5,opt,name=connections,proto3" json:"connections,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -516,6 +521,20 @@ func (x *Judge) GetDestination() string {
 		return x.Destination
 	}
 	return ""
+}
+
+func (x *Judge) GetOutbound() bool {
+	if x != nil {
+		return x.Outbound
+	}
+	return false
+}
+
+func (x *Judge) GetConnections() uint32 {
+	if x != nil {
+		return x.Connections
+	}
+	return 0
 }
 
 // SnapshotEnd comes once on each connection.
@@ -704,11 +723,13 @@ const file_ztunnelapi_internal_zdspb_zds_proto_rawDesc = "" +
 	"\x06Delete\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\tR\x03uid\"\x18\n" +
 	"\x04Keep\x12\x10\n" +
-	"\x03uid\x18\x01 \x01(\tR\x03uid\"S\n" +
+	"\x03uid\x18\x01 \x01(\tR\x03uid\"\x91\x01\n" +
 	"\x05Judge\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12\x16\n" +
 	"\x06source\x18\x02 \x01(\tR\x06source\x12 \n" +
-	"\vdestination\x18\x03 \x01(\tR\vdestination\"\r\n" +
+	"\vdestination\x18\x03 \x01(\tR\vdestination\x12\x1a\n" +
+	"\boutbound\x18\x04 \x01(\bR\boutbound\x12 \n" +
+	"\vconnections\x18\x05 \x01(\rR\vconnections\"\r\n" +
 	"\vSnapshotEnd\"<\n" +
 	"\bResponse\x12%\n" +
 	"\x03ack\x18\x01 \x01(\v2\x11.ambientd.zds.AckH\x00R\x03ackB\t\n" +

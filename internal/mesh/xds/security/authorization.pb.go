@@ -10,14 +10,13 @@
 package security
 
 import (
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
-
 	workload "github.com/ambientd/ambientd/internal/mesh/xds/workload"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	emptypb "google.golang.org/protobuf/types/known/emptypb"
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
 )
 
 const (

@@ -10,12 +10,11 @@
 package workload
 
 import (
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
-
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -24,6 +23,57 @@ const (
 	// Verify that runtime/protoimpl is sufficiently up-to-date.
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
+
+// EgressMode is what becomes of a connection to an address outside the cluster that no ServiceEntry declares.
+type EgressMode int32
+
+const (
+	EgressMode_EGRESS_ALLOW EgressMode = 0
+	// It goes through, and is recorded as one that would be refused.
+	EgressMode_EGRESS_AUDIT    EgressMode = 1
+	EgressMode_EGRESS_RESTRICT EgressMode = 2
+)
+
+// Enum value maps for EgressMode.
+var (
+	EgressMode_name = map[int32]string{
+		0: "EGRESS_ALLOW",
+		1: "EGRESS_AUDIT",
+		2: "EGRESS_RESTRICT",
+	}
+	EgressMode_value = map[string]int32{
+		"EGRESS_ALLOW":    0,
+		"EGRESS_AUDIT":    1,
+		"EGRESS_RESTRICT": 2,
+	}
+)
+
+func (x EgressMode) Enum() *EgressMode {
+	p := new(EgressMode)
+	*p = x
+	return p
+}
+
+func (x EgressMode) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (EgressMode) Descriptor() protoreflect.EnumDescriptor {
+	return file_internal_mesh_xds_workload_extras_proto_enumTypes[0].Descriptor()
+}
+
+func (EgressMode) Type() protoreflect.EnumType {
+	return &file_internal_mesh_xds_workload_extras_proto_enumTypes[0]
+}
+
+func (x EgressMode) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use EgressMode.Descriptor instead.
+func (EgressMode) EnumDescriptor() ([]byte, []int) {
+	return file_internal_mesh_xds_workload_extras_proto_rawDescGZIP(), []int{0}
+}
 
 // PortRules is what the NetworkPolicies that select a pod say of TCP ports, in one direction.
 type PortRules int32
@@ -66,11 +116,11 @@ func (x PortRules) String() string {
 }
 
 func (PortRules) Descriptor() protoreflect.EnumDescriptor {
-	return file_internal_mesh_xds_workload_extras_proto_enumTypes[0].Descriptor()
+	return file_internal_mesh_xds_workload_extras_proto_enumTypes[1].Descriptor()
 }
 
 func (PortRules) Type() protoreflect.EnumType {
-	return &file_internal_mesh_xds_workload_extras_proto_enumTypes[0]
+	return &file_internal_mesh_xds_workload_extras_proto_enumTypes[1]
 }
 
 func (x PortRules) Number() protoreflect.EnumNumber {
@@ -79,7 +129,7 @@ func (x PortRules) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use PortRules.Descriptor instead.
 func (PortRules) EnumDescriptor() ([]byte, []int) {
-	return file_internal_mesh_xds_workload_extras_proto_rawDescGZIP(), []int{0}
+	return file_internal_mesh_xds_workload_extras_proto_rawDescGZIP(), []int{1}
 }
 
 type WorkloadExtras struct {
@@ -98,8 +148,9 @@ type WorkloadExtras struct {
 	// Changes with any NetworkPolicy that selects the pod, and with any label that one may read.
 	NetworkStamp uint64 `protobuf:"fixed64,8,opt,name=network_stamp,json=networkStamp,proto3" json:"network_stamp,omitempty"`
 	// A tunnel to one of its applications' ports would not reach our proxy: to any, or to these.
-	OnlyHbonePort   bool     `protobuf:"varint,9,opt,name=only_hbone_port,json=onlyHbonePort,proto3" json:"only_hbone_port,omitempty"`
-	UncapturedPorts []uint32 `protobuf:"varint,10,rep,packed,name=uncaptured_ports,json=uncapturedPorts,proto3" json:"uncaptured_ports,omitempty"`
+	OnlyHbonePort   bool       `protobuf:"varint,9,opt,name=only_hbone_port,json=onlyHbonePort,proto3" json:"only_hbone_port,omitempty"`
+	UncapturedPorts []uint32   `protobuf:"varint,10,rep,packed,name=uncaptured_ports,json=uncapturedPorts,proto3" json:"uncaptured_ports,omitempty"`
+	EgressMode      EgressMode `protobuf:"varint,11,opt,name=egress_mode,json=egressMode,proto3,enum=ambientd.workload.EgressMode" json:"egress_mode,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
 }
@@ -202,6 +253,13 @@ func (x *WorkloadExtras) GetUncapturedPorts() []uint32 {
 		return x.UncapturedPorts
 	}
 	return nil
+}
+
+func (x *WorkloadExtras) GetEgressMode() EgressMode {
+	if x != nil {
+		return x.EgressMode
+	}
+	return EgressMode_EGRESS_ALLOW
 }
 
 type ServiceExtras struct {
@@ -465,7 +523,9 @@ type ServiceExtras_Part struct {
 	// None is all.
 	ExportedTo []string `protobuf:"bytes,2,rep,name=exported_to,json=exportedTo,proto3" json:"exported_to,omitempty"`
 	// Its ports are not balanced.
-	Passthrough   bool `protobuf:"varint,3,opt,name=passthrough,proto3" json:"passthrough,omitempty"`
+	Passthrough bool `protobuf:"varint,3,opt,name=passthrough,proto3" json:"passthrough,omitempty"`
+	// The namespace/name of each policy that targets it, for the client's proxy to enforce.
+	Policies      []string `protobuf:"bytes,4,rep,name=policies,proto3" json:"policies,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -521,11 +581,18 @@ func (x *ServiceExtras_Part) GetPassthrough() bool {
 	return false
 }
 
+func (x *ServiceExtras_Part) GetPolicies() []string {
+	if x != nil {
+		return x.Policies
+	}
+	return nil
+}
+
 var File_internal_mesh_xds_workload_extras_proto protoreflect.FileDescriptor
 
 const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
 	"\n" +
-	"'internal/mesh/xds/workload/extras.proto\x12\x11ambientd.workload\"\x8f\x05\n" +
+	"'internal/mesh/xds/workload/extras.proto\x12\x11ambientd.workload\"\xcf\x05\n" +
 	"\x0eWorkloadExtras\x12#\n" +
 	"\rstill_serving\x18\x01 \x01(\bR\fstillServing\x12I\n" +
 	"\n" +
@@ -539,7 +606,9 @@ const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
 	"\rnetwork_stamp\x18\b \x01(\x06R\fnetworkStamp\x12&\n" +
 	"\x0fonly_hbone_port\x18\t \x01(\bR\ronlyHbonePort\x12)\n" +
 	"\x10uncaptured_ports\x18\n" +
-	" \x03(\rR\x0funcapturedPorts\x1aY\n" +
+	" \x03(\rR\x0funcapturedPorts\x12>\n" +
+	"\vegress_mode\x18\v \x01(\x0e2\x1d.ambientd.workload.EgressModeR\n" +
+	"egressMode\x1aY\n" +
 	"\bHostPort\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\fR\aaddress\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12\x1f\n" +
@@ -549,7 +618,7 @@ const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
 	"Membership\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x1f\n" +
 	"\vexported_to\x18\x02 \x03(\tR\n" +
-	"exportedTo\"\xac\x03\n" +
+	"exportedTo\"\xc8\x03\n" +
 	"\rServiceExtras\x12)\n" +
 	"\x10affinity_seconds\x18\x01 \x01(\rR\x0faffinitySeconds\x12<\n" +
 	"\x05outer\x18\x02 \x03(\v2&.ambientd.workload.ServiceExtras.OuterR\x05outer\x12;\n" +
@@ -559,12 +628,18 @@ const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12!\n" +
 	"\fservice_port\x18\x03 \x01(\rR\vservicePort\x12#\n" +
 	"\rsource_ranges\x18\x04 \x03(\tR\fsourceRanges\x12\x14\n" +
-	"\x05local\x18\x05 \x01(\bR\x05local\x1a_\n" +
+	"\x05local\x18\x05 \x01(\bR\x05local\x1a{\n" +
 	"\x04Part\x12\x14\n" +
 	"\x05ports\x18\x01 \x03(\rR\x05ports\x12\x1f\n" +
 	"\vexported_to\x18\x02 \x03(\tR\n" +
 	"exportedTo\x12 \n" +
-	"\vpassthrough\x18\x03 \x01(\bR\vpassthrough*F\n" +
+	"\vpassthrough\x18\x03 \x01(\bR\vpassthrough\x12\x1a\n" +
+	"\bpolicies\x18\x04 \x03(\tR\bpolicies*E\n" +
+	"\n" +
+	"EgressMode\x12\x10\n" +
+	"\fEGRESS_ALLOW\x10\x00\x12\x10\n" +
+	"\fEGRESS_AUDIT\x10\x01\x12\x13\n" +
+	"\x0fEGRESS_RESTRICT\x10\x02*F\n" +
 	"\tPortRules\x12\r\n" +
 	"\tNO_POLICY\x10\x00\x12\r\n" +
 	"\tALL_ALIKE\x10\x01\x12\v\n" +
@@ -584,29 +659,31 @@ func file_internal_mesh_xds_workload_extras_proto_rawDescGZIP() []byte {
 	return file_internal_mesh_xds_workload_extras_proto_rawDescData
 }
 
-var file_internal_mesh_xds_workload_extras_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_internal_mesh_xds_workload_extras_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_internal_mesh_xds_workload_extras_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_internal_mesh_xds_workload_extras_proto_goTypes = []any{
-	(PortRules)(0),                    // 0: ambientd.workload.PortRules
-	(*WorkloadExtras)(nil),            // 1: ambientd.workload.WorkloadExtras
-	(*ServiceExtras)(nil),             // 2: ambientd.workload.ServiceExtras
-	(*WorkloadExtras_HostPort)(nil),   // 3: ambientd.workload.WorkloadExtras.HostPort
-	(*WorkloadExtras_Membership)(nil), // 4: ambientd.workload.WorkloadExtras.Membership
-	(*ServiceExtras_Outer)(nil),       // 5: ambientd.workload.ServiceExtras.Outer
-	(*ServiceExtras_Part)(nil),        // 6: ambientd.workload.ServiceExtras.Part
+	(EgressMode)(0),                   // 0: ambientd.workload.EgressMode
+	(PortRules)(0),                    // 1: ambientd.workload.PortRules
+	(*WorkloadExtras)(nil),            // 2: ambientd.workload.WorkloadExtras
+	(*ServiceExtras)(nil),             // 3: ambientd.workload.ServiceExtras
+	(*WorkloadExtras_HostPort)(nil),   // 4: ambientd.workload.WorkloadExtras.HostPort
+	(*WorkloadExtras_Membership)(nil), // 5: ambientd.workload.WorkloadExtras.Membership
+	(*ServiceExtras_Outer)(nil),       // 6: ambientd.workload.ServiceExtras.Outer
+	(*ServiceExtras_Part)(nil),        // 7: ambientd.workload.ServiceExtras.Part
 }
 var file_internal_mesh_xds_workload_extras_proto_depIdxs = []int32{
-	3, // 0: ambientd.workload.WorkloadExtras.host_ports:type_name -> ambientd.workload.WorkloadExtras.HostPort
-	4, // 1: ambientd.workload.WorkloadExtras.memberships:type_name -> ambientd.workload.WorkloadExtras.Membership
-	0, // 2: ambientd.workload.WorkloadExtras.ingress:type_name -> ambientd.workload.PortRules
-	0, // 3: ambientd.workload.WorkloadExtras.egress:type_name -> ambientd.workload.PortRules
-	5, // 4: ambientd.workload.ServiceExtras.outer:type_name -> ambientd.workload.ServiceExtras.Outer
-	6, // 5: ambientd.workload.ServiceExtras.parts:type_name -> ambientd.workload.ServiceExtras.Part
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	4, // 0: ambientd.workload.WorkloadExtras.host_ports:type_name -> ambientd.workload.WorkloadExtras.HostPort
+	5, // 1: ambientd.workload.WorkloadExtras.memberships:type_name -> ambientd.workload.WorkloadExtras.Membership
+	1, // 2: ambientd.workload.WorkloadExtras.ingress:type_name -> ambientd.workload.PortRules
+	1, // 3: ambientd.workload.WorkloadExtras.egress:type_name -> ambientd.workload.PortRules
+	0, // 4: ambientd.workload.WorkloadExtras.egress_mode:type_name -> ambientd.workload.EgressMode
+	6, // 5: ambientd.workload.ServiceExtras.outer:type_name -> ambientd.workload.ServiceExtras.Outer
+	7, // 6: ambientd.workload.ServiceExtras.parts:type_name -> ambientd.workload.ServiceExtras.Part
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_internal_mesh_xds_workload_extras_proto_init() }
@@ -619,7 +696,7 @@ func file_internal_mesh_xds_workload_extras_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_mesh_xds_workload_extras_proto_rawDesc), len(file_internal_mesh_xds_workload_extras_proto_rawDesc)),
-			NumEnums:      1,
+			NumEnums:      2,
 			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
