@@ -240,3 +240,6 @@ func (d *MeshDataplane) reportConnections(pod meshPod, report *status.Pod) error
 	report.EarlyConnect = err == nil && !holds && report.Listening
 	return unreadable("read the pod's queues", err)
 }
+
+// tellsKubelet says why the node's rules cannot tell the kubelet from a hostNetwork pod, if they cannot.
+func (d *MeshDataplane) tellsKubelet() error { return d.probes.rules.TellsPodsApart() }

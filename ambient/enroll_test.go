@@ -226,6 +226,10 @@ func TestABadAnnotationIsReportedAndThePodIsStillCaptured(t *testing.T) {
 	expect.Equal(t, "problems in the report", len(p.report().Problems), 2)
 }
 
+func TestAnOptOutIsAnEvent(t *testing.T) {
+	runningNode(t).startPod("mesh/out", func(pod *corev1.Pod) { pod.Labels = map[string]string{membership.ModeLabel: membership.ModeNone} }).awaitEvent("OptedOut", "istio.io/dataplane-mode=none")
+}
+
 func TestADualStackPodIsCapturedInTheFamiliesThatAreOn(t *testing.T) {
 	for ipv6, want := range map[bool]string{true: outbound, false: direct} {
 		t.Run(fmt.Sprint("ipv6=", ipv6), func(t *testing.T) {

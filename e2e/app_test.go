@@ -22,6 +22,8 @@ type app struct {
 	*cluster
 	namespace      string
 	server, client *corev1.Pod
+	// accounts gives each new pod the service account of its own name.
+	accounts bool
 }
 
 // newNamespace makes a namespace that is outside the mesh and ends with the test.
@@ -85,10 +87,15 @@ func (a *app) create(name, node string, args ...string) {
 			PeriodSeconds: 1, TimeoutSeconds: 10,
 		}
 	}
+	account := "default"
+	if a.accounts {
+		account = name
+		a.must(a.EnsureNamespace(a.ctx, a.namespace, account))
+	}
 	_, err := a.Client.CoreV1().Pods(a.namespace).Create(a.ctx, &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"app": name}},
 		Spec: corev1.PodSpec{
-			NodeName: node, Containers: []corev1.Container{container}, RestartPolicy: restart,
+			NodeName: node, ServiceAccountName: account, Containers: []corev1.Container{container}, RestartPolicy: restart,
 			AutomountServiceAccountToken: new(false), EnableServiceLinks: new(false),
 		},
 	}, metav1.CreateOptions{})

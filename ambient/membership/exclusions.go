@@ -1,6 +1,7 @@
 package membership
 
 import (
+	"cmp"
 	"maps"
 
 	corev1 "k8s.io/api/core/v1"
@@ -13,6 +14,16 @@ const (
 	ExclusionsAllow  = "allow"
 	ExclusionsForbid = "forbid"
 )
+
+// ExemptLabelPrefix, followed by a service account's name, is a namespace label whose value ExclusionsAllow exempts
+// that account's pods. Waypoints and gateways need it, but for the one that the namespace itself uses.
+const ExemptLabelPrefix = "exclusions.ambient.istio.io/"
+
+// isExempt goes by what the namespace says, since a pod's author can give it a waypoint's labels.
+func isExempt(pod *corev1.Pod, namespace *corev1.Namespace) bool {
+	account := cmp.Or(pod.Spec.ServiceAccountName, "default")
+	return namespace.Labels[ExemptLabelPrefix+account] == ExclusionsAllow || namespace.Labels["istio.io/use-waypoint"] == account
+}
 
 func (p Policy) forbidsExclusions(namespace *corev1.Namespace) bool {
 	if value, labelled := namespace.Labels[ExclusionsLabel]; labelled {

@@ -84,8 +84,9 @@ func Default() Policy {
 
 // Decide says whether pod belongs in the mesh. Only the labels of namespace are read.
 func (p Policy) Decide(pod *corev1.Pod, namespace *corev1.Namespace) Decision {
-	decision, forbidden := p.decide(pod, namespace), p.forbidsExclusions(namespace)
-	if plain := withoutOptOuts(pod, namespace); plain != nil && !decision.Member {
+	decision, exempt := p.decide(pod, namespace), isExempt(pod, namespace)
+	forbidden := p.forbidsExclusions(namespace) && !exempt
+	if plain := withoutOptOuts(pod, namespace); plain != nil && !decision.Member && !exempt {
 		if otherwise := p.decide(plain, namespace); otherwise.Member {
 			otherwise.OptOut, decision.OptOut = decision.Detail, decision.Detail
 			if forbidden {

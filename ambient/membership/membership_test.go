@@ -186,3 +186,18 @@ func TestClusterDNSIsEnrolledOnlyByName(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyTheNamespaceCanExemptAPodWhereOptOutsAreForbidden(t *testing.T) {
+	for label, exempt := range map[string]bool{
+		"": false, "istio.io/use-waypoint=way": true, ExemptLabelPrefix + "way=allow": true,
+		"istio.io/use-waypoint=other": false, ExemptLabelPrefix + "other=allow": false, ExemptLabelPrefix + "way=forbid": false,
+	} {
+		pod, namespace := objects(ModeNone, ModeAmbient)
+		pod.Spec.ServiceAccountName, pod.Labels["gateway.istio.io/managed"] = "way", "istio.io-mesh-controller"
+		key, value, _ := strings.Cut(label, "=")
+		namespace.Labels[ExclusionsLabel], namespace.Labels[key] = ExclusionsForbid, value
+		if got := Default().Decide(pod, namespace); got.Member == exempt || got.ExclusionsForbidden == exempt || (got.OptOut == "") != exempt {
+			t.Errorf("with the label %q: %+v", label, got)
+		}
+	}
+}

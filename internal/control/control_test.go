@@ -218,9 +218,9 @@ func TestNewNamespaceGetsTheRoot(t *testing.T) {
 
 func TestAPolicyThatNothingEnforcesAtItsTargetSaysSo(t *testing.T) {
 	const policy = `{apiVersion: security.istio.io/v1, kind: AuthorizationPolicy, metadata: {namespace: a, name: p},
-  spec: {targetRefs: [{kind: ServiceEntry, group: networking.istio.io, name: e}]}}`
-	const entry = `{apiVersion: networking.istio.io/v1, kind: ServiceEntry, metadata: {namespace: a, name: e, labels: {istio.io/use-waypoint: way}},
-  spec: {hosts: [e.test], ports: [{number: 80, name: tcp, protocol: TCP}]}}`
+  spec: {targetRefs: [{kind: Service, group: "", name: e}]}}`
+	const service = `{apiVersion: v1, kind: Service, metadata: {namespace: a, name: e, labels: {istio.io/use-waypoint: way}},
+  spec: {clusterIP: 10.96.0.9, ports: [{port: 80}]}}`
 	const waypoint = `{apiVersion: gateway.networking.k8s.io/v1, kind: Gateway, metadata: {namespace: a, name: way},
   spec: {gatewayClassName: istio-waypoint, listeners: [{name: mesh, port: 15008, protocol: HBONE}]},
   status: {addresses: [{type: IPAddress, value: 10.2.0.1}]}}`
@@ -231,9 +231,9 @@ func TestAPolicyThatNothingEnforcesAtItsTargetSaysSo(t *testing.T) {
 		}
 	}
 	f := newFixture(t, map[string]string{"policy.yaml": policy})
-	f.awaitState("the status names the missing target", refused("ServiceEntry e, does not exist"))
-	f.write("entry.yaml", entry)
-	f.awaitState("the status names the missing waypoint", refused("ServiceEntry e has no waypoint"))
+	f.awaitState("the status names the missing target", refused("Service e, does not exist"))
+	f.write("service.yaml", service)
+	f.awaitState("the status names the missing waypoint", refused("Service e has no waypoint"))
 	f.write("waypoint.yaml", waypoint)
 	f.awaitState("the policy is left to the waypoint", func(c *kube.Client) bool {
 		return len(stored(t, c, resource.AuthorizationPolicies)[0].Status.Conditions) == 0

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 	"os"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -45,6 +46,7 @@ func (p *Proxy) setUpDNS() error {
 	if options.Fallback, err = dns.ReadServers("/etc/resolv.conf"); err != nil {
 		options.Log.Warn("queries sent straight to the proxy's DNS port cannot be forwarded", "error", err)
 	}
+	p.nameServers = options.Fallback
 	p.dns, err = dns.NewServer(options)
 	return err
 }
@@ -80,7 +82,8 @@ func (pod *pod) attachDNS(sockets []int) (err error) {
 	return err
 }
 
-// tunnelQueries returns a connection to a name server in the mesh, or nil for any other.
+// tunnelQueries returns a connection to a name server that is in the mesh, or that is outside the cluster and so a
+// matter for egress. It is nil for any other.
 func (pod *pod) tunnelQueries(client, server netip.AddrPort) *os.File {
 	p, sh, t := pod.proxy, pod.shards[0], ticket{descriptors: 1}
 	snapshot := p.store.Snapshot()
@@ -88,8 +91,9 @@ func (pod *pod) tunnelQueries(client, server netip.AddrPort) *os.File {
 	if w == nil {
 		return nil
 	}
-	route, err := snapshot.Route(p.config.Decisions, mesh.Outbound{Source: w, SourceIP: client.Addr(), Destination: server})
-	if err != nil || route.Protocol == mesh.TCP {
+	c := mesh.Outbound{Source: w, SourceIP: client.Addr(), Destination: server}
+	leaves := snapshot.Egress(c).Outside && !slices.Contains(p.nameServers, server)
+	if route, err := snapshot.Route(p.config.Decisions, c); !leaves && (err != nil || route.Protocol == mesh.TCP) {
 		return nil
 	}
 	pair, err := tunnel.SocketPair()

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -16,6 +17,8 @@ import (
 const (
 	// nameSearchTime and maxSearchedHosts bound the search for the entry that an address belongs to.
 	nameSearchTime, maxSearchedHosts = 2 * time.Second, 256
+	// auditSearchTime is shorter, since the search then decides only what is recorded.
+	auditSearchTime = 50 * time.Millisecond
 	// newPodWait is how long an address that may be a new pod's has to become known, before it counts as outside.
 	newPodWait = 2 * time.Second
 )
@@ -30,8 +33,9 @@ func (o *outbound) mayLeave(snapshot *mesh.Snapshot, c mesh.Outbound) bool {
 	case e.Undeclared() && !o.searched && lacksTrustedName(c):
 		o.searched = true
 		sh.offload(func(ctx context.Context) func() {
-			_ = sh.pod.searchName(ctx, c) // What is not found is not declared.
-			if !e.Allowed && mesh.MayBePod(c.SourceIP, c.Destination.Addr()) {
+			if e.Allowed {
+				sh.pod.searchName(ctx, c, auditSearchTime)
+			} else if sh.pod.searchName(ctx, c, nameSearchTime); mesh.MayBePod(c.SourceIP, c.Destination.Addr()) {
 				sh.pod.awaitDeclaration(ctx, c)
 			}
 			return func() { o.decide(nil) }
@@ -51,24 +55,25 @@ func lacksTrustedName(c mesh.Outbound) bool {
 }
 
 // searchName looks for the destination among the addresses of the hosts that are declared on its port. The client
-// may have looked one of them up before it was enrolled, or elsewhere. The error says that the search was cut short.
-func (pod *pod) searchName(ctx context.Context, c mesh.Outbound) error {
+// may have looked one of them up before it was enrolled, or elsewhere. Lookups that outlast the limit go on, for the next search.
+func (pod *pod) searchName(ctx context.Context, c mesh.Outbound, limit time.Duration) (inTime bool) {
 	p, ip := pod.proxy, c.Destination.Addr()
 	hosts := p.store.Snapshot().HostsOn(c.Source.Namespace, c.Destination.Port())
 	hosts = slices.DeleteFunc(hosts, func(host string) bool { return strings.HasPrefix(host, "*") })
-	ctx, cancel := context.WithTimeout(ctx, nameSearchTime)
-	defer cancel()
+	ctx, found := context.WithTimeout(ctx, limit)
+	defer found()
 	var lookups errgroup.Group
 	lookups.SetLimit(16)
 	for _, host := range hosts[:min(len(hosts), maxSearchedHosts)] {
 		lookups.Go(func() error {
 			if p.resolver.Has(ctx, host, ip) {
 				pod.lookups.Add(ip, mesh.Name{Host: host, Trusted: true})
+				found()
 			}
 			return ctx.Err()
 		})
 	}
-	return lookups.Wait()
+	return !errors.Is(lookups.Wait(), context.DeadlineExceeded)
 }
 
 // awaitDeclaration gives the mesh a moment to learn of an address, which a client can hear of before its proxy does.
@@ -97,7 +102,7 @@ func (pod *pod) outboundFrom(source *mesh.Workload, client netip.Addr, destinati
 func (c *conn) judgeEgress(snapshot *mesh.Snapshot, w *mesh.Workload) mesh.Verdict {
 	o := c.shard.pod.outboundFrom(w, c.Source.Addr(), c.Destination)
 	if c.Host != "" && !slices.ContainsFunc(o.Names, func(n mesh.Name) bool { return n.Host == c.Host }) {
-		o.Names = append(slices.Clip(o.Names), mesh.Name{Host: c.Host, Trusted: true})
+		o.Names = append(slices.Clip(o.Names), mesh.Name{Host: c.Host, Trusted: c.flow == nil || !c.flow.Key().Unverified})
 	}
 	return snapshot.Egress(o).Verdict
 }

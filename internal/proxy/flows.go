@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/http"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/ambientd/ambientd/internal/mesh"
@@ -39,6 +40,7 @@ func (pod *pod) flowOf(p *path) flow.Key {
 		svc, w := snapshot.Lookup(network, to, pod.Namespace)
 		if p.Outside {
 			k.Name, w = p.Host, nil
+			k.Unverified = slices.Contains(pod.lookups.At(to), mesh.Name{Host: p.Host})
 		}
 		k.Source, k.Destination, k.Service = own, endOf(w, to), hostnameOf(svc)
 	}

@@ -53,6 +53,7 @@ func (o *outbound) offerRefused(refusal error) {
 	o.shard.pool.Get(poolKey{Source: o.source.Identity, Address: o.Actual, AppPort: true}, func(t *tunnel.Tunnel, err error) {
 		_, unconnected := errors.AsType[*dialError](err)
 		if !unconnected && !errors.Is(err, errNoGreeting) {
+			o.Outside = o.Outside && err != nil // It has proved to be of the mesh.
 			o.request(t, err)
 			return
 		}

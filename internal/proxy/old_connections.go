@@ -3,6 +3,7 @@ package proxy
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 
 	"github.com/ambientd/ambientd/internal/mesh"
@@ -17,9 +18,18 @@ type oldConnections struct {
 	// listed has the list that is arriving, and open the last whole one.
 	listed map[flow.Key]int
 	open   []*flows.Entry
-	// nameless are the destinations for which no entry's host was found.
-	nameless map[netip.AddrPort]bool
+	// searches are the latest for each destination's name.
+	searches map[netip.AddrPort]nameSearch
 }
+
+// nameSearch is over once it has run to its end, or has run out of time maxSearchTimeouts times.
+type nameSearch struct {
+	hosts    []string
+	timeouts int
+	over     bool
+}
+
+const maxSearchTimeouts = 3
 
 // JudgeOld implements ztunnelapi.Judge.
 func (h agentHandler) JudgeOld(uid string, old ztunnelapi.OldConnections) error {
@@ -65,13 +75,7 @@ func (pod *pod) judgeOld(p *path) (k flow.Key, verdict mesh.Verdict, sure bool) 
 	}
 	c := pod.outboundFrom(w, p.Source.Addr(), p.Destination)
 	e := snapshot.Egress(c)
-	if e.Undeclared() && lacksTrustedName(c) && !pod.old.searched(c.Destination) {
-		// The agent waits only seconds for an answer, so the verdict comes at its next sweep.
-		pod.proxy.offloaded.Go(func() {
-			if pod.searchName(pod.ctx, c) == nil {
-				pod.old.markSearched(c.Destination)
-			}
-		})
+	if e.Undeclared() && lacksTrustedName(c) && !pod.hasSearchedForOld(c, snapshot.HostsOn(w.Namespace, c.Destination.Port())) {
 		return k, verdict, false
 	}
 	p.Outside, p.Host = e.Outside, e.Name
@@ -82,19 +86,29 @@ func (pod *pod) judgeOld(p *path) (k flow.Key, verdict mesh.Verdict, sure bool) 
 	return k, e.Verdict, e.Reason != mesh.PolicyMissing
 }
 
-func (o *oldConnections) searched(destination netip.AddrPort) bool {
+// hasSearchedForOld starts a search unless one among the same hosts is over. The agent waits only seconds for an
+// answer, so the verdict comes at its next sweep.
+func (pod *pod) hasSearchedForOld(c mesh.Outbound, hosts []string) bool {
+	o := &pod.old
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.nameless[destination]
-}
-
-func (o *oldConnections) markSearched(destination netip.AddrPort) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.nameless == nil {
-		o.nameless = map[netip.AddrPort]bool{}
+	s := o.searches[c.Destination]
+	if !slices.Equal(s.hosts, hosts) {
+		s = nameSearch{hosts: hosts}
 	}
-	o.nameless[destination] = true
+	if s.over || hosts == nil {
+		return true
+	}
+	pod.proxy.offloaded.Go(func() {
+		inTime := pod.searchName(pod.ctx, c, nameSearchTime)
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		if o.searches == nil {
+			o.searches = map[netip.AddrPort]nameSearch{}
+		}
+		o.searches[c.Destination] = nameSearch{hosts, s.timeouts + 1, inTime || s.timeouts+1 >= maxSearchTimeouts}
+	})
+	return false
 }
 
 // OldListed implements ztunnelapi.Judge.

@@ -189,7 +189,7 @@ func packFlowKey(k flow.Key) handover.TrafficKey {
 		return handover.Outcome{Verdict: string(o.Verdict), Policy: o.Policy, Reason: o.Reason}
 	}
 	return handover.TrafficKey{
-		Source: handover.End(k.Source), Destination: handover.End(k.Destination), Port: k.Port, Service: k.Service, Name: k.Name,
+		Source: handover.End(k.Source), Destination: handover.End(k.Destination), Port: k.Port, Service: k.Service, Name: k.Name, Unverified: k.Unverified,
 		Inbound: k.Inbound, Outside: k.Outside, MutualTLS: k.MutualTLS, Old: k.Old, Outcome: outcome(k.Outcome), DryRun: outcome(k.DryRun),
 	}
 }
@@ -199,7 +199,7 @@ func unpackFlowKey(k handover.TrafficKey) flow.Key {
 		return flow.Outcome{Verdict: flow.Verdict(o.Verdict), Policy: o.Policy, Reason: o.Reason}
 	}
 	return flow.Key{
-		Source: flow.End(k.Source), Destination: flow.End(k.Destination), Port: k.Port, Service: k.Service, Name: k.Name,
+		Source: flow.End(k.Source), Destination: flow.End(k.Destination), Port: k.Port, Service: k.Service, Name: k.Name, Unverified: k.Unverified,
 		Inbound: k.Inbound, Outside: k.Outside, MutualTLS: k.MutualTLS, Old: k.Old, Outcome: outcome(k.Outcome), DryRun: outcome(k.DryRun),
 	}
 }

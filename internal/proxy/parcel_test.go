@@ -13,6 +13,7 @@ import (
 	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/flow"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
@@ -28,7 +29,7 @@ var storedDescriptors = []int{10, 11, 12, 13, 14, 15, 16}
 // each nil pointer and each empty slice on the way an element.
 func leaves(path string, v reflect.Value, visit func(string, reflect.Value)) {
 	switch v.Interface().(type) {
-	case time.Time, netip.AddrPort, []byte:
+	case time.Time, netip.Addr, netip.AddrPort, []byte:
 		visit(path, v)
 		return
 	}
@@ -58,6 +59,10 @@ func setNonZero(v reflect.Value) {
 		v.Set(reflect.ValueOf(time.Unix(1e9, 0).UTC()))
 	case netip.AddrPort:
 		v.Set(reflect.ValueOf(netip.MustParseAddrPort("10.0.0.1:80")))
+	case netip.Addr:
+		v.Set(reflect.ValueOf(netip.MustParseAddr("10.0.0.1")))
+	case flow.Verdict:
+		v.SetString("deny")
 	case []byte:
 		v.SetBytes([]byte{1})
 	case bool:
@@ -118,6 +123,7 @@ func TestTheFormatCarriesEveryFieldOfExportedState(t *testing.T) {
 	carriesEveryField(t, packPath, unpackPath)
 	carriesEveryField(t, packRecord, unpackRecord)
 	carriesEveryField(t, packTotals, unpackTotals)
+	carriesEveryField(t, packFlowKey, unpackFlowKey)
 }
 
 // A new field must either join the exported state and the format, or be one

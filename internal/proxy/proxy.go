@@ -40,6 +40,8 @@ type Proxy struct {
 	changes  *changes
 	dns      *dns.Server // nil if DNS capture is off
 	resolver *dns.Resolver
+	// nameServers are the cluster's own.
+	nameServers []netip.AddrPort
 
 	workers      []*tunnel.Worker
 	queueReaders []nfqueue.Reader // one for each worker

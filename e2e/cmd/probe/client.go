@@ -94,9 +94,9 @@ type loadReport struct {
 	Errors    []string // the first few
 }
 
-// load holds connections, every other one idle until the end, and opens a new
+// load holds connections, every other one idle until the end, and may open a new
 // one ten times a second.
-func load(ctx context.Context, address, held string) error {
+func load(ctx context.Context, address, held string, opens bool) error {
 	n, err := strconv.Atoi(held)
 	if err != nil {
 		return err
@@ -130,11 +130,13 @@ func load(ctx context.Context, address, held string) error {
 		})
 	}
 	fmt.Println("ready")
-	repeat(ctx, func() bool {
-		_, err := call(address)
-		record(&report.Opened, &report.Refused, err)
-		return true
-	})
+	if opens {
+		repeat(ctx, func() bool {
+			_, err := call(address)
+			record(&report.Opened, &report.Refused, err)
+			return true
+		})
+	}
 	wg.Wait()
 	return json.NewEncoder(os.Stdout).Encode(report)
 }

@@ -6,13 +6,14 @@
 //	probe call ADDRESS             one exchange; prints the server's name and the address that it saw
 //	probe reach ADDRESS            call until that works
 //	probe load ADDRESS HELD        hold connections and open new ones until stdin ends
+//	probe hold ADDRESS HELD        only hold them
 //	probe lookup NAME              print a name's addresses
 //	probe get URL                  print an HTTP response's body
 //	probe sniff                    count the probes' packets in this network namespace until stdin ends
 //	probe kill CONTAINER-ID        SIGKILL a container's processes; needs the node's PID namespace
 //	probe files DIRECTORY          print each file's name, and its content if that is small
 //
-// load and sniff print "ready" when they have begun, and their counts as JSON at the end.
+// load, hold and sniff print "ready" when they have begun, and their counts as JSON at the end.
 package main
 
 import (
@@ -49,8 +50,8 @@ func run(args []string) error {
 	case command == "reach" && len(args) == 1:
 		reach(args[0])
 		return nil
-	case command == "load" && len(args) == 2:
-		return load(untilStdinEnds(), args[0], args[1])
+	case (command == "load" || command == "hold") && len(args) == 2:
+		return load(untilStdinEnds(), args[0], args[1], command == "load")
 	case command == "lookup" && len(args) == 1:
 		addresses, err := net.LookupHost(args[0])
 		fmt.Println(strings.Join(addresses, "\n"))
@@ -64,7 +65,7 @@ func run(args []string) error {
 	case command == "files" && len(args) == 1:
 		return printFiles(args[0])
 	}
-	return errors.New("usage: probe [serve|call|reach|load|lookup|get|sniff|kill|files] ARGS")
+	return errors.New("usage: probe [serve|call|reach|load|hold|lookup|get|sniff|kill|files] ARGS")
 }
 
 func awaitSignal() {

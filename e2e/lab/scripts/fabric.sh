@@ -6,6 +6,8 @@ wire_fabric() {
 		link add br0 address 02:00:00:00:00:01 type bridge
 		addr add $API/24 dev br0
 		addr add fd10:200::1/64 dev br0
+		addr add 10.200.0.200/24 dev br0
+		addr add 10.200.0.201/24 dev br0
 		link set br0 up
 	E
 	route_pods fabric
@@ -38,13 +40,20 @@ fabric_main() {
 		--flex-volume-plugin-dir "$STATE/flex" --kube-api-qps 200 --kube-api-burst 400
 	((${#NODES[@]})) || return 0
 	daemon kube-scheduler --kubeconfig admin.conf --leader-elect=false --secure-port 0
-	# It has no forwarder. No name exists outside the cluster's own.
+	# It has no forwarder. Besides the cluster's names there are two hosts, which are further addresses of the fabric.
 	cat >"$STATE/Corefile" <<-E
 		cluster.local in-addr.arpa ip6.arpa {
 			bind $API
 			errors
 			kubernetes {
 				kubeconfig admin.conf lab
+			}
+		}
+		pay.example ads.example {
+			bind $API
+			hosts {
+				10.200.0.200 pay.example
+				10.200.0.201 ads.example
 			}
 		}
 		. {

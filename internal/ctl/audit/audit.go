@@ -139,21 +139,12 @@ func (a *auditor) pod(pod health.Pod) bool {
 	if why := a.PlaintextPorts(w); why != "" {
 		a.add(PermissivePort, subject, "%s", why)
 	}
-	if !a.hasAllowPolicy(w) {
+	if a.AdmitsAnybody(w) {
 		a.add(NoPolicy, subject, "any client that no DENY policy names may connect, on any port")
 	}
 	a.node(pod, object, w, subject)
 	a.datagrams(object, subject)
 	return true
-}
-
-func (a *auditor) hasAllowPolicy(w *mesh.Workload) bool {
-	for _, policy := range a.Snapshot.PoliciesFor(w) {
-		if policy != nil && !policy.Deny && !policy.DryRun {
-			return true
-		}
-	}
-	return false
 }
 
 // node adds what depends on the parts that serve a pod.

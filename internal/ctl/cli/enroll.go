@@ -66,6 +66,9 @@ func enrollmentCommand(g *globals, join bool, cmd *cobra.Command) *cobra.Command
 		if reset && slices.ContainsFunc(live.Serving(v.Parts.Agents), func(in live.Instance) bool { return in.Istio }) {
 			return errors.New("--reset-existing needs ambientd's agent, and a node has istio-cni")
 		}
+		if reset && !*wait {
+			return errors.New("--reset-existing must wait, to take its label back")
+		}
 		change.ResetExisting = reset
 		p := out.printer(cmd)
 		for _, text := range change.Notes {
@@ -85,8 +88,7 @@ func enrollmentCommand(g *globals, join bool, cmd *cobra.Command) *cobra.Command
 			if *wait {
 				err = await(cmd, *timeout, change.WaitingFor)
 			}
-			if *wait && err == nil {
-				err = change.Finish(cmd.Context())
+			if err = errors.Join(err, change.Finish(cmd.Context())); *wait && err == nil {
 				printEnrolled(p, change, args[0], cmd.Name()+"ed")
 			}
 		}

@@ -9,12 +9,18 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	typeapi "istio.io/api/type/v1beta1"
+	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/ambientd/ambientd/ambient/membership"
+	"github.com/ambientd/ambientd/internal/control/translate"
+	"github.com/ambientd/ambientd/internal/ctl/explain"
 	"github.com/ambientd/ambientd/internal/ctl/live"
 	"github.com/ambientd/ambientd/internal/ctl/suggest"
 	"github.com/ambientd/ambientd/internal/ctl/traffic"
+	"github.com/ambientd/ambientd/internal/kube/crd"
 	"github.com/ambientd/ambientd/internal/mesh/flow"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 )
@@ -156,11 +162,14 @@ func (c *flowsCommand) replay(g *globals, paths []string) error {
 	if err != nil {
 		return err
 	}
+	if len(record.Coverage) == 0 && len(record.Flows) == 0 {
+		return errors.New("no proxy has recorded flows there, so there is nothing to replay")
+	}
 	replay, err := suggest.Against(v.World, proposed, record.Flows)
 	if err != nil {
 		return err
 	}
-	for _, note := range unreplayed(proposed, c.filter.Namespace) {
+	for _, note := range unreplayed(v.World, proposed, c.filter.Namespace) {
 		fmt.Fprintln(c.ErrOrStderr(), "Note:", note)
 	}
 	if err := c.out.print(c.Command, replay, func(p *printer) { printReplay(p, replay, c.pods) }); err != nil {
@@ -176,12 +185,26 @@ func (c *flowsCommand) replay(g *globals, paths []string) error {
 }
 
 // unreplayed names what the manifests could break beyond the flows that are replayed.
-func unreplayed(proposed []metav1.Object, namespace string) (notes []string) {
+func unreplayed(now *explain.World, proposed []metav1.Object, namespace string) (notes []string) {
 	for _, o := range proposed {
-		if _, ok := o.(*networkingv1.NetworkPolicy); ok {
+		in := o.GetNamespace()
+		switch o := o.(type) {
+		case *networkingv1.NetworkPolicy:
 			notes = append(notes, `NetworkPolicies are not replayed; "ambientctl explain -f" judges a connection by them`)
-		} else if namespace != "" && o.GetNamespace() != "" && o.GetNamespace() != namespace {
-			notes = append(notes, fmt.Sprintf("some objects are in namespace %s, and only -A replays all its flows", o.GetNamespace()))
+		case *corev1.Pod, *corev1.Service:
+			notes = append(notes, "workloads and Services are replayed as they are now, and not as the manifests have them")
+		case *corev1.Namespace:
+			in = o.Name
+			if old := now.Namespace(in); old != nil && cmp.Or(o.Labels[membership.ModeLabel], old.Labels[membership.ModeLabel]) != old.Labels[membership.ModeLabel] {
+				notes = append(notes, fmt.Sprintf(`the change of namespace %s's enrolment is not replayed; "ambientctl enroll --dry-run" checks that`, in))
+			}
+		case *crd.AuthorizationPolicy:
+			if slices.ContainsFunc(translate.Targets(o), func(t *typeapi.PolicyTargetReference) bool { return t.GetKind() != "ServiceEntry" }) {
+				notes = append(notes, fmt.Sprintf("AuthorizationPolicy %s/%s is not replayed, since a waypoint enforces it", in, o.Name))
+			}
+		}
+		if namespace != "" && in != "" && in != namespace {
+			notes = append(notes, fmt.Sprintf("some objects are in namespace %s, and only -A replays all its flows", in))
 		}
 	}
 	slices.Sort(notes)

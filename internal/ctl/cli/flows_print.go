@@ -27,7 +27,7 @@ func printRecord(p *printer, flows []traffic.Seen, pods bool, namespace string) 
 
 func printReplay(p *printer, replay *suggest.Replay, pods bool) {
 	for _, f := range traffic.ByWorkload(replay.Unjudged) {
-		p.linef("%s %s to %s:%d, since no pod of the server is left to show its labels", p.warn("Not judged:"), f.From(), f.To(), f.Port)
+		p.linef("%s %s to %s:%d, since it turns on a workload of which no pod is left", p.warn("Not judged:"), f.From(), f.To(), f.Port)
 	}
 	if len(replay.Breaks) == 0 {
 		p.linef("%s Flows replayed: %d.", p.good("Nothing would break."), replay.Replayed)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -67,7 +68,7 @@ func (c *Change) Apply(ctx context.Context) error {
 	return nil
 }
 
-// Finish takes back the request for a reset, once the change is true, unless the label was there before.
+// Finish takes back the request for a reset, even after an interrupt, unless the label was there before.
 func (c *Change) Finish(ctx context.Context) error {
 	before := c.namespace.Labels
 	if c.scope.Pod != "" {
@@ -76,6 +77,8 @@ func (c *Change) Finish(ctx context.Context) error {
 	if !c.ResetExisting || before[membership.ResetLabel] == "true" {
 		return nil
 	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
+	defer cancel()
 	if err := c.label(ctx, map[string]*string{membership.ResetLabel: nil}); err != nil {
 		return fmt.Errorf("removing the label %s: %w", membership.ResetLabel, err)
 	}

@@ -77,10 +77,7 @@ func (w *World) ServicesOf(pod *corev1.Pod) (services []*corev1.Service) {
 func (w *World) PlaintextPorts(server *mesh.Workload) string {
 	// Only the ports and addresses that policies name can differ from the others.
 	ports, sources := w.named(server)
-	other := uint16(65535)
-	for ports[other] {
-		other--
-	}
+	other := notAmong(ports)
 	admits := func(port uint16) (from []string) {
 		for _, source := range append(sources, netip.Prefix{}) {
 			own := addressOf(slices.Collect(server.Addresses()), source.Addr())
@@ -105,6 +102,21 @@ func (w *World) PlaintextPorts(server *mesh.Workload) string {
 		open = append(open, "any port that no policy closes, from "+strings.Join(usual, ", "))
 	}
 	return strings.Join(open, "; ")
+}
+
+// AdmitsAnybody reports whether a workload admits an identity that no policy names, on a port that none names.
+func (w *World) AdmitsAnybody(server *mesh.Workload) bool {
+	ports, _ := w.named(server)
+	stranger := "spiffe://" + w.options.TrustDomain + "/ns/no-such-namespace/sa/no-such-account"
+	return w.Snapshot.Authorize(server, mesh.Connection{Identity: stranger, Destination: netip.AddrPortFrom(addressOf(slices.Collect(server.Addresses()), netip.Addr{}), notAmong(ports))}).Allowed
+}
+
+func notAmong(ports map[uint16]bool) uint16 {
+	port := uint16(65535)
+	for ports[port] && port > 0 {
+		port--
+	}
+	return port
 }
 
 // named returns the ports and the clients' addresses that a workload's policies read.

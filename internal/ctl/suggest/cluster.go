@@ -63,17 +63,21 @@ type need struct {
 	identity string
 	// lingering says that it is plaintext only until the connections that are open now have closed.
 	lingering bool
+	// gone says that its client was a pod outside the mesh, of which no successor is in sight.
+	gone bool
 }
 
 // needs lists what a flow asks of its server. A client that has joined the mesh since will next come in mutual TLS.
 func (c *cluster) needs(f traffic.Seen) []need {
+	var gone bool
 	switch {
 	case f.Verdict != flow.Allow || f.Outside || f.Destination.Pod == "":
 		return nil
 	case f.MutualTLS || !f.Inbound:
 		return []need{{Seen: f, identity: f.Source.Identity}}
 	case !c.tunnels(f):
-		return []need{{Seen: f}}
+		f.Source, gone = c.successor(f.Source)
+		return []need{{Seen: f, gone: gone}}
 	case f.Open > 0:
 		return []need{{Seen: f, identity: f.Source.Identity}, {Seen: f, lingering: true}}
 	}
@@ -94,6 +98,25 @@ func (c *cluster) stillRuns(e flow.End) bool {
 	return pod != nil && c.now.Workload(pod) != nil && c.now.Workload(pod).HasAddress(e.Address)
 }
 
+// successor returns a running pod in place of a client that has ended. With none, the client is gone unless a controller has it.
+func (c *cluster) successor(e flow.End) (next flow.End, gone bool) {
+	if e.Pod == "" || c.stillRuns(e) {
+		return e, false
+	}
+	gone = true
+	for _, w := range c.members[nameOf(e)] {
+		for address := range w.Addresses() {
+			next = e
+			if next.Pod, next.Address = w.Name(), address; address.Is6() == e.Address.Is6() && c.stillRuns(next) {
+				return next, false
+			}
+		}
+		pod := c.Pod(w.String())
+		gone = gone && (pod == nil || metav1.GetControllerOf(pod) == nil)
+	}
+	return e, gone
+}
+
 // isCaptured is false for a server that no proxy protects, such as a waypoint.
 func (c *cluster) isCaptured(w *mesh.Workload) bool {
 	pod := c.Pod(w.String())
@@ -110,10 +133,13 @@ func (c *cluster) egress(f traffic.Seen) mesh.Egress {
 	return c.Snapshot.Egress(o)
 }
 
-// hostOf returns the name by which a client knew an outside address, or "".
+// hostOf returns the name by which restricted egress would know an outside address, or "".
 func hostOf(f traffic.Seen) string {
 	if mesh.IsVirtual(f.Destination.Address) {
 		return cmp.Or(f.Name, f.Service)
+	}
+	if f.Unverified {
+		return ""
 	}
 	return f.Name
 }

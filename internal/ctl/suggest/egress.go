@@ -76,9 +76,14 @@ func (s *suggestion) findOutsiders() (all []*outsider) {
 	return all
 }
 
-func (s *suggestion) writeEgress() {
+// writeEgress writes dry-run policies where egress is only to be audited.
+func (s *suggestion) writeEgress(dryRun bool) {
 	entries := map[string][]string{} // by their rules
 	var order []string
+	annotations := map[string]string{}
+	if dryRun {
+		annotations["istio.io/dry-run"] = "true"
+	}
 	for _, o := range s.findOutsiders() {
 		name, rules := s.writeEntry(o), accountRules(o.ports)
 		if entries[rules] == nil {
@@ -92,7 +97,8 @@ func (s *suggestion) writeEgress() {
 			for _, name := range names {
 				spec += "    - {group: networking.istio.io, kind: ServiceEntry, name: " + scalar(name) + "}\n"
 			}
-			s.write(authorizationPolicy, s.nameFor(authorizationPolicy, "to-"+strings.TrimPrefix(names[0], prefix)), spec+"  rules:\n"+rules, "Who may use these entries.")
+			name := s.nameFor(authorizationPolicy, "to-"+strings.TrimPrefix(names[0], prefix))
+			s.writeAnnotated(authorizationPolicy, name, annotations, spec+"  rules:\n"+rules, "Who may use these entries.")
 		}
 	}
 }
@@ -101,7 +107,7 @@ func (s *suggestion) writeEntry(o *outsider) (name string) {
 	name = s.nameFor(serviceEntry, cmp.Or(o.host, cmp.Or(o.addresses...)))
 	why, spec := "A host outside the cluster.", "  hosts: "+list([]string{o.host})+"\n  resolution: DNS\n"
 	if o.host == "" {
-		why = "These were dialled with no lookup that the proxy saw. If they have a name, declare that instead."
+		why = "These were dialled with no lookup that the proxy saw go to the cluster's DNS. If they have a name, declare that instead."
 		spec = "  hosts: " + list([]string{name + ".invalid"}) + "\n  addresses: " + list(o.addresses) + "\n  resolution: NONE\n"
 	}
 	ports := sets.New[uint16]()

@@ -22,7 +22,7 @@ type Replay struct {
 	Replayed int `json:"replayed"`
 	// Breaks have the verdict, policy and reason that they would get.
 	Breaks []traffic.Seen `json:"breaks"`
-	// Unjudged are the flows to workloads of which no pod is left to show its labels.
+	// Unjudged are the flows whose verdict turns on a workload of which no pod is left.
 	Unjudged []traffic.Seen `json:"unjudged,omitempty"`
 }
 
@@ -48,6 +48,10 @@ func Against(now *explain.World, proposed []metav1.Object, flows []traffic.Seen)
 			continue
 		default:
 			refusal = c.firstRefusal(server, needs)
+		}
+		if refusal.Verdict != "" && needs != nil && needs[0].gone {
+			r.Unjudged = append(r.Unjudged, f)
+			continue
 		}
 		r.Replayed++
 		if refusal.Verdict != "" {

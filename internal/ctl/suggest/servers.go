@@ -44,8 +44,12 @@ func (s *suggestion) podsOf(workloads []string) (own, others []*corev1.Pod) {
 func (s *suggestion) findServers() (servers []*server) {
 	needs := map[string][]need{}
 	for _, f := range s.flows {
-		if f.Destination.Namespace == s.namespace {
-			needs[f.Destination.Workload] = append(needs[f.Destination.Workload], s.needs(f)...)
+		for _, n := range s.needs(f) {
+			if f.Destination.Namespace == s.namespace && n.gone {
+				s.notef("%s, outside the mesh, was a client of %s:%d. No pod of it is left, so it gets no exception.", f.From(), f.To(), f.Port)
+			} else if f.Destination.Namespace == s.namespace {
+				needs[f.Destination.Workload] = append(needs[f.Destination.Workload], n)
+			}
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(needs)) {

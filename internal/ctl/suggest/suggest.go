@@ -56,9 +56,6 @@ func Write(now *explain.World, record *traffic.Record, o Options) (string, error
 	case o.Namespace == now.RootNamespace():
 		return "", fmt.Errorf("the policies of namespace %s apply to the whole mesh", o.Namespace)
 	}
-	if err := checkCoverage(now, record, o.Namespace); err != nil {
-		return "", err
-	}
 	// With its egress limited, the mesh knows the nodes' addresses as the cluster's own.
 	limited := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: o.Namespace, Labels: map[string]string{translate.LabelEgress: "restrict"}}}
 	users := slices.DeleteFunc(slices.Clone(now.Objects), func(object metav1.Object) bool { return isSuggested(object, o.Namespace) })
@@ -66,10 +63,13 @@ func Write(now *explain.World, record *traffic.Record, o Options) (string, error
 	if err != nil {
 		return "", err
 	}
+	if err := checkCoverage(c.World, record, o.Namespace); err != nil {
+		return "", err
+	}
 	s := &suggestion{cluster: c, namespace: o.Namespace, flows: record.Flows, names: sets.New[string]()}
 	s.noteCoverage(record, o.Now)
 	if o.Egress != "" {
-		s.writeEgress()
+		s.writeEgress(o.Egress == "audit")
 	}
 	s.writeServers()
 	if o.Egress != "" {
@@ -84,8 +84,8 @@ func isSuggested(o metav1.Object, namespace string) bool {
 }
 
 // checkCoverage refuses to write policy that would shut out the clients of a node that has not been heard.
-func checkCoverage(now *explain.World, record *traffic.Record, namespace string) error {
-	for w := range now.Snapshot.Workloads() {
+func checkCoverage(world *explain.World, record *traffic.Record, namespace string) error {
+	for w := range world.Snapshot.Workloads() {
 		if i := slices.IndexFunc(record.Gaps, func(g traffic.Gap) bool { return g.Node == w.Node }); i >= 0 && w.Namespace == namespace && w.HBONE {
 			return fmt.Errorf("the flows of pod %s are not known: %s", w, record.Gaps[i].Why)
 		}
@@ -97,7 +97,9 @@ func checkCoverage(now *explain.World, record *traffic.Record, namespace string)
 }
 
 func (s *suggestion) notef(format string, args ...any) {
-	s.notes = append(s.notes, fmt.Sprintf(format, args...))
+	if note := fmt.Sprintf(format, args...); !slices.Contains(s.notes, note) {
+		s.notes = append(s.notes, note)
+	}
 }
 
 func (s *suggestion) noteCoverage(record *traffic.Record, now time.Time) {
@@ -107,6 +109,9 @@ func (s *suggestion) noteCoverage(record *traffic.Record, now time.Time) {
 		s.namespace, duration.HumanDuration(now.Sub(first.Since)), first.Since.UTC().Format(time.RFC3339))
 	if last.Since.Sub(first.Since) > time.Minute {
 		s.notef("Node %s has observed it for only %s.", last.Node, duration.HumanDuration(now.Sub(last.Since)))
+	}
+	for _, gap := range record.Gaps {
+		s.notef("The flows of pods that have ended on node %s are not known: %s.", gap.Node, gap.Why)
 	}
 	for _, loss := range record.Losses() {
 		s.notef("%s.", loss)
@@ -155,6 +160,10 @@ func (s *suggestion) nameFor(kind, subject string) string {
 }
 
 func (s *suggestion) write(kind, name, spec string, why ...string) {
+	s.writeAnnotated(kind, name, nil, spec, why...)
+}
+
+func (s *suggestion) writeAnnotated(kind, name string, annotations map[string]string, spec string, why ...string) {
 	s.names.Insert(kind + "/" + name)
 	group := "security"
 	if kind == serviceEntry {
@@ -165,6 +174,6 @@ func (s *suggestion) write(kind, name, spec string, why ...string) {
 	} else {
 		spec = "\n" + spec
 	}
-	s.body += "---\n" + comment("", why...) + fmt.Sprintf("apiVersion: %s.istio.io/v1\nkind: %s\nmetadata:\n  name: %s\n  namespace: %s\n  labels: {%s: \"true\"}\nspec:%s",
-		group, kind, scalar(name), scalar(s.namespace), Label, spec)
+	s.body += "---\n" + comment("", why...) + fmt.Sprintf("apiVersion: %s.istio.io/v1\nkind: %s\nmetadata:\n  name: %s\n  namespace: %s\n  labels: {%s: \"true\"}\n%sspec:%s",
+		group, kind, scalar(name), scalar(s.namespace), Label, mapping("annotations", annotations), spec)
 }

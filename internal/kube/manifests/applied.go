@@ -62,7 +62,12 @@ func (p *manifestParser) addController(apiVersion, kind string, controller map[s
 	case template == nil:
 		return p.errorf(n.Line, "%s %s: %s is missing", kind, name, strings.Join(templatePath(apiVersion, kind), "."))
 	}
-	for podName, added := range podsOf(kind, name, controller) {
+	data, _ := json.Marshal(controller) // It was read as JSON's types.
+	pods := podsOf(kind, name, data)
+	if p.values.room -= (len(pods) - 1) * len(data); p.values.room < 0 {
+		return p.errorf(n.Line, "%s %s: its replicas make the file over %d times as large", kind, name, maxExpansion)
+	}
+	for podName, added := range pods {
 		podMeta, labels := map[string]any{}, map[string]any{}
 		if own, ok := template["metadata"].(map[string]any); ok {
 			maps.Copy(podMeta, own)
@@ -89,7 +94,7 @@ func (p *manifestParser) addController(apiVersion, kind string, controller map[s
 const maxReplicas = 32
 
 // podsOf returns the names of a controller's pods, each with the labels that the controller adds and that can be foreseen.
-func podsOf(kind, name string, controller map[string]any) map[string]map[string]string {
+func podsOf(kind, name string, controller []byte) map[string]map[string]string {
 	switch kind {
 	case "StatefulSet":
 		var set struct {
@@ -98,8 +103,7 @@ func podsOf(kind, name string, controller map[string]any) map[string]map[string]
 				Ordinals struct{ Start int }
 			}
 		}
-		data, _ := json.Marshal(controller) // It was read as JSON's types.
-		_ = json.Unmarshal(data, &set)      // A count that is no number is taken as none.
+		_ = json.Unmarshal(controller, &set) // A count that is no number is taken as none.
 		pods := map[string]map[string]string{}
 		for i := range min(max(set.Spec.Replicas, 1), maxReplicas) {
 			index := strconv.Itoa(max(set.Spec.Ordinals.Start, 0) + i)

@@ -84,7 +84,9 @@ func TestAFileThatExpandsHugelyIsRefusedAndALargeMappingIsRead(t *testing.T) {
 	for text, want := range map[string]string{
 		pod + keys.String():                      "",
 		pod + strings.Repeat("    k: v\n", 5000): "",
-		"a: &a [*a]":                             "contains itself",
+		"{apiVersion: apps/v1, kind: StatefulSet, metadata: {name: x}, spec: {replicas: 32, template: {spec: {containers: [{name: a, args: [&a " +
+			strings.Repeat("x", 1000) + strings.Repeat(",*a", 1000) + "]}]}}}}": "its replicas make the file",
+		"a: &a [*a]": "contains itself",
 		"a: [&a " + strings.Repeat("x", 100_000) + strings.Repeat(",*a", 20_000) + "]": "f.yaml:1: aliases make the file",
 	} {
 		_, err := LoadApplied("shop", writeFiles(t, text)...)

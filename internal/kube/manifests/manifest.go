@@ -89,6 +89,7 @@ func jsonAsYAML(data []byte) (values [][]byte, ok bool) {
 }
 
 type manifestParser struct {
+	values    valueReader
 	file      string
 	applying  *applying // nil unless for LoadApplied
 	documents []*document
@@ -126,7 +127,7 @@ func pointAtTab(err error, data []byte) error {
 
 func (p *manifestParser) parseYAML(data []byte) error {
 	decoder := yaml.NewDecoder(bytes.NewReader(data))
-	values := valueReader{asKubectl: p.applying != nil, room: maxExpansion*len(data) + freeExpansion}
+	p.values = valueReader{asKubectl: p.applying != nil, room: maxExpansion*len(data) + freeExpansion}
 	for {
 		var root yaml.Node
 		if err := decoder.Decode(&root); errors.Is(err, io.EOF) {
@@ -135,7 +136,7 @@ func (p *manifestParser) parseYAML(data []byte) error {
 			p.badSyntax = true
 			return pointAtTab(p.yamlError(1, err), data)
 		}
-		value, err := values.read(root.Content[0], 0)
+		value, err := p.values.read(root.Content[0], 0)
 		if err != nil {
 			return p.yamlError(root.Line, err)
 		}

@@ -46,9 +46,11 @@ type Key struct {
 	// Service is the hostname of the Service or ServiceEntry that was addressed.
 	Service string `json:"service,omitempty"`
 	// Outside says that the destination is not the cluster's own. Name is then what the client had looked up, if that is known.
-	Outside   bool   `json:"outside,omitempty"`
-	Name      string `json:"name,omitempty"`
-	MutualTLS bool   `json:"mtls"`
+	Outside bool   `json:"outside,omitempty"`
+	Name    string `json:"name,omitempty"`
+	// Unverified says that Name came from a name server of the client's own choice, which restricted egress does not heed.
+	Unverified bool `json:"unverified,omitempty"`
+	MutualTLS  bool `json:"mtls"`
 	// Old connections predate their pod's enrolment. They do not pass through its proxy, so their bytes are not counted.
 	Old bool `json:"old,omitempty"`
 	Outcome

@@ -84,7 +84,7 @@ func startServer(t *testing.T, opts Options) *Server {
 func attach(t *testing.T, server *Server, ns *netns.NS) *Attachment {
 	t.Helper()
 	a := expect.Must(server.Attach(Pod{
-		Namespace: "shop", Name: "web", NS: ns, Mark: redirect.ProxyMark,
+		Namespace: "shop", Name: "web", NS: ns, Mark: redirect.ProxyMark, Lookups: &Lookups{},
 		Workload: func() *mesh.Workload { return server.opts.Store.Snapshot().Workload("0") },
 		Sockets:  expect.Must(Listen(ns, ListenOptions{Port: redirect.DNSPort, IPv6: true, Mark: redirect.ProxyMark, ReusePort: true})),
 	}))

@@ -41,7 +41,7 @@ type Pod struct {
 	Lookups *Lookups
 	// NS is where upstream sockets are made. The caller keeps it.
 	NS *netns.NS
-	// Tunnel, if set, returns a connection to a server that is in the mesh, and else nil.
+	// Tunnel, if set, returns a connection to a server that the proxy must carry or judge, and else nil.
 	Tunnel func(client, server netip.AddrPort) *os.File
 	// Mark exempts upstream sockets from capture. 0 sets none.
 	Mark int

@@ -80,6 +80,7 @@ type TrafficKey struct {
 	Port                             uint16
 	Service, Name                    string
 	Inbound, Outside, MutualTLS, Old bool
+	Unverified                       bool
 	Outcome, DryRun                  Outcome
 }
 

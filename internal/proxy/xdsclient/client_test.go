@@ -175,6 +175,23 @@ func TestReadinessNeedsAllAddressesAndAcceptedPolicies(t *testing.T) {
 	}
 }
 
+func TestPoliciesAndTheWorkloadsThatNameThemChangeTogether(t *testing.T) {
+	s := start(t)
+	stream := s.accept()
+	first, middle, last := policy("p", 0), addresses(pod("web", 10, 0, 0, 1)), &response{TypeUrl: xds.AuthorizationType, SystemVersionInfo: "3", Nonce: "3"}
+	first.SystemVersionInfo, first.Nonce = "3", "3"+xds.MoreSuffix
+	for _, resp := range []*response{first, middle, last} {
+		expect.NoError(t, stream.stream.Send(resp))
+		for range 100 {
+			if held := s.store.Snapshot(); (held.Policy("ns/p") == nil) != (held.Workload("web") == nil) {
+				t.Fatal("the store shows half of the change")
+			}
+			time.Sleep(100 * time.Microsecond)
+		}
+	}
+	expect.Eventually(t, "the change", func() bool { return s.store.Snapshot().Workload("web") != nil })
+}
+
 func TestStateOutlivesTheStreamAndIsResumed(t *testing.T) {
 	s := start(t)
 	stream := s.accept()

@@ -75,7 +75,7 @@ type Hello struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Version Hello_Version          `protobuf:"varint,1,opt,name=version,proto3,enum=ambientd.zds.Hello_Version" json:"version,omitempty"`
 	// The proxy answers Judge. Numbers from 1000 are ours, and Istio skips them.
-	Judges        bool `protobuf:"varint,1000,opt,name=judges,proto3" json:"judges,omitempty"`
+	Judges        bool `protobuf:"varint,1001,opt,name=judges,proto3" json:"judges,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -699,13 +699,13 @@ var File_ztunnelapi_internal_zdspb_zds_proto protoreflect.FileDescriptor
 
 const file_ztunnelapi_internal_zdspb_zds_proto_rawDesc = "" +
 	"\n" +
-	"#ztunnelapi/internal/zdspb/zds.proto\x12\fambientd.zds\"{\n" +
+	"#ztunnelapi/internal/zdspb/zds.proto\x12\fambientd.zds\"\x83\x01\n" +
 	"\x05Hello\x125\n" +
 	"\aversion\x18\x01 \x01(\x0e2\x1b.ambientd.zds.Hello.VersionR\aversion\x12\x17\n" +
-	"\x06judges\x18\xe8\a \x01(\bR\x06judges\"\"\n" +
+	"\x06judges\x18\xe9\a \x01(\bR\x06judges\"\"\n" +
 	"\aVersion\x12\x0f\n" +
 	"\vUNSPECIFIED\x10\x00\x12\x06\n" +
-	"\x02V1\x10\x01\"\x83\x02\n" +
+	"\x02V1\x10\x01J\x06\b\xe8\a\x10\xe9\a\"\x83\x02\n" +
 	"\aRequest\x12%\n" +
 	"\x03add\x18\x01 \x01(\v2\x11.ambientd.zds.AddH\x00R\x03add\x12.\n" +
 	"\x06delete\x18\x02 \x01(\v2\x14.ambientd.zds.DeleteH\x00R\x06delete\x12>\n" +
