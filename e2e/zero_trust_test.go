@@ -76,7 +76,7 @@ func TestTheManualsWalkFromALabelToLeastPrivilege(t *testing.T) {
 	}
 	unobserved := []pair{
 		{a.client, "call", "db:5432"}, {db, "call", "server:80"}, {a.server, "call", address(replica)}, {a.server, "call", address(a.client)},
-		{a.server, "get", page8081(db)}, {scraper, "get", page8081(replica)}, {scraper, "call", address(db)}, {scraper, "call", address(a.server)},
+		{a.server, "get", page8081(db)}, {scraper, "get", page8081(replica)}, {scraper, "call", address(db)}, {scraper, "call", address(a.client)},
 		{a.client, "call", "pay.example:8080"}, {a.server, "call", "ads.example:8080"}, {a.server, "get", "http://pay.example:8081"},
 		{node, "call", address(replica)}, {node, "get", page8081(replica)}, // The second is the port of the kubelet's probe.
 	}
