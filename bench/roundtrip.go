@@ -37,9 +37,12 @@ func runRoundTrips(ctx context.Context, t *testbed, p path, connections int) (re
 		return nil, err
 	}
 	all := slices.Concat(times...)
-	slices.Sort(all)
-	return readings{latencyP50: quantile(all, 0.5), latencyP99: quantile(all, 0.99)}.
-		addCPU(cpuPerRoundTrip, spent, time.Microsecond, float64(len(all))), nil
+	return percentiles(all).addCPU(cpuPerRoundTrip, spent, time.Microsecond, float64(len(all))), nil
+}
+
+func percentiles(times []float64) readings {
+	slices.Sort(times)
+	return readings{latencyP50: quantile(times, 0.5), latencyP99: quantile(times, 0.99)}
 }
 
 // timeRoundTrips returns at least one time, in microseconds.

@@ -15,6 +15,8 @@ func allSections(o *options) []section {
 		bulkSection(),
 		plainSection(),
 		roundTripSection(),
+		pacedSection(),
+		mixedSection(),
 		connectSection(),
 		httpSection(),
 		idleSection(o),

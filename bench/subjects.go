@@ -23,6 +23,8 @@ type subject struct {
 	name, about string
 	// missing says why it cannot run here.
 	missing error
+	// onRequest has it run only if -subjects names it.
+	onRequest bool
 
 	// A mesh has a backend and a proxy on each node.
 	backend string
@@ -40,10 +42,10 @@ func (s subject) isMesh() bool { return s.backend != "" }
 func (s subject) isOwnProxy() bool { return s.backend == "nftables" }
 
 func allSubjects(o *options) []subject {
-	proxy := func(path string) sandbox.Program {
-		return sandbox.Program{Path: path, Env: append([]string{
+	proxy := func(path string, env ...string) sandbox.Program {
+		return sandbox.Program{Path: path, Env: slices.Concat([]string{
 			"ZTUNNEL_WORKER_THREADS=" + strconv.Itoa(o.threads), "RUST_LOG=" + o.logLevel,
-		}, o.proxyEnv...)}
+		}, o.proxyEnv, env)}
 	}
 	unless := func(ok bool, why string) error {
 		if ok {
@@ -63,6 +65,7 @@ func allSubjects(o *options) []subject {
 			agent: new(agentbench.Ambientd(o.binaries, "--backend=nftables"))},
 		{name: "ambientd-ebpf", about: "our proxy, with eBPF capture", backend: "ebpf", proxy: proxy(""),
 			agent: new(agentbench.Ambientd(o.binaries, "--backend=ebpf")), missing: unless(os.Geteuid() == 0, "it needs root")},
+		{name: "no-flows", about: "ambientd, recording no flows", backend: "nftables", proxy: proxy("", "MAX_FLOWS=0"), onRequest: true},
 		{name: referenceAgent, about: "Istio's agent, with iptables, its default", onlyAgent: true,
 			agent: new(agentbench.Istio(istioCNI, false)), missing: noIstioCNI},
 		{name: "istio-cni-nft", about: "Istio's agent, with nftables", onlyAgent: true,
@@ -85,7 +88,7 @@ func chooseSubjects(o *options) ([]subject, error) {
 	var chosen []subject
 	for _, s := range all {
 		switch named := slices.Contains(o.subjects, s.name); {
-		case !named && len(o.subjects) > 0:
+		case !named && (len(o.subjects) > 0 || s.onRequest):
 		case s.missing == nil:
 			chosen = append(chosen, s)
 		case named:
