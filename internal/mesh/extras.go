@@ -70,7 +70,7 @@ func (d *decoder) profileExtras(p *Profile, extensions []*workload.Extension) {
 			member.Audience = limited.ExportedTo
 		}
 	}
-	p.StillServing, p.IsNode, p.Audience, p.EgressMode = m.StillServing, m.Node, m.ExportedTo, m.EgressMode
+	p.StillServing, p.IsNode, p.Audience, p.EgressMode, p.Joinable = m.StillServing, m.Node, m.ExportedTo, m.EgressMode, m.Joinable
 	p.HostPorts = convert(m.HostPorts, func(h *workload.WorkloadExtras_HostPort) Outer {
 		return Outer{Address: netip.AddrPortFrom(d.address(h.Address), d.port(h.Port)), Port: d.port(h.TargetPort)}
 	})

@@ -15,6 +15,11 @@ func Guarded(from, to *Workload) bool {
 	return from.Guard.Egress != workload.PortRules_NO_POLICY || to.Guard.Ingress != workload.PortRules_NO_POLICY
 }
 
+// Joins reports whether a proxy that has both workloads passes a connection's bytes straight from one to the other.
+func Joins(from, to *Workload) bool {
+	return to != nil && from.Joinable && to.Joinable && from.Node != "" && from.Node == to.Node
+}
+
 // NeedsAppPort reports whether the CNI must see the application's port to judge such a connection as it would without the mesh.
 func NeedsAppPort(from, to *Workload) bool {
 	return (from.Guard.Egress == workload.PortRules_BY_PORT || to.Guard.Ingress == workload.PortRules_BY_PORT) && from.UID() != to.UID()

@@ -63,6 +63,8 @@ type Profile struct {
 	Guard    Guard
 	// EgressMode is that of its namespace.
 	EgressMode workload.EgressMode
+	// Joinable says that its bytes need not pass its interface.
+	Joinable bool
 
 	identities [1]string // Identity, to be sliced without allocating
 	digest     digest

@@ -67,7 +67,7 @@ func (l *link) movable() bool {
 
 func (l *link) moveTo(w *tunnel.Worker) {
 	from, pod := l.shard, l.shard.pod
-	to := pod.shards[slices.IndexFunc(pod.shards, func(sh *shard) bool { return sh.Worker == w })]
+	to := pod.shardOn(w)
 	done := pod.markBusy()
 	p := l.export()
 	arrive := func(sh *shard) {

@@ -128,6 +128,9 @@ func (sh *shard) hear(n news, revoked bool) {
 	if revoked || len(n.removed) > 0 {
 		sh.recheckLinks(n.removed)
 	}
+	if revoked {
+		sh.recheckJoints()
+	}
 	if len(n.reguarded) > 0 {
 		sh.recheckGuards(n.reguarded)
 	}

@@ -43,6 +43,8 @@ type conn struct {
 	// record is nil during set-up, and for the outer stream of double HBONE.
 	record *telemetry.Record
 	flow   *flows.Entry
+	// joint is set if the other end is this proxy's too.
+	joint  *joint
 	ticket ticket
 	over   bool
 	// guarded says that a NetworkPolicy has a say in its tunnel.
@@ -83,11 +85,13 @@ func (c *conn) relay(local, remote int) {
 	pod := c.shard.pod
 	held := c.ticket
 	c.ticket.descriptors = 2
+	if c.joint != nil { // The server's half counts the other.
+		c.ticket.descriptors = 1
+	}
 	pod.keep(c.ticket)
 	pod.release(held)
-	r := c.shard.NewRelay(local, remote, &pod.account, c)
-	if r != nil {
-		c.carrier = r
+	if r := c.shard.NewRelay(local, remote, &pod.account, c.observer()); r != nil {
+		c.carryBy(r)
 	}
 }
 

@@ -260,7 +260,8 @@ func (l *link) pack(revision int) *handover.Parcel {
 		return nil
 	}
 	for _, o := range l.requests() {
-		if !o.caller.canMove(revision) {
+		// A server that has come to the meeting has answered, so that is a short wait.
+		if !o.caller.canMove(revision) || l.shard.pod.proxy.meetings.end(o.meeting) != nil {
 			return nil
 		}
 	}
@@ -288,8 +289,7 @@ func (sh *shard) packLoose(revision int) *handover.Parcel {
 	p := sh.newParcel()
 	size := func() int { return len(p.Relays) + len(p.Streams) + len(p.Setups) }
 	for c := range sh.conns() {
-		c.finishDial()
-		if c.over {
+		if c.finishDial(); c.over || c.joint != nil && c.Inbound { // That half goes with the client's.
 			continue
 		}
 		switch carrier := c.carrier.(type) {
@@ -334,6 +334,9 @@ func (c *conn) export() handover.Conn {
 	}
 	if c.flow != nil {
 		state.Flow = new(packFlowKey(c.flow.Key()))
+	}
+	if c.joint != nil && !c.Inbound {
+		state.Joint = c.joint.export()
 	}
 	return state
 }

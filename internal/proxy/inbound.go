@@ -24,12 +24,15 @@ type inbound struct {
 	// link has the stream. request is kept only if it is not answered at once.
 	link    *link
 	request tunnel.Request
+	// meeting is the name of the one that the request calls, if any.
+	meeting string
 
 	arrival     telemetry.Arrival
 	foreign     bool // the client is on another network, so its IP means nothing here
 	transparent bool
 	target      mesh.Target
 	verdict     mesh.Verdict
+	judged      *mesh.Snapshot
 	dial        dial
 	// giveUp ends a wait for configuration. No limit would bound the waits of clients that have gone.
 	giveUp func()
@@ -66,7 +69,7 @@ func (l *link) Connect(s *tunnel.Stream, r tunnel.Request) {
 	path.Host = telemetry.ForwardedHost(r.Fields.Get(telemetry.ForwardedHeader))
 	in := &inbound{
 		conn: sh.newConn(path, t),
-		link: l, stream: s, app: noSocket, transparent: l.Transparent, foreign: network != "" && network != config.Network,
+		link: l, stream: s, app: noSocket, meeting: r.Fields.Get(meetingHeader), transparent: l.Transparent, foreign: network != "" && network != config.Network,
 		arrival: telemetry.Arrival{From: l.Remote, To: l.Local, Identity: l.Peer.ID, Authority: r.Authority},
 	}
 	if config.Tunnels.Baggage {
@@ -106,7 +109,7 @@ func (in *inbound) decide(err error) {
 	if !in.foreign {
 		a.Source = snapshot.WorkloadAt(w.Network, a.From.Addr())
 	}
-	in.verdict = in.authorize(snapshot, w)
+	in.verdict, in.judged = in.authorize(snapshot, w), snapshot
 	switch verdict := &in.verdict; {
 	case verdict.Reason == mesh.PolicyMissing:
 		in.giveUp = sh.await("policy "+verdict.Policy, sh.pod.complete, in.decide)
@@ -158,6 +161,9 @@ func (in *inbound) join() {
 	in.record, in.flow = p.traffic.Open(&facts), p.flows.Open(new(in.flowKey()))
 	if in.stream == nil {
 		in.relay(in.app, in.caller.fd)
+		return
+	}
+	if in.meetClient() {
 		return
 	}
 	var fields tunnel.Fields

@@ -52,8 +52,9 @@ type outbound struct {
 	addresses  []netip.Addr
 	unresolved *mesh.Route
 
-	dial dial
-	link *link
+	dial    dial
+	link    *link
+	meeting *meeting
 	// stream waits for its answer. Once the server is reached, it or remote waits for the client's socket.
 	stream  *tunnel.Stream
 	remote  int
@@ -254,6 +255,10 @@ func (o *outbound) request(t *tunnel.Tunnel, err error) {
 	if o.link.Inner {
 		fields = append(fields, tunnel.Field{Name: telemetry.NetworkHeader, Value: o.source.Network})
 	}
+	if o.Protocol == mesh.HBONE && !o.route.Waypoint && mesh.Joins(o.source, o.route.Workload) {
+		o.meeting = sh.pod.proxy.meetings.call(o.route.Workload.UID())
+		fields = append(fields, tunnel.Field{Name: meetingHeader, Value: o.meeting.name})
+	}
 	o.stream = t.Open(tunnel.Request{Authority: o.route.Authority, Fields: fields}, o.answered)
 	o.startTimer()
 }
@@ -268,12 +273,19 @@ func (o *outbound) timedOut() {
 	pod.proxy.metrics.reached(pod, limitConnectTime)
 	o.stream.Abort(errNoAnswer)
 	o.stream = nil
+	o.dropServer(errNoAnswer)
 	o.hopFailed(errNoAnswer)
 }
 
 func (o *outbound) answered(s *tunnel.Stream, r tunnel.Response, err error) {
 	o.stream = nil
 	o.shard.Stop(&o.timer)
+	if o.endMeeting(); o.joint != nil && r.Status == tunnel.StatusBypassed {
+		o.link.proven = true
+		o.acceptJoined()
+		return
+	}
+	o.dropServer(err)
 	_, closed := errors.AsType[*tunnel.ClosedError](err)
 	wasStale := errors.Is(err, tunnel.ErrRefused) || closed && o.link.proven
 	switch {
@@ -297,6 +309,22 @@ func (o *outbound) answered(s *tunnel.Stream, r tunnel.Response, err error) {
 		o.stream = s
 		o.caller.accept()
 	}
+}
+
+func (o *outbound) acceptJoined() {
+	if o.joint.catchUp(); !o.over {
+		o.caller.accept()
+	}
+}
+
+// dropServer lets go of a server that has been reached, or that a request is still to reach.
+func (o *outbound) dropServer(why error) {
+	o.endMeeting()
+	dropServer(o.remote, o.stream, why)
+	if o.joint != nil {
+		o.joint.server.Closed(why)
+	}
+	o.remote, o.stream, o.joint = noSocket, nil, nil
 }
 
 // tunnelThrough runs a second tunnel, to the destination, inside a stream to
@@ -353,7 +381,7 @@ func (o *outbound) Abort(err error) {
 		return
 	}
 	o.stopWaiting()
-	dropServer(o.remote, o.stream, err)
+	o.dropServer(err)
 	o.caller.refuse(err)
 	if o.routed {
 		facts := o.facts()

@@ -31,6 +31,11 @@ func checkParcel(p *handover.Parcel) (err error) {
 		state := unpackStream(s.Stream)
 		err = errors.Join(err, state.Check(), checkPair(state, s.Conn))
 	}
+	for _, c := range p.Conns() {
+		if c.Joint != nil && (c.Path.Inbound || !c.Joint.Path.Inbound || c.Setup != nil && c.Setup.Server == nil) {
+			err = errors.Join(err, errors.New("the parcel joins what is not a client and its server"))
+		}
+	}
 	return err
 }
 
@@ -46,15 +51,23 @@ func packLinkState(s linkState) handover.LinkState {
 	return handover.LinkState{
 		Expires: s.Expires, Local: s.Local, Remote: s.Remote, Key: handover.PoolKey(s.Key),
 		Inner: s.Inner, Server: s.Server, Transparent: s.Transparent,
-		Peer: handover.Identity{ID: s.Peer.ID, Serials: each(s.Peer.Serials, func(n pki.Serial) uint64 { return uint64(n) })},
+		Peer: packPeer(s.Peer),
 	}
+}
+
+func packPeer(p identity.Peer) handover.Identity {
+	return handover.Identity{ID: p.ID, Serials: each(p.Serials, func(n pki.Serial) uint64 { return uint64(n) })}
+}
+
+func unpackPeer(p handover.Identity) identity.Peer {
+	return identity.Peer{ID: p.ID, Serials: each(p.Serials, func(n uint64) pki.Serial { return pki.Serial(n) })}
 }
 
 func unpackLinkState(s handover.LinkState) linkState {
 	return linkState{
 		Expires: s.Expires, Local: s.Local, Remote: s.Remote, Key: poolKey(s.Key),
 		Inner: s.Inner, Server: s.Server, Transparent: s.Transparent,
-		Peer: identity.Peer{ID: s.Peer.ID, Serials: each(s.Peer.Serials, func(n uint64) pki.Serial { return pki.Serial(n) })},
+		Peer: unpackPeer(s.Peer),
 	}
 }
 

@@ -40,6 +40,7 @@ type Proxy struct {
 	changes  *changes
 	dns      *dns.Server // nil if DNS capture is off
 	resolver *dns.Resolver
+	meetings meetings
 	// nameServers are the cluster's own.
 	nameServers []netip.AddrPort
 

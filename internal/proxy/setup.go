@@ -20,7 +20,7 @@ import (
 //   - A socket to a server that has been reached moves with its client.
 //   - Any other client moves alone, and its set-up starts afresh.
 //
-// A dial in progress is given up.
+// A dial in progress is given up, and so is a meeting (joint.go) that no server has come to.
 
 // finishDial completes c's set-up if its dial has succeeded since the loop last
 // looked. The server has then seen the connection, so it must not be given up.
@@ -142,17 +142,31 @@ func (sh *shard) resumeSetup(state *handover.Conn, l *link, s *tunnel.Stream) {
 	if setup.Server != nil {
 		server = setup.Server.FD
 	}
+	var j *joint
+	if state.Joint != nil {
+		j = sh.resumeJoint(state.Joint)
+	}
 	c := sh.importCaller(state)
 	switch {
 	case c == nil:
 		dropServer(server, s, errClientLeft)
+		if j != nil {
+			j.server.Closed(errClientLeft)
+		}
 	case c.inbound:
 		in := sh.newPlaintext(c, setup.Transparent, sh.pod.keepCaller(c))
 		in.app = server
 		in.decide(nil)
 	default:
 		o := sh.newOutbound(c, unpackPath(state.Path), sh.pod.keepCaller(c))
-		o.resume(setup, server, l, s)
+		o.link, o.stream, o.remote = l, s, server
+		if j != nil {
+			o.joinWith(j)
+		} else if state.Joint != nil {
+			o.Abort(errHalfLost)
+			return
+		}
+		o.resume(setup)
 	}
 }
 
@@ -165,12 +179,12 @@ func dropServer(fd int, s *tunnel.Stream, why error) {
 	}
 }
 
-func (o *outbound) resume(setup *handover.Setup, server int, l *link, s *tunnel.Stream) {
+func (o *outbound) resume(setup *handover.Setup) {
 	snapshot, r := o.shard.pod.proxy.store.Snapshot(), setup.Route
 	o.tried, o.source = each(setup.Tried, snapshot.Workload), o.shard.pod.workload(snapshot)
 	// Like a new connection, this one has to wait for the pod's record, and may be denied by now.
 	if r == nil || o.source == nil || !snapshot.Egress(o.from(o.source)).Allowed {
-		dropServer(server, s, errNoAnswer)
+		o.dropServer(errNoAnswer)
 		o.decide(nil)
 		return
 	}
@@ -180,13 +194,16 @@ func (o *outbound) resume(setup *handover.Setup, server int, l *link, s *tunnel.
 		Workload: snapshot.Workload(r.Workload), Service: snapshot.Service(r.Service), Retry: r.Retry,
 		TargetPort: targetPort(r.Authority, o.Actual),
 	}
-	o.route.Chosen, o.link, o.stream, o.remote = o.route.Workload, l, s, server
-	if s == nil || !s.Asked() {
+	o.route.Chosen = o.route.Workload
+	switch {
+	case o.joint != nil:
+		o.acceptJoined()
+	case o.stream == nil || !o.stream.Asked():
 		o.caller.accept()
-		return
+	default:
+		o.stream.OnAnswer(o.answered)
+		o.startTimer()
 	}
-	s.OnAnswer(o.answered)
-	o.startTimer()
 }
 
 // targetPort returns the server's port: that of the CONNECT, or else of the dial.

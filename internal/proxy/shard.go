@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"iter"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
@@ -69,6 +70,10 @@ func (pod *pod) nextShard() *shard {
 		}
 	}
 	return pod.shards[next]
+}
+
+func (pod *pod) shardOn(w *tunnel.Worker) *shard {
+	return pod.shards[slices.IndexFunc(pod.shards, func(sh *shard) bool { return sh.Worker == w })]
 }
 
 // run calls f on sh's loop, from that of the shard from.

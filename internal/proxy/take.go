@@ -87,6 +87,11 @@ func (p *Proxy) podFor(parcel *handover.Parcel) (*pod, error) {
 			return nil, fmt.Errorf("taking the network namespace of pod %s: %w", parcel.Pod, err)
 		}
 	}
+	for _, c := range parcel.Conns() {
+		if c.Joint != nil && p.jointPod(c.Joint) == nil {
+			return nil, fmt.Errorf("the node agent has not sent pod %s, with which pod %s has a connection", c.Joint.Pod, parcel.Pod)
+		}
+	}
 	pod := p.pod(parcel.Pod)
 	if pod == nil || pod.ns.ID() != netns.ID(parcel.Netns) {
 		return nil, fmt.Errorf("the node agent has not sent pod %s with that network namespace", parcel.Pod)
@@ -155,17 +160,8 @@ func (sh *shard) adopt(p *handover.Parcel) {
 	pod := sh.pod
 	var conns []*conn
 	resume := func(state *handover.Conn, descriptors int, carrier carrier) *conn {
-		t := ticket{descriptors: descriptors}
-		if state.Path.Inbound {
-			t.peer = state.Path.Source.Addr()
-		}
-		pod.keep(t)
-		c := sh.newConn(unpackPath(state.Path), t)
+		c := sh.resumeConn(state, descriptors)
 		c.carrier = carrier
-		if state.Record != nil {
-			c.record = pod.proxy.traffic.Resume(new(unpackRecord(state.Record)))
-			c.resumeFlow(state)
-		}
 		conns = append(conns, c)
 		return c
 	}
@@ -182,8 +178,7 @@ func (sh *shard) adopt(p *handover.Parcel) {
 		})
 	}
 	for _, r := range p.Relays {
-		c := resume(&r.Conn, 2, nil)
-		c.carrier = sh.ImportRelay(unpackSocket(r.Relay.Local), unpackSocket(r.Relay.Remote), &pod.account, c)
+		conns = append(conns, sh.resumeRelay(&r))
 	}
 	for _, state := range p.Setups {
 		sh.resumeSetup(&state, nil, nil)
@@ -194,6 +189,42 @@ func (sh *shard) adopt(p *handover.Parcel) {
 	if sh.stopped {
 		sh.stop()
 	}
+}
+
+// resumeConn returns a connection with no carrier.
+func (sh *shard) resumeConn(state *handover.Conn, descriptors int) *conn {
+	t := ticket{descriptors: descriptors}
+	if state.Path.Inbound {
+		t.peer = state.Path.Source.Addr()
+	}
+	sh.pod.keep(t)
+	c := sh.newConn(unpackPath(state.Path), t)
+	if state.Record != nil {
+		c.record = sh.pod.proxy.traffic.Resume(new(unpackRecord(state.Record)))
+		c.resumeFlow(state)
+	}
+	return c
+}
+
+func (sh *shard) resumeRelay(r *handover.RelayedConn) *conn {
+	var j *joint
+	descriptors := 2
+	if r.Conn.Joint != nil {
+		j, descriptors = sh.resumeJoint(r.Conn.Joint), 1
+	}
+	c := sh.resumeConn(&r.Conn, descriptors)
+	if j != nil {
+		c.joinWith(j)
+	}
+	c.carryBy(sh.ImportRelay(unpackSocket(r.Relay.Local), unpackSocket(r.Relay.Remote), &sh.pod.account, c.observer()))
+	switch {
+	case c.over:
+	case j != nil:
+		j.catchUp()
+	case r.Conn.Joint != nil:
+		c.carrier.Abort(errHalfLost)
+	}
+	return c
 }
 
 // resumeFlow leaves the verdict of a connection that comes without its flow to the check that follows.

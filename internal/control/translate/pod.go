@@ -52,6 +52,7 @@ func (t *Translator) podWorkload(pod *corev1.Pod) *workload.Workload {
 	if isEnrolled(&pod.ObjectMeta) && !pod.Spec.HostNetwork {
 		extras.HostPorts = hostPorts(pod)
 		t.guard(pod, extras)
+		extras.Joinable = !isShaped(pod)
 	}
 	if pod.DeletionTimestamp != nil || !ready {
 		w.Status = workload.WorkloadStatus_UNHEALTHY

@@ -40,10 +40,10 @@ func trimPod(pod *corev1.Pod) {
 	pod.Finalizers = nil
 	if pod.Annotations[annotationRedirection] != "enabled" {
 		pod.Annotations = nil
-	} else if all, excluded := podcapture.InboundGaps(pod.Annotations); !all && len(excluded) == 0 {
+	} else if all, excluded := podcapture.InboundGaps(pod.Annotations); !all && len(excluded) == 0 && !isShaped(pod) {
 		pod.Annotations = redirectedAnnotations
 	} else {
-		maps.DeleteFunc(pod.Annotations, func(key, _ string) bool { return !strings.HasPrefix(key, "ambient.istio.io/") })
+		maps.DeleteFunc(pod.Annotations, func(key, _ string) bool { return !strings.HasPrefix(key, "ambient.istio.io/") && !limitsRate(key) })
 	}
 	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
 		pod.OwnerReferences = []metav1.OwnerReference{{Kind: owner.Kind, Name: owner.Name, Controller: owner.Controller}}

@@ -63,6 +63,9 @@ func printExplanation(p *printer, e *explain.Explanation) {
 					transport += ", on the application's port for the CNI to judge"
 				}
 				row("  transport", transport)
+				if hop.Joined {
+					row("  bytes go", "from socket to socket inside the node's proxy, and onto no network")
+				}
 				row("  client is", hop.ClientIdentity)
 				row("  server is", hop.To.Identity)
 			} else if hop.Role != "" {

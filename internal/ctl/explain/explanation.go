@@ -83,6 +83,8 @@ type Hop struct {
 	MTLS bool   `json:"mtls"`
 	// TunnelPort is the port that the network sees, if the hop has a tunnel.
 	TunnelPort uint16 `json:"tunnelPort,omitempty"`
+	// Joined says that only the request takes the tunnel, and that the node's proxy then joins the two sockets.
+	Joined bool `json:"joined,omitempty"`
 	// ClientIdentity is what the client's certificate proves.
 	ClientIdentity string `json:"clientIdentity,omitempty"`
 	Decision

@@ -18,6 +18,7 @@ func (e *explainer) checkNetwork() {
 			hop := &path.Hops[i]
 			if hop.MTLS {
 				hop.TunnelPort = e.tunnelPort(from, *hop, i > 0 && path.Hops[i-1].Role != "")
+				hop.Joined = i == 0 && e.joins(*hop)
 			}
 			if hop.Role != "" && hop.To.Address != from.Address {
 				hop.NetworkPolicy = netpol.Refusal(e.NetworkPolicies, e.end(from), e.end(hop.To), cmp.Or(hop.TunnelPort, hop.Port))
@@ -27,6 +28,10 @@ func (e *explainer) checkNetwork() {
 			}
 		}
 	}
+}
+
+func (e *explainer) joins(hop Hop) bool {
+	return hop.Role == "endpoint" && e.client != nil && !e.ztunnels[e.client.Node] && mesh.Joins(e.client, e.Snapshot.WorkloadAt(e.network(), hop.To.Address))
 }
 
 func (e *explainer) tunnelPort(from Peer, hop Hop, fromWaypoint bool) uint16 {

@@ -190,7 +190,9 @@ func (t *Tunnel) onResponse(s *Stream, list *fieldList, ended bool) error {
 	answer := s.answer
 	s.answer, s.sock.FinQueued = nil, ended
 	s.setPhase(phaseAnswered)
-	if status != http.StatusOK {
+	if status == StatusBypassed && ended {
+		s.close(nil)
+	} else if status != http.StatusOK {
 		s.Abort(nil)
 	}
 	answer(s, Response{status, list.fields}, nil)

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"strconv"
 	"time"
 
 	"golang.org/x/net/http2"
@@ -113,6 +114,19 @@ func (s *Stream) Accept(fd int, fields Fields, observer Observer) {
 func (s *Stream) Refuse(status int, fields ...Field) {
 	if s.t != nil {
 		s.t.refuse(s.ID, status, s.sock.FinQueued, fields...)
+	}
+	s.answer = nil
+	s.close(nil)
+}
+
+// StatusBypassed is the answer that Bypass gives.
+const StatusBypassed = 299
+
+// Bypass answers a request whose bytes will go another way. The client is not to reset the stream, so it must be ours.
+func (s *Stream) Bypass() {
+	if s.t != nil {
+		s.t.allowance++
+		s.t.sendHeaders(s.ID, true, Fields{{":status", strconv.Itoa(StatusBypassed)}}, nil)
 	}
 	s.answer = nil
 	s.close(nil)

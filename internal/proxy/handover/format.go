@@ -275,6 +275,18 @@ type Conn struct {
 	Record *Record
 	Setup  *Setup
 	Flow   *TrafficKey // without it, the successor counts an open connection as new
+	Joint  *Joint      // of a RelayedConn, or a Setup with a Server
+}
+
+// Joint is the server's half of a connection between two pods of the proxy. It comes with the client's half, whose
+// remote socket is the server's. A successor that does not read it carries on with the client's half alone.
+type Joint struct {
+	Pod    string
+	Netns  Netns
+	Path   Path
+	Record *Record
+	Flow   *TrafficKey
+	Peers  []Identity
 }
 
 // Setup is a connection whose client and server have not been joined. None of

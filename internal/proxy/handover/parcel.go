@@ -20,8 +20,16 @@ func (p *Parcel) Conns() []Conn {
 	for _, r := range p.Relays {
 		conns = append(conns, r.Conn)
 	}
+	for _, c := range conns {
+		if c.Joint != nil {
+			conns = append(conns, c.Joint.Conn())
+		}
+	}
 	return conns
 }
+
+// Conn returns the server's half.
+func (j *Joint) Conn() Conn { return Conn{Path: j.Path, Record: j.Record, Flow: j.Flow} }
 
 // descriptors returns the place of each descriptor, in the order that they are sent.
 func (p *Parcel) descriptors() (places []*int) {

@@ -151,8 +151,10 @@ type WorkloadExtras struct {
 	OnlyHbonePort   bool       `protobuf:"varint,9,opt,name=only_hbone_port,json=onlyHbonePort,proto3" json:"only_hbone_port,omitempty"`
 	UncapturedPorts []uint32   `protobuf:"varint,10,rep,packed,name=uncaptured_ports,json=uncapturedPorts,proto3" json:"uncaptured_ports,omitempty"`
 	EgressMode      EgressMode `protobuf:"varint,11,opt,name=egress_mode,json=egressMode,proto3,enum=ambientd.workload.EgressMode" json:"egress_mode,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// It is an enrolled pod whose bytes need not pass its interface, as they must where the CNI limits their rate.
+	Joinable      bool `protobuf:"varint,12,opt,name=joinable,proto3" json:"joinable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WorkloadExtras) Reset() {
@@ -260,6 +262,13 @@ func (x *WorkloadExtras) GetEgressMode() EgressMode {
 		return x.EgressMode
 	}
 	return EgressMode_EGRESS_ALLOW
+}
+
+func (x *WorkloadExtras) GetJoinable() bool {
+	if x != nil {
+		return x.Joinable
+	}
+	return false
 }
 
 type ServiceExtras struct {
@@ -592,7 +601,7 @@ var File_internal_mesh_xds_workload_extras_proto protoreflect.FileDescriptor
 
 const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
 	"\n" +
-	"'internal/mesh/xds/workload/extras.proto\x12\x11ambientd.workload\"\xcf\x05\n" +
+	"'internal/mesh/xds/workload/extras.proto\x12\x11ambientd.workload\"\xeb\x05\n" +
 	"\x0eWorkloadExtras\x12#\n" +
 	"\rstill_serving\x18\x01 \x01(\bR\fstillServing\x12I\n" +
 	"\n" +
@@ -608,7 +617,8 @@ const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
 	"\x10uncaptured_ports\x18\n" +
 	" \x03(\rR\x0funcapturedPorts\x12>\n" +
 	"\vegress_mode\x18\v \x01(\x0e2\x1d.ambientd.workload.EgressModeR\n" +
-	"egressMode\x1aY\n" +
+	"egressMode\x12\x1a\n" +
+	"\bjoinable\x18\f \x01(\bR\bjoinable\x1aY\n" +
 	"\bHostPort\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\fR\aaddress\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12\x1f\n" +
