@@ -153,21 +153,22 @@ func TestRevokedPeerIsCutOffAndGetsANewCertificate(t *testing.T) {
 	t.Parallel()
 	issuer, lists := certificates.NewRoot("corporate").Intermediate("mesh"), t.TempDir()
 	m := harness.Up(t, harness.Options{
-		Manifests: certificateMesh,
+		Manifests: certificateMesh + harness.Pod("shop/cache", "node-1"),
 		Control:   sandbox.Program{Args: []string{"--cacerts", setup.WriteFiles(t, t.TempDir(), issuer.Files())}},
 		Proxy:     sandbox.Program{Env: []string{"CRL_PATH=" + filepath.Join(lists, "crl.pem")}},
 	})
 	m.Echo("shop/db", 8080)
-	held := m.Dial("shop/web", m.Addr("shop/db", 8080))
-	expect.NoError(t, harness.Exchange(held, 1, 64))
+	m.Echo("shop/cache", 8080)
+	held, joined := m.Dial("shop/web", m.Addr("shop/db", 8080)), m.Dial("shop/web", m.Addr("shop/cache", 8080))
+	expect.NoError(t, errors.Join(harness.Exchange(held, 1, 64), harness.Exchange(joined, 1, 64)))
 	guest := issuer.Leaf("spiffe://cluster.local/ns/outside/sa/visitor", time.Now().Add(-time.Minute), time.Hour)
 	expect.NoError(t, visit(m, guest.TLS()))
 
 	web, _ := dumpedCertificate(t, m, "proxy/node-1", "web")
 	setup.WriteFiles(t, lists, map[string][]byte{"crl.pem": issuer.Revoke(web, guest.Chain[0])})
-	m.Eventually("the open connection to close", func() error {
-		if harness.Exchange(held, 1, 64) == nil {
-			return errors.New("it still works")
+	m.Eventually("the open connections to close", func() error {
+		if harness.Exchange(held, 1, 64) == nil || harness.Exchange(joined, 1, 64) == nil {
+			return errors.New("one still works")
 		}
 		return nil
 	})

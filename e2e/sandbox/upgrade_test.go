@@ -25,7 +25,7 @@ const (
 )
 
 var upgradeMesh = harness.Namespace("shop", true) + harness.Namespace("outside", false) +
-	harness.Pod("shop/web", "node-1") + harness.Pod("shop/db", "node-2") + harness.Pod("outside/legacy", "node-1")
+	harness.Pod("shop/web", "node-1") + harness.Pod("shop/db", "node-2") + harness.Pod("outside/legacy", "node-1") + harness.Pod("shop/cache", "node-1")
 
 // upgradeLoad is traffic of every kind that a handover has to move.
 type upgradeLoad struct {
@@ -39,15 +39,15 @@ type upgradeLoad struct {
 }
 
 func startUpgradeLoad(t *testing.T, m *harness.Mesh, connections int) *upgradeLoad {
-	for _, pod := range []string{"shop/web", "shop/db", "outside/legacy"} {
+	for _, pod := range []string{"shop/web", "shop/db", "outside/legacy", "shop/cache"} {
 		m.Echo(pod, upgradeEcho)
 		m.Serve(pod, upgradeDownload, func(conn *net.TCPConn) {
 			_, _ = io.Copy(io.Discard, conn)
 			_, _ = io.CopyN(conn, harness.Stream(1), downloadSize)
 		})
 	}
-	// Tunnels in both directions, plain TCP out of the mesh, and plaintext into it.
-	paths := [][2]string{{"shop/web", "shop/db"}, {"shop/db", "shop/web"}, {"shop/web", "outside/legacy"}, {"outside/legacy", "shop/db"}}
+	// Tunnels in both directions, plain TCP out of the mesh, plaintext into it, and joined sockets.
+	paths := [][2]string{{"shop/web", "shop/db"}, {"shop/db", "shop/web"}, {"shop/web", "outside/legacy"}, {"outside/legacy", "shop/db"}, {"shop/web", "shop/cache"}}
 	ctx, stop := context.WithCancel(t.Context())
 	load := &upgradeLoad{t: t, stop: stop}
 	t.Cleanup(func() { stop(); load.running.Wait() })
@@ -65,7 +65,7 @@ func startUpgradeLoad(t *testing.T, m *harness.Mesh, connections int) *upgradeLo
 	}
 	for _, path := range paths {
 		from, echo := path[0], m.Addr(path[1], upgradeEcho)
-		for i := range connections / len(paths) {
+		for i := range connections / 4 {
 			conn := m.Dial(from, echo)
 			if err := harness.Exchange(conn, 0, 16); err != nil {
 				t.Fatal(err)
