@@ -13,11 +13,12 @@ import (
 const maxCachedPools = 32
 
 // endpointSet is the workloads that list one service. It is replaced when any
-// of them changes, which also drops its pools.
+// of them changes, which also drops its pools and its roster.
 type endpointSet struct {
 	service string
 	members []*Workload
 	pools   atomic.Pointer[[]*pool]
+	roster  atomic.Pointer[Roster]
 }
 
 // poolKey is all that the choice of candidates depends on, besides the members.

@@ -1,6 +1,7 @@
 package dns
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
@@ -17,8 +18,8 @@ const (
 	answerTTL  = 30
 	// maxUDPAnswer bounds an answer whatever size the client advertises.
 	maxUDPAnswer = 4096
-	// maxAddresses is more than the largest message can hold.
-	maxAddresses = dns.MaxMsgSize / 16
+	// minRecordSize is that of an A record with a compressed name.
+	minRecordSize = 16
 )
 
 // query is one message from a pod.
@@ -81,7 +82,7 @@ func (o *Options) answer(s *mesh.Snapshot, c client, q query) verdict {
 	svc := o.find(s, c, strings.ToLower(strings.TrimSuffix(question.Name, ".")))
 	inCluster := svc != nil && strings.HasSuffix(svc.Hostname, ".svc."+o.ClusterDomain)
 	// Without a VIP, only a headless service has addresses to give.
-	if svc == nil || len(svc.VIPs) == 0 && (!inCluster || !slices.ContainsFunc(s.Endpoints(svc), svc.Serves)) {
+	if svc == nil || len(svc.VIPs) == 0 && (!inCluster || !s.Roster(svc, c.network).Served) {
 		return verdict{}
 	}
 	if opt := q.msg.IsEdns0(); opt != nil && opt.Version() != 0 {
@@ -90,7 +91,8 @@ func (o *Options) answer(s *mesh.Snapshot, c client, q query) verdict {
 	v6 := question.Qtype == dns.TypeAAAA
 	header := dns.RR_Header{Name: question.Name, Rrtype: question.Qtype, Class: dns.ClassINET, Ttl: answerTTL}
 	var records []dns.RR
-	for _, ip := range o.addresses(s, c, svc, v6) {
+	// This many are too many for the message, so a reply that leaves some out says that it is truncated.
+	for _, ip := range sample(o.addresses(s, c, svc, v6), q.room()/minRecordSize) {
 		if v6 {
 			records = append(records, &dns.AAAA{Hdr: header, AAAA: ip.AsSlice()})
 		} else {
@@ -104,34 +106,62 @@ func (o *Options) answer(s *mesh.Snapshot, c client, q query) verdict {
 	return verdict{reply: reply, deferred: v6 && !o.IPv6}
 }
 
+// addresses returns a list that may be shared, and that holds no address twice.
 func (o *Options) addresses(s *mesh.Snapshot, c client, svc *mesh.Service, v6 bool) []netip.Addr {
-	var found []netip.Addr
-	add := func(ip netip.Addr) {
-		if ip.Is6() == v6 && (!v6 || o.IPv6) && svc.Families.Allows(ip) {
-			found = append(found, ip)
-		}
+	family := netip.IPv4Unspecified()
+	if v6 {
+		family = netip.IPv6Unspecified()
 	}
+	if v6 && !o.IPv6 || !svc.Families.Allows(family) {
+		return nil
+	}
+	if len(svc.VIPs) == 0 {
+		// A client cannot reach another network's pod by its address.
+		roster := s.Roster(svc, c.network)
+		if v6 {
+			return roster.IPv6
+		}
+		return roster.IPv4
+	}
+	var found []netip.Addr
 	// An address that the network routes also takes datagrams.
 	hasReal := slices.ContainsFunc(svc.VIPs, func(vip mesh.VIP) bool { return vip.Network == c.network && !mesh.IsVirtual(vip.Prefix.Addr()) })
 	for _, vip := range svc.VIPs {
-		if ip := vip.Prefix.Addr(); vip.Network == c.network && (!hasReal || !svc.Entry || !mesh.IsVirtual(ip)) {
-			add(ip)
-		}
-	}
-	if len(svc.VIPs) == 0 {
-		for _, w := range s.Endpoints(svc) {
-			// A client cannot reach another network's pod by its address.
-			if svc.Serves(w) && w.Network == c.network {
-				for ip := range w.Addresses() {
-					add(ip)
-				}
-			}
+		if ip := vip.Prefix.Addr(); ip.Is6() == v6 && vip.Network == c.network && (!hasReal || !svc.Entry || !mesh.IsVirtual(ip)) {
+			found = append(found, ip)
 		}
 	}
 	slices.SortFunc(found, netip.Addr.Compare)
-	found = slices.Compact(found)
-	rand.Shuffle(len(found), func(i, j int) { found[i], found[j] = found[j], found[i] })
-	return found[:min(len(found), maxAddresses)]
+	return slices.Compact(found)
+}
+
+// sample returns up to n of the addresses, in random order. It is the first n steps of a
+// Fisher-Yates shuffle, with the swaps kept aside so that all is neither copied nor changed.
+func sample(all []netip.Addr, n int) []netip.Addr {
+	chosen := make([]netip.Addr, min(n, len(all)))
+	swapped := make(map[int]netip.Addr, len(chosen))
+	at := func(i int) netip.Addr { return cmp.Or(swapped[i], all[i]) }
+	for i := range chosen {
+		j := i + rand.IntN(len(all)-i)
+		chosen[i], swapped[j] = at(j), at(i)
+	}
+	return chosen
+}
+
+// udpSize is the largest datagram that may answer a query that parses.
+func (q query) udpSize() int {
+	if opt := q.msg.IsEdns0(); opt != nil {
+		return min(max(dns.MinMsgSize, int(opt.UDPSize())), maxUDPAnswer)
+	}
+	return dns.MinMsgSize
+}
+
+// room is the largest reply to a query that parses.
+func (q query) room() int {
+	if q.tcp {
+		return dns.MaxMsgSize
+	}
+	return q.udpSize()
 }
 
 // reply builds a response that fits the query's transport.
@@ -139,15 +169,10 @@ func (q query) reply(rcode int, records []dns.RR) []byte {
 	if q.msg != nil {
 		reply := new(dns.Msg).SetRcode(q.msg, rcode)
 		reply.Authoritative, reply.RecursionAvailable, reply.Answer = rcode == dns.RcodeSuccess, true, records
-		size := dns.MinMsgSize
 		if opt := q.msg.IsEdns0(); opt != nil {
-			size = min(max(size, int(opt.UDPSize())), maxUDPAnswer)
-			reply.SetEdns0(uint16(size), opt.Do())
+			reply.SetEdns0(uint16(q.udpSize()), opt.Do())
 		}
-		if q.tcp {
-			size = dns.MaxMsgSize
-		}
-		reply.Truncate(size)
+		reply.Truncate(q.room())
 		if wire, err := reply.Pack(); err == nil {
 			return wire
 		}
