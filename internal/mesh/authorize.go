@@ -3,9 +3,8 @@ package mesh
 import (
 	"iter"
 	"net/netip"
+	"slices"
 	"strings"
-
-	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 )
 
 const identityScheme = "spiffe://"
@@ -96,6 +95,8 @@ type request struct {
 	destination netip.AddrPort
 	principal   string
 	account     Account
+	// compared counts the rules that it has been held against.
+	compared int
 }
 
 // unopposed is the verdict where no policy applies.
@@ -107,10 +108,7 @@ var unopposed = Verdict{
 // Authorize applies w's policies to an inbound connection.
 func (s *Snapshot) Authorize(w *Workload, c Connection) Verdict {
 	j := newJudgement(c)
-	s.eachPolicy(w, func(key string, p *Policy) bool {
-		j.add(key, p)
-		return true
-	})
+	j.addAll(s, w)
 	return j.Verdict
 }
 
@@ -135,24 +133,40 @@ func AccountOf(identity string) (a Account) {
 	return a
 }
 
-// add takes nil for a policy that has not arrived.
-func (j *judgement) add(key string, p *Policy) {
-	d := Decision{Reason: PolicyMissing, Policy: key, Rule: -1}
-	if p != nil {
-		rule := p.matchingRule(&j.request)
-		switch {
-		case rule >= 0 && p.Deny:
-			d.Reason, d.Rule = DenyMatched, rule
-		case rule >= 0:
-			d.Allowed, d.Reason, d.Rule = true, AllowMatched, rule
-		case p.Deny:
-			d = unopposed.Decision
-		default:
-			d.Reason, d.Policy = NoAllowMatched, ""
+// addAll adds what PoliciesFor yields.
+func (j *judgement) addAll(s *Snapshot, w *Workload) {
+	j.addSet(s.globalPolicies)
+	j.addSet(s.policySet(w.Namespace))
+	for _, key := range w.Policies {
+		if p := s.Policy(key); !p.covers(w.Namespace) {
+			j.add(key, p)
 		}
 	}
+}
+
+// add takes nil for a policy that has not arrived.
+func (j *judgement) add(key string, p *Policy) {
+	if p != nil {
+		j.addFinding(finding{p, p.index.first(p.Rules, &j.request)})
+		return
+	}
+	missing := Decision{Reason: PolicyMissing, Policy: key, Rule: -1}
+	j.DryRun.consider(missing)
+	j.consider(missing)
+}
+
+func (j *judgement) addFinding(f finding) {
+	d := Decision{Reason: NoAllowMatched, Rule: -1}
+	switch p := f.policy; {
+	case f.rule >= 0 && p.Deny:
+		d = Decision{Reason: DenyMatched, Policy: p.Key, Rule: f.rule}
+	case f.rule >= 0:
+		d = Decision{Allowed: true, Reason: AllowMatched, Policy: p.Key, Rule: f.rule}
+	case p.Deny:
+		d = unopposed.Decision
+	}
 	j.DryRun.consider(d)
-	if p != nil && p.DryRun {
+	if f.policy.DryRun {
 		j.HasDryRun = true
 	} else {
 		j.consider(d)
@@ -170,26 +184,16 @@ func (d *Decision) consider(other Decision) {
 // PoliciesFor yields the key of each policy that applies to w: the mesh's, its
 // namespace's, then those that it lists. A policy that has not arrived is nil.
 func (s *Snapshot) PoliciesFor(w *Workload) iter.Seq2[string, *Policy] {
-	return func(yield func(string, *Policy) bool) { s.eachPolicy(w, yield) }
-}
-
-func (s *Snapshot) eachPolicy(w *Workload, yield func(string, *Policy) bool) {
-	scoped := [2][]*Policy{s.globalPolicies}
-	if set := s.policySet(w.Namespace); set != nil {
-		scoped[1] = set.policies
-	}
-	for _, policies := range scoped {
-		for _, p := range policies {
-			if !yield(p.Key, p) {
+	return func(yield func(string, *Policy) bool) {
+		for _, set := range []*policySet{s.globalPolicies, s.policySet(w.Namespace)} {
+			if set != nil && slices.ContainsFunc(set.policies, func(p *Policy) bool { return !yield(p.Key, p) }) {
 				return
 			}
 		}
-	}
-	for _, key := range w.Policies {
-		p := s.Policy(key)
-		seen := p != nil && (p.Scope == security.Scope_GLOBAL || p.Scope == security.Scope_NAMESPACE && p.Namespace == w.Namespace)
-		if !seen && !yield(key, p) {
-			return
+		for _, key := range w.Policies {
+			if p := s.Policy(key); !p.covers(w.Namespace) && !yield(key, p) {
+				return
+			}
 		}
 	}
 }

@@ -21,6 +21,8 @@ type Policy struct {
 	Rules     []Rule
 
 	version string
+	// index is only for a policy that is listed by its key. The others are indexed with their policySet.
+	index *ruleIndex
 }
 
 // Rule matches if all of its clauses do.
@@ -101,11 +103,14 @@ func (c Clause) matches(r *request) bool {
 	return len(c) == 0
 }
 
-// matchingRule returns the index of the first rule that matches, or -1.
-func (p *Policy) matchingRule(r *request) int {
-	return slices.IndexFunc(p.Rules, func(rule Rule) bool {
-		return !slices.ContainsFunc(rule, func(c Clause) bool { return !c.matches(r) })
-	})
+func (rule Rule) matches(r *request) bool {
+	r.compared++
+	return !slices.ContainsFunc(rule, func(c Clause) bool { return !c.matches(r) })
+}
+
+// covers reports whether the policy applies to a namespace's workloads without their listing it. p may be nil.
+func (p *Policy) covers(namespace string) bool {
+	return p != nil && (p.Scope == security.Scope_GLOBAL || p.Scope == security.Scope_NAMESPACE && p.Namespace == namespace)
 }
 
 func decodePolicy(version string, m *security.Authorization) (*Policy, error) {

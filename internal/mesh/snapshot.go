@@ -31,15 +31,10 @@ type Snapshot struct {
 
 	policies          *index[*Policy]
 	namespacePolicies *index[*policySet]
-	globalPolicies    []*Policy
+	globalPolicies    *policySet
 }
 
 type namespaced struct{ namespace, name string }
-
-type policySet struct {
-	namespace string
-	policies  []*Policy
-}
 
 // Workloads yields every workload.
 func (s *Snapshot) Workloads() iter.Seq[*Workload] { return s.workloadsByUID.all }

@@ -23,8 +23,7 @@ type Change struct {
 	New       *Snapshot
 	Workloads []WorkloadChange
 	Services  []ServiceChange
-	// Policies holds the keys of the policies that came, changed or went.
-	Policies []string
+	Policies  []PolicyChange
 }
 
 // WorkloadChange has no Old for an addition and no New for a removal.
@@ -32,6 +31,9 @@ type WorkloadChange struct{ Old, New *Workload }
 
 // ServiceChange has no Old for an addition and no New for a removal.
 type ServiceChange struct{ Old, New *Service }
+
+// PolicyChange has no Old for an addition and no New for a removal.
+type PolicyChange struct{ Old, New *Policy }
 
 // NewStore returns an empty store.
 func NewStore() *Store {
@@ -54,6 +56,7 @@ func (s *Store) Update(edit func(*Tx)) {
 	tx := &Tx{id: s.lastTx, store: s, next: &next, change: Change{New: &next}}
 	edit(tx)
 	tx.mergeEndpoints()
+	tx.mergePolicies()
 	s.current.Store(&next)
 
 	if len(tx.change.Workloads)+len(tx.change.Services)+len(tx.change.Policies) == 0 {

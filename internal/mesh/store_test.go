@@ -110,7 +110,7 @@ func TestSubscribersHearOfRealChangesOnly(t *testing.T) {
 	if w := added.Workloads[0]; w.Old != nil || w.New != named(added.New, "db") || removed.Workloads[0] != (mesh.WorkloadChange{Old: w.New}) {
 		t.Errorf("workloads: %v, then %v", added.Workloads, removed.Workloads)
 	}
-	if removed.Services[0] != (mesh.ServiceChange{Old: added.Services[0].New}) || !slices.Equal(removed.Policies, []string{"shop/p"}) {
+	if removed.Services[0] != (mesh.ServiceChange{Old: added.Services[0].New}) || !slices.Equal(removed.Policies, []mesh.PolicyChange{{Old: added.New.Policy("shop/p")}}) {
 		t.Errorf("removal: %+v", removed)
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"reflect"
 	"slices"
-	"strings"
 
 	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
@@ -182,50 +181,71 @@ func (tx *Tx) PutPolicy(version string, m *security.Authorization) error {
 	if err != nil {
 		return err
 	}
-	// istiod resends every policy after a reconnect. That must not look like
-	// a change, or every open connection would be checked again.
-	if old := tx.next.Policy(p.Key); !reflect.DeepEqual(old, p) {
-		if old != nil {
-			tx.indexPolicy(old, false)
+	old := tx.next.Policy(p.Key)
+	if old != nil {
+		// istiod resends every policy after a reconnect. That must not look like
+		// a change, or every open connection would be checked again.
+		unindexed := *old
+		unindexed.index = nil
+		if reflect.DeepEqual(&unindexed, p) {
+			return nil
 		}
-		tx.indexPolicy(p, true)
-		tx.change.Policies = append(tx.change.Policies, p.Key)
 	}
+	if p.Scope == security.Scope_WORKLOAD_SELECTOR {
+		p.index = newRuleIndex(p.Rules)
+	}
+	tx.replacePolicy(old, p)
 	return nil
 }
 
 // RemovePolicy removes the policy with that key.
 func (tx *Tx) RemovePolicy(name string) {
 	if old := tx.next.Policy(name); old != nil {
-		tx.indexPolicy(old, false)
-		tx.change.Policies = append(tx.change.Policies, name)
+		tx.replacePolicy(old, nil)
 	}
 }
 
-func (tx *Tx) indexPolicy(p *Policy, present bool) {
+func (tx *Tx) replacePolicy(old, p *Policy) {
 	s := tx.next
-	s.policies = s.policies.set(tx.id, hashOf(s.seed, p.Key), p, present)
-	switch p.Scope {
-	case security.Scope_GLOBAL:
-		s.globalPolicies = withPolicy(s.globalPolicies, p, present)
-	case security.Scope_NAMESPACE:
-		hash, next := hashOf(s.seed, p.Namespace), &policySet{namespace: p.Namespace}
-		if old := s.policySet(p.Namespace); old != nil {
-			s.namespacePolicies = s.namespacePolicies.set(tx.id, hash, old, false)
-			next.policies = old.policies
+	if old != nil {
+		s.policies = s.policies.set(tx.id, hashOf(s.seed, old.Key), old, false)
+	}
+	if p != nil {
+		s.policies = s.policies.set(tx.id, hashOf(s.seed, p.Key), p, true)
+	}
+	tx.change.Policies = append(tx.change.Policies, PolicyChange{old, p})
+}
+
+// mergePolicies rebuilds each touched policySet once.
+func (tx *Tx) mergePolicies() {
+	global, byNamespace := map[string]*Policy{}, map[string]map[string]*Policy{}
+	note := func(p, becomes *Policy) {
+		switch {
+		case p == nil:
+		case p.Scope == security.Scope_GLOBAL:
+			global[p.Key] = becomes
+		case p.Scope == security.Scope_NAMESPACE:
+			if byNamespace[p.Namespace] == nil {
+				byNamespace[p.Namespace] = map[string]*Policy{}
+			}
+			byNamespace[p.Namespace][p.Key] = becomes
 		}
-		next.policies = withPolicy(next.policies, p, present)
-		if len(next.policies) > 0 {
+	}
+	for _, c := range tx.change.Policies {
+		note(c.Old, nil)
+		note(c.New, c.New)
+	}
+	s := tx.next
+	if len(global) > 0 {
+		s.globalPolicies = s.globalPolicies.with("", global)
+	}
+	for namespace, changes := range byNamespace {
+		hash, old := hashOf(s.seed, namespace), s.policySet(namespace)
+		if old != nil {
+			s.namespacePolicies = s.namespacePolicies.set(tx.id, hash, old, false)
+		}
+		if next := old.with(namespace, changes); next != nil {
 			s.namespacePolicies = s.namespacePolicies.set(tx.id, hash, next, true)
 		}
 	}
-}
-
-// withPolicy returns a copy of a sorted list, with or without p.
-func withPolicy(list []*Policy, p *Policy, present bool) []*Policy {
-	i, _ := slices.BinarySearchFunc(list, p, func(a, b *Policy) int { return strings.Compare(a.Key, b.Key) })
-	if present {
-		return slices.Concat(list[:i], []*Policy{p}, list[i:])
-	}
-	return slices.Concat(list[:i], list[i+1:])
 }

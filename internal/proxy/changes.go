@@ -1,14 +1,12 @@
 package proxy
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 	"sync"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
-	"github.com/ambientd/ambientd/internal/proxy/identity"
 	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
@@ -31,9 +29,9 @@ type changes struct {
 
 // news is what has changed. Its sets hold workloads' UIDs.
 type news struct {
-	// entries are ServiceEntries, by which egress is judged.
-	policies, entries, enrolled bool
-	removed, reguarded          map[string]bool
+	reach              mesh.Reach
+	enrolled           bool
+	removed, reguarded map[string]bool
 }
 
 func noNews() news { return news{removed: map[string]bool{}, reguarded: map[string]bool{}} }
@@ -53,10 +51,7 @@ func (c *changes) publish(change mesh.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	n := &c.news
-	n.policies = n.policies || len(change.Policies) > 0
-	for _, s := range change.Services {
-		n.entries = n.entries || cmp.Or(s.Old, s.New).Entry
-	}
+	n.reach.Add(change)
 	for _, w := range change.Workloads {
 		if w.New == nil {
 			n.removed[w.Old.UID()] = true
@@ -85,7 +80,7 @@ func (c *changes) take() news {
 // podView is what followChanges last saw of a pod.
 type podView struct {
 	workload *mesh.Workload
-	// incomplete is when a policy went missing. It is zero again once policyGrace is over.
+	// incomplete is when a policy went missing. It is zero while none is.
 	incomplete time.Time
 }
 
@@ -94,6 +89,10 @@ type podView struct {
 // tunnels to workloads that are gone or revoked.
 func (p *Proxy) followChanges(ctx context.Context) error {
 	views := map[*pod]podView{}
+	recheckers := map[*tunnel.Worker]*rechecker{}
+	for _, w := range p.workers {
+		recheckers[w] = newRechecker(w.Loop)
+	}
 	revocations := p.certs.RevocationsChanged()
 	var again <-chan time.Time
 	for {
@@ -109,15 +108,20 @@ func (p *Proxy) followChanges(ctx context.Context) error {
 		news := p.changes.take()
 		snapshot, previous := p.store.Snapshot(), views
 		views, again = make(map[*pod]podView, len(previous)), nil
+		forTunnels := revoked || news.enrolled || len(news.removed)+len(news.reguarded) > 0
 		for _, pod := range p.allPods() {
-			view := pod.follow(snapshot, previous[pod], news.policies || news.entries)
+			view, stale := pod.follow(snapshot, previous[pod], &news.reach)
 			views[pod] = view
-			if !view.incomplete.IsZero() {
+			if !view.incomplete.IsZero() && !pod.graceOver.Load() {
 				again = time.After(policyGrace / 10)
 			}
-			if revoked || news.enrolled || len(news.removed)+len(news.reguarded) > 0 {
-				for _, sh := range pod.shards {
-					sh.Post(func() { sh.hear(news, revoked) })
+			for _, sh := range pod.shards {
+				r := recheckers[sh.Worker]
+				if stale != (sides{}) {
+					sh.Post(func() { r.addShard(sh, stale) })
+				}
+				if forTunnels {
+					sh.Post(func() { r.addChore(func() { sh.hear(news, revoked) }) })
 				}
 			}
 		}
@@ -136,70 +140,27 @@ func (sh *shard) hear(n news, revoked bool) {
 	}
 }
 
-func (pod *pod) follow(snapshot *mesh.Snapshot, view podView, policiesChanged bool) podView {
+// follow returns the new view, and the connections whose verdicts may have changed since the last.
+func (pod *pod) follow(snapshot *mesh.Snapshot, view podView, reach *mesh.Reach) (podView, sides) {
 	w := pod.workload(snapshot)
 	if w == nil {
-		return podView{}
+		return podView{}, sides{}
 	}
 	if pod.UID != ownUID || w.HBONE {
 		pod.holdCertificate(w.Identity)
 	}
-	overdue := !view.incomplete.IsZero() && time.Since(view.incomplete) > policyGrace
-	if w == view.workload && !policiesChanged && !overdue {
-		return view
-	}
+	changed := w != view.workload
+	stale := sides{inbound: changed || reach.Inbound(w), egress: changed || reach.Egress(w)}
 	view.workload = w
-	if overdue || pod.complete(snapshot) {
+	switch {
+	case !stale.inbound:
+	case pod.complete(snapshot):
 		view.incomplete = time.Time{}
-	} else if view.incomplete.IsZero() {
+	case view.incomplete.IsZero():
 		view.incomplete = time.Now()
 	}
-	for _, sh := range pod.shards {
-		sh.Post(func() {
-			for c := range sh.conns() {
-				c.recheck(overdue)
-			}
-		})
-	}
-	return view
-}
-
-// recheck closes a connection that policy no longer allows: an inbound one, or one that leaves the cluster.
-func (c *conn) recheck(graceOver bool) {
-	pod := c.shard.pod
-	snapshot := pod.proxy.store.Snapshot()
-	w := pod.workload(snapshot)
-	if !c.Inbound && !c.Outside || !c.Actual.IsValid() || c.over || w == nil {
-		return
-	}
-	var verdict mesh.Verdict
-	if c.Inbound {
-		verdict = c.authorize(snapshot, w)
-	} else {
-		verdict = c.judgeEgress(snapshot, w)
-	}
-	switch {
-	case verdict.Allowed:
-		outcome, dryRun := outcomes(verdict)
-		c.flow = pod.proxy.flows.Rejudge(c.flow, outcome, dryRun)
-	case verdict.Reason != mesh.PolicyMissing || graceOver:
-		if c.flow != nil {
-			pod.proxy.countFailure(c.flow.Key(), verdict.Err())
-		}
-		c.carrier.Abort(fmt.Errorf("connection closed due to policy change: %w", verdict.Err()))
-	}
-}
-
-func (sh *shard) recheckLinks(removed map[string]bool) {
-	for l := range sh.links {
-		l.recheck(removed[l.Key.Workload])
-	}
-}
-
-func (l *link) recheck(workloadGone bool) {
-	if l.shard.pod.proxy.certs.Revoked(l.Peer) {
-		l.tunnel.Close(identity.ErrRevoked)
-	} else if workloadGone {
-		l.tunnel.Drain()
-	}
+	overdue := !view.incomplete.IsZero() && time.Since(view.incomplete) > policyGrace
+	wasOverdue := pod.graceOver.Swap(overdue)
+	stale.inbound = stale.inbound || overdue && !wasOverdue
+	return view, stale
 }

@@ -41,6 +41,8 @@ type pod struct {
 	lookups     dns.Lookups
 	old         oldConnections
 	unwatch     func()
+	// graceOver says that a policy which the pod lists has been missing for policyGrace.
+	graceOver atomic.Bool
 
 	mu          sync.Mutex
 	listeners   []*listener

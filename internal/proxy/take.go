@@ -189,7 +189,7 @@ func (sh *shard) adopt(p *handover.Parcel) {
 		sh.resumeSetup(&state, nil, nil)
 	}
 	for _, c := range conns {
-		c.recheck(false)
+		c.recheck()
 	}
 	if sh.stopped {
 		sh.stop()
