@@ -89,7 +89,7 @@ func (h *K8sHandlers) apply(ctx context.Context, a action, p *podRecord, pod mes
 	case markChecked:
 		p.memory.reopens = 0
 		p.memory.condemned = p.memory.condemned && p.memory.plaintext != 0
-		h.dataplane.endCheck(pod.netns)
+		h.dataplane.endCheck(pod)
 	case lookAgain:
 		h.pods.dirty.AddAfter(p.uid, wait)
 	}

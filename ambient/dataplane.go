@@ -25,6 +25,8 @@ type MeshDataplane struct {
 	probes   *probeSet
 	host     *netns.NS
 	hostSync hostSync
+	// bell rings for the wires of all pods.
+	bell *tripwire.Bell
 	// seesUDP is false on a kernel that cannot list UDP sockets, where their absence says nothing.
 	seesUDP bool
 }
@@ -59,7 +61,12 @@ func newMeshDataplane(args *AmbientArgs, onProxyChange func()) (*MeshDataplane, 
 	if err != nil {
 		return nil, errors.Join(err, hostRules.Close(), host.Close())
 	}
+	bell, err := tripwire.NewBell()
+	if err != nil {
+		return nil, errors.Join(err, rules.Close(), hostRules.Close(), host.Close())
+	}
 	return &MeshDataplane{
+		bell:    bell,
 		args:    args,
 		rules:   rules,
 		host:    host,
@@ -98,6 +105,9 @@ func (d *MeshDataplane) hostHasIPv6() bool {
 // serveProxies serves ZDS until ctx ends. A proxy's first snapshot stops it in every
 // pod that is left out, so each captured pod must have been kept or served by now.
 func (d *MeshDataplane) serveProxies(ctx context.Context) error { return d.zds.Run(ctx) }
+
+// waitForChange reports whether some pod's wire had tripped before ctx ended.
+func (d *MeshDataplane) waitForChange(ctx context.Context) bool { return d.bell.Wait(ctx) }
 
 func (d *MeshDataplane) waitForProxy(ctx context.Context) error { return d.zds.WaitForProxy(ctx) }
 func (d *MeshDataplane) hasProxy() bool                         { return d.zds.Synced() }
@@ -162,7 +172,7 @@ func (d *MeshDataplane) resetConnection(pod meshPod, socket netns.Socket) error 
 }
 
 func (d *MeshDataplane) close() error {
-	return errors.Join(d.rules.Close(), d.probes.rules.Close(), d.host.Close())
+	return errors.Join(d.rules.Close(), d.probes.rules.Close(), d.bell.Close(), d.host.Close())
 }
 
 func isRefusal(err error) bool {

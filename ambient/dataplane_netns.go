@@ -40,6 +40,8 @@ type podNetns struct {
 	// wire trips on any change since checkedAt, when a full check found all well.
 	wire      *tripwire.Wire
 	checkedAt time.Time
+	// listeners are those that the check found.
+	listeners *tripwire.Listeners
 }
 
 // open opens the netns that the runtime names by its path on the host.
@@ -74,19 +76,21 @@ func (d *MeshDataplane) beginCheck(ns *podNetns) {
 		ns.wire.Reset()
 	case ns.written != nil:
 		// eBPF capture depends on these.
-		ns.wire, _ = tripwire.New(ns.NS, "ipv4/conf/lo/accept_local", "ipv4/conf/lo/route_localnet", "ipv4/conf/all/src_valid_mark")
+		ns.wire, _ = tripwire.New(ns.NS, d.bell, "ipv4/conf/lo/accept_local", "ipv4/conf/lo/route_localnet", "ipv4/conf/all/src_valid_mark")
 	}
 }
 
 // endCheck records that a full check found all well.
-func (d *MeshDataplane) endCheck(ns *podNetns) { ns.checkedAt = time.Now() }
+func (d *MeshDataplane) endCheck(pod meshPod) {
+	pod.netns.checkedAt, pod.netns.listeners = time.Now(), d.listenersFor(pod.capture)
+}
 
 // isUndisturbed reports whether an enrolled pod is sure to be as its last full check found it.
 func (d *MeshDataplane) isUndisturbed(uid string, ns *podNetns) bool {
 	if ns.wire == nil || time.Since(ns.checkedAt) > rereadAfter {
 		return false
 	}
-	return !ns.wire.Tripped() && !ns.wire.SysctlChanged() && ns.isMounted() && d.zds.Served(uid) == nil && d.surelyListening(ns)
+	return !ns.wire.Tripped() && !ns.wire.SysctlChanged() && ns.isMounted() && d.zds.Served(uid) == nil && ns.wire.Listens(ns.listeners)
 }
 
 func (ns *podNetns) hasTripped() bool { return ns.wire != nil && ns.wire.Tripped() }

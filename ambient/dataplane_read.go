@@ -158,19 +158,19 @@ func (d *MeshDataplane) complete(ports redirect.Ports, c redirect.Config) bool {
 	return ports.Ready(c) && (!c.DNS || !d.seesUDP || slices.ContainsFunc(ports.Proxy, isUDP))
 }
 
-// surelyListening is a cheap form of checkListeners, in which any doubt gives false.
-func (d *MeshDataplane) surelyListening(ns *podNetns) bool {
+// listenersFor returns a cheap form of checkListeners, for a wire to ask.
+func (d *MeshDataplane) listenersFor(c redirect.Config) *tripwire.Listeners {
 	tcp, udp := []uint16{redirect.OutboundPort, redirect.HBONEPort}, []uint16{}
-	if !ns.written.Ingress {
+	if !c.Ingress {
 		tcp = append(tcp, redirect.InboundPort)
 	}
-	if ns.written.DNS {
+	if c.DNS {
 		tcp = append(tcp, redirect.DNSPort)
 	}
-	if ns.written.DNS && d.seesUDP {
+	if c.DNS && d.seesUDP {
 		udp = append(udp, redirect.DNSPort)
 	}
-	return tripwire.Listens(ns.NS, redirect.ProxyMark, redirect.MarkMask, tcp, udp)
+	return tripwire.NewListeners(redirect.ProxyMark, redirect.MarkMask, tcp, udp)
 }
 
 // oldConnections lists the pod's connections that predate its rules.

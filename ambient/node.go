@@ -16,6 +16,7 @@ import (
 
 	"github.com/ambientd/ambientd/internal/kube"
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 // nodeWatch follows the agent's own Node and DaemonSet. The watches stand from
@@ -31,16 +32,17 @@ type nodeWatch struct {
 	daemonSet atomic.Pointer[appsv1.DaemonSet]
 	deleted   atomic.Bool
 
-	retryTaintAt time.Time
+	nodeChanged pace.Signal
 }
 
 func newNodeWatch(args *AmbientArgs, client *kube.Client) *nodeWatch {
-	w := &nodeWatch{args: args, log: args.Logger, client: client}
+	w := &nodeWatch{args: args, log: args.Logger, client: client, nodeChanged: pace.NewSignal()}
 	if args.Taint != "" || args.DaemonSet != "" {
 		w.nodes = kube.Watch(client, resource.Nodes, resource.Filter{Name: args.NodeName})
 		w.nodes.Trim(func(node *corev1.Node) {
 			node.ObjectMeta, node.Status = trimMeta(node.ObjectMeta), corev1.NodeStatus{}
 		})
+		w.nodes.OnChange(func(_, _ *corev1.Node) { w.nodeChanged.Raise() })
 	}
 	if args.DaemonSet != "" {
 		daemonSets := kube.Watch(client, resource.DaemonSets, resource.Filter{Namespace: args.Namespace, Name: args.DaemonSet})
@@ -54,28 +56,43 @@ func newNodeWatch(args *AmbientArgs, client *kube.Client) *nodeWatch {
 	return w
 }
 
-// liftTaint removes the not-ready taint if the node has it and canEnroll passes.
-func (w *nodeWatch) liftTaint(ctx context.Context, canEnroll func() error) {
-	if w.args.Taint == "" || time.Now().Before(w.retryTaintAt) {
-		return
+// keepTaintLifted removes the not-ready taint whenever the node has it and canEnroll passes.
+func (w *nodeWatch) keepTaintLifted(ctx context.Context, canEnroll func() error) {
+	for w.args.Taint != "" && ctx.Err() == nil {
+		if pause := w.liftTaint(ctx, canEnroll); pause > 0 {
+			pace.Sleep(ctx, pause)
+			continue
+		}
+		select {
+		case <-ctx.Done():
+		case <-w.nodeChanged:
+		}
 	}
+}
+
+// liftTaint returns when to look again, or 0 if the node has no taint.
+func (w *nodeWatch) liftTaint(ctx context.Context, canEnroll func() error) time.Duration {
+	const lookAgain, tryAgain = 500 * time.Millisecond, 5 * time.Second
 	node, ok := w.nodes.Get("", w.args.NodeName)
 	if !ok {
-		return
+		return 0
 	}
 	i := slices.IndexFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == w.args.Taint })
-	if i < 0 || canEnroll() != nil {
-		return
+	if i < 0 {
+		return 0
+	}
+	if canEnroll() != nil {
+		return lookAgain
 	}
 	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
 	defer cancel()
 	if err := w.client.SetNodeTaint(ctx, node.Name, node.Spec.Taints[i], false); err != nil {
 		w.log.Warn("cannot lift the node's taint", "taint", w.args.Taint, "error", err)
-		w.retryTaintAt = time.Now().Add(5 * time.Second)
-		return
+		return tryAgain
 	}
 	w.log.Info("lifted the node's taint", "taint", w.args.Taint)
 	w.client.Event(node, corev1.EventTypeNormal, "TaintLifted", "The node can enrol pods, so taint "+w.args.Taint+" is lifted")
+	return lookAgain
 }
 
 // rolloutMayGoOn returns an error while as many nodes lack a working agent as may change at a time. In a surge

@@ -34,6 +34,7 @@ type Server struct {
 // NewServer builds an agent that answers the CNI plugin on pluginSocket. It
 // starts nothing and changes nothing on the node. While the agent runs, it
 // keeps ready, which may be nil, equal to whether [Server.Ready] passes.
+// That takes polling, so an agent without it uses less CPU at rest.
 func NewServer(ctx context.Context, ready *atomic.Bool, pluginSocket string, args AmbientArgs) (*Server, error) {
 	args.fillDefaults()
 	if err := errors.Join(ctx.Err(), args.validate()); err != nil {
@@ -41,9 +42,6 @@ func NewServer(ctx context.Context, ready *atomic.Bool, pluginSocket string, arg
 	}
 	if pluginSocket == "" {
 		return nil, errors.New("the CNI socket's path is required")
-	}
-	if ready == nil {
-		ready = new(atomic.Bool)
 	}
 	client, err := args.connect()
 	if err != nil {
@@ -106,11 +104,13 @@ func (s *Server) Run(ctx context.Context) (err error) {
 	defer stopWork()
 	defer context.AfterFunc(servicesCtx, stopWork)()
 
-	group.Go(func() error {
-		pace.Every(workCtx, 100*time.Millisecond, func() { s.ready.Store(s.Ready() == nil) })
-		s.ready.Store(false)
-		return nil
-	})
+	if s.ready != nil {
+		group.Go(func() error {
+			pace.Every(workCtx, 100*time.Millisecond, func() { s.ready.Store(s.Ready() == nil) })
+			s.ready.Store(false)
+			return nil
+		})
+	}
 	serve(s.client.Run)
 	if s.args.HTTPListen != "" {
 		serve(s.serveHTTP)
@@ -158,8 +158,9 @@ func (s *Server) work(ctx context.Context) {
 	var workers sync.WaitGroup
 	workers.Go(func() { s.Handlers.run(ctx) })
 	workers.Go(func() { s.Handlers.runSweeps(ctx) })
+	workers.Go(func() { s.Handlers.runGlances(ctx) })
 	workers.Go(func() { s.Handlers.publisher.run(ctx) })
-	workers.Go(func() { pace.Every(ctx, 500*time.Millisecond, func() { s.node.liftTaint(ctx, s.canEnroll) }) })
+	workers.Go(func() { s.node.keepTaintLifted(ctx, s.canEnroll) })
 	workers.Wait()
 }
 

@@ -5,23 +5,30 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
-// glanceInterval is how soon an announced change is acted on. It also
-// bounds what a pod that changes its network all the time can cost.
-const glanceInterval = 500 * time.Millisecond
+// A glance at the wires comes this long after an announced change, which leaves a change of
+// several steps time to finish. The pause after it bounds what a pod that changes all the time can cost.
+const beforeGlance, afterGlance = 200 * time.Millisecond, 300 * time.Millisecond
+
+// runGlances marks the pods whose wires have tripped. A wire stays tripped until its pod has been looked at.
+func (h *K8sHandlers) runGlances(ctx context.Context) {
+	for h.dataplane.waitForChange(ctx) && pace.Sleep(ctx, beforeGlance) {
+		h.pods.markDirty(hasTripped)
+		pace.Sleep(ctx, afterGlance)
+	}
+}
 
 // runSweeps marks every pod that may have drifted.
 func (h *K8sHandlers) runSweeps(ctx context.Context) {
-	sweeps, glances := time.NewTicker(h.args.RepairInterval), time.NewTicker(glanceInterval)
+	sweeps := time.NewTicker(h.args.RepairInterval)
 	defer sweeps.Stop()
-	defer glances.Stop()
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-glances.C:
-			h.pods.markDirty(hasTripped)
 		case <-sweeps.C:
 			h.sweep()
 		}

@@ -1,45 +1,59 @@
 package tripwire
 
 import (
+	"encoding/binary"
+
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/ambientd/ambientd/internal/sys/sockdiag"
-	"github.com/ambientd/ambientd/netns"
 )
 
-// Listens reports whether, for each port, the socket that a TCP connection or a UDP
-// datagram to 127.0.0.1 would reach in ns has mark under mask. Any doubt gives false.
-func Listens(ns *netns.NS, mark, mask uint32, tcp, udp []uint16) bool {
-	fd, err := ns.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK, unix.NETLINK_SOCK_DIAG)
-	if err != nil {
-		return false
-	}
-	defer unix.Close(fd)
-	allMarked := func(protocol uint8, ports []uint16) bool {
-		for _, port := range ports {
-			if s, found := lookUp(fd, protocol, port); !found || s.Mark&mask != mark {
-				return false
-			}
-		}
-		return true
-	}
-	return allMarked(unix.IPPROTO_TCP, tcp) && allMarked(unix.IPPROTO_UDP, udp)
+// Listeners is a question for [Wire.Listens], ready to be asked many times.
+type Listeners struct {
+	mark, mask uint32
+	// requests is one lookup for each of protocols.
+	requests  []byte
+	protocols []uint8
 }
 
-func lookUp(fd int, protocol uint8, port uint16) (s sockdiag.Socket, found bool) {
-	request, _ := sockdiag.Lookup(protocol, port).MarshalBinary() // It fails only for a wrong length.
-	if _, err := unix.Write(fd, request); err != nil {
-		return s, false
+// NewListeners asks whether, for each port, the socket that a TCP connection or a
+// UDP datagram to 127.0.0.1 would reach has mark under mask.
+func NewListeners(mark, mask uint32, tcp, udp []uint16) *Listeners {
+	l := &Listeners{mark: mark, mask: mask}
+	add := func(protocol uint8, ports []uint16) {
+		for _, port := range ports {
+			request, _ := sockdiag.Lookup(protocol, port).MarshalBinary() // It fails only for a wrong length.
+			l.requests, l.protocols = append(l.requests, request...), append(l.protocols, protocol)
+		}
+	}
+	add(unix.IPPROTO_TCP, tcp)
+	add(unix.IPPROTO_UDP, udp)
+	return l
+}
+
+// Listens answers the question for the wire's namespace. Any doubt gives false.
+func (w *Wire) Listens(l *Listeners) bool {
+	if _, err := unix.Write(w.diag, l.requests); err != nil {
+		return false
 	}
 	// The kernel has answered by the time the write returns.
-	buffer := make([]byte, 512)
-	n, err := unix.Read(fd, buffer)
-	var reply netlink.Message
-	if err != nil || reply.UnmarshalBinary(buffer[:n]) != nil || reply.Header.Type != unix.SOCK_DIAG_BY_FAMILY {
+	for _, protocol := range l.protocols {
+		if s, found := w.readSocket(protocol); !found || s.Mark&l.mask != l.mark {
+			drain(w.diag) // The next call must not meet the other replies.
+			return false
+		}
+	}
+	return true
+}
+
+func (w *Wire) readSocket(protocol uint8) (s sockdiag.Socket, found bool) {
+	var buffer [512]byte
+	n, err := unix.Read(w.diag, buffer[:])
+	if err != nil || n < unix.NLMSG_HDRLEN || binary.NativeEndian.Uint16(buffer[4:]) != unix.SOCK_DIAG_BY_FAMILY {
 		return s, false
 	}
-	s, err = sockdiag.Parse(protocol, reply.Data)
+	s, err = sockdiag.Parse(protocol, buffer[unix.NLMSG_HDRLEN:n])
 	return s, err == nil
 }
 

@@ -22,6 +22,8 @@ import (
 type Wire struct {
 	sockets []unix.PollFd
 	sysctls []sysctl
+	// diag is a sock_diag socket, or -1. It stays open, since making one costs more than the lookups do.
+	diag int
 }
 
 // sysctl is a one-digit setting, and its value at the last Reset.
@@ -36,13 +38,13 @@ func (s sysctl) read() byte {
 	return digit[0]
 }
 
-// New returns a Wire that trips on the next change in ns. sysctls are paths
-// under /proc/sys/net of one-digit settings, for [Wire.SysctlChanged].
-func New(ns *netns.NS, sysctls ...string) (*Wire, error) {
-	w := &Wire{}
+// New returns a Wire that trips on the next change in ns, and then rings bell. sysctls are
+// paths under /proc/sys/net of one-digit settings, for [Wire.SysctlChanged].
+func New(ns *netns.NS, bell *Bell, sysctls ...string) (*Wire, error) {
+	w := &Wire{diag: -1}
 	err := errors.Join(
-		w.subscribe(ns, unix.NETLINK_NETFILTER, unix.NFNLGRP_NFTABLES),
-		w.subscribe(ns, unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_TC,
+		w.subscribe(ns, bell, unix.NETLINK_NETFILTER, unix.NFNLGRP_NFTABLES),
+		w.subscribe(ns, bell, unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_TC,
 			unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV4_NETCONF,
 			unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE),
 		ns.Do(func() error { return w.open(sysctls) }))
@@ -53,7 +55,7 @@ func New(ns *netns.NS, sysctls ...string) (*Wire, error) {
 	return w, nil
 }
 
-func (w *Wire) subscribe(ns *netns.NS, protocol int, groups ...uint32) error {
+func (w *Wire) subscribe(ns *netns.NS, bell *Bell, protocol int, groups ...uint32) error {
 	fd, err := ns.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK, protocol)
 	if err != nil {
 		return err
@@ -64,11 +66,15 @@ func (w *Wire) subscribe(ns *netns.NS, protocol int, groups ...uint32) error {
 		address.Groups |= 1 << (group - 1)
 	}
 	// One announcement says as much as a thousand, so the buffer is the smallest there is.
-	return errors.Join(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0), unix.Bind(fd, &address))
+	return errors.Join(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0), unix.Bind(fd, &address), bell.attach(fd))
 }
 
 // open runs inside the namespace, to which the files then stay tied.
 func (w *Wire) open(sysctls []string) error {
+	// On a kernel without sock_diag, Listens gives false.
+	if fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_SOCK_DIAG); err == nil {
+		w.diag = fd
+	}
 	for _, name := range sysctls {
 		fd, err := unix.Open("/proc/sys/net/"+name, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 		if err != nil {
@@ -94,17 +100,21 @@ func (w *Wire) Tripped() bool {
 // Reset forgets the changes so far. Call it before reading the namespace, not
 // after, so that no change falls between the two.
 func (w *Wire) Reset() {
-	// A flood can outlast this many reads, and then the wire stays tripped.
-	const maxReads = 64
 	for _, socket := range w.sockets {
-		for range maxReads {
-			if _, err := unix.Read(int(socket.Fd), make([]byte, 1)); err == unix.EAGAIN {
-				break
-			}
-		}
+		drain(int(socket.Fd))
 	}
 	for i, s := range w.sysctls {
 		w.sysctls[i].value = s.read()
+	}
+}
+
+func drain(socket int) {
+	// A flood can outlast this many reads, and then the wire stays tripped.
+	const maxReads = 64
+	for range maxReads {
+		if _, err := unix.Read(socket, make([]byte, 1)); err == unix.EAGAIN {
+			return
+		}
 	}
 }
 
@@ -116,5 +126,8 @@ func (w *Wire) Close() {
 	for _, s := range w.sysctls {
 		unix.Close(s.fd)
 	}
-	w.sockets, w.sysctls = nil, nil
+	if w.diag >= 0 {
+		unix.Close(w.diag)
+	}
+	w.sockets, w.sysctls, w.diag = nil, nil, -1
 }

@@ -44,7 +44,7 @@ func TestEachKindOfChangeTripsOnlyItsOwnNamespacesWire(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			ns, other := nstest.New(t), nstest.New(t)
-			wire, err := New(ns)
+			wire, err := New(ns, newBell(t))
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -76,7 +76,7 @@ func TestEachKindOfChangeTripsOnlyItsOwnNamespacesWire(t *testing.T) {
 func TestASysctlCountsAsChangedOnlyInItsOwnNamespaceAndUntilAReset(t *testing.T) {
 	const name = "ipv4/conf/lo/accept_local"
 	ns := nstest.New(t)
-	wire, err := New(ns, name)
+	wire, err := New(ns, newBell(t), name)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -107,14 +107,23 @@ func TestListensWantsEveryPortAndTheMark(t *testing.T) {
 		defer last.Close()
 	}
 	nstest.Listen(t, ns, ":1003")
+	wire, err := New(ns, newBell(t))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer wire.Close()
+	listens := func(tcp, udp []uint16) bool { return wire.Listens(NewListeners(0x539, 0xfff, tcp, udp)) }
 
-	if !Listens(ns, 0x539, 0xfff, []uint16{1001, 1002}, nil) {
+	if !listens([]uint16{1001, 1002}, nil) {
 		t.Error("marked listeners were missed")
 	}
-	if Listens(ns, 0x539, 0xfff, []uint16{1001, 1003}, nil) {
+	if listens([]uint16{1001, 1003}, nil) {
 		t.Error("an unmarked listener counted")
 	}
-	if Listens(ns, 0x539, 0xfff, nil, []uint16{1002}) {
+	if listens([]uint16{1004, 1001}, nil) || listens([]uint16{1003}, nil) {
+		t.Error("a missing listener counted, or a reply to that question answered the next")
+	}
+	if listens(nil, []uint16{1002}) {
 		t.Error("a TCP listener counted for UDP")
 	}
 	var udp net.PacketConn
@@ -123,11 +132,11 @@ func TestListensWantsEveryPortAndTheMark(t *testing.T) {
 		return err
 	})
 	defer udp.Close()
-	if seen := Listens(ns, 0x539, 0xfff, nil, []uint16{1002}); seen != SeesUDP() {
+	if seen := listens(nil, []uint16{1002}); seen != SeesUDP() {
 		t.Errorf("a marked UDP socket was seen: %v, which SeesUDP contradicts", seen)
 	}
 	_ = last.Close()
-	if Listens(ns, 0x539, 0xfff, []uint16{1001, 1002}, nil) {
+	if listens([]uint16{1001, 1002}, nil) {
 		t.Error("a closed listener counted")
 	}
 }
