@@ -131,18 +131,6 @@ func decodeWorkload(version string, m *workload.Workload) (*Workload, error) {
 	return w, d.err
 }
 
-// profileFields returns the fields that decodeProfile may read.
-func profileFields(m *workload.Workload) *workload.Workload {
-	return &workload.Workload{
-		Namespace: m.Namespace, ServiceAccount: m.ServiceAccount, TrustDomain: m.TrustDomain,
-		WorkloadName: m.WorkloadName, WorkloadType: m.WorkloadType,
-		CanonicalName: m.CanonicalName, CanonicalRevision: m.CanonicalRevision,
-		Capacity: m.Capacity, NetworkMode: m.NetworkMode, NativeTunnel: m.NativeTunnel,
-		Waypoint: m.Waypoint, ApplicationTunnel: m.ApplicationTunnel,
-		Services: m.Services, AuthorizationPolicies: m.AuthorizationPolicies, Extensions: m.Extensions,
-	}
-}
-
 func decodeProfile(m *workload.Workload, sum digest) (*Profile, error) {
 	var d decoder
 	d.enums(m.WorkloadType, m.NetworkMode, m.ApplicationTunnel.GetProtocol())
@@ -177,13 +165,6 @@ func decodeProfile(m *workload.Workload, sum digest) (*Profile, error) {
 	})
 	d.profileExtras(p, m.Extensions)
 	return p, d.err
-}
-
-// placementFields returns the fields that decodePlacement may read.
-func placementFields(m *workload.Workload) *workload.Workload {
-	return &workload.Workload{
-		Network: m.Network, ClusterId: m.ClusterId, Node: m.Node, Locality: m.Locality, NetworkGateway: m.NetworkGateway,
-	}
 }
 
 func decodePlacement(m *workload.Workload, sum digest) (*Placement, error) {

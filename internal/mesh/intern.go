@@ -18,7 +18,6 @@ type digest [20]byte
 type interner[T any] struct {
 	decode  func(*workload.Workload, digest) (*T, error)
 	records map[digest]counted[T]
-	scratch []byte
 }
 
 type counted[T any] struct {
@@ -30,23 +29,43 @@ func newInterner[T any](decode func(*workload.Workload, digest) (*T, error)) int
 	return interner[T]{decode: decode, records: map[digest]counted[T]{}}
 }
 
-func (in *interner[T]) acquire(fields *workload.Workload) (*T, error) {
-	var err error
-	in.scratch, err = proto.MarshalOptions{Deterministic: true}.MarshalAppend(in.scratch[:0], fields)
-	if err != nil {
-		return nil, fmt.Errorf("encoding the workload: %w", err)
-	}
-	full := sha256.Sum256(in.scratch)
-	sum := digest(full[:])
+func digestOf(wire []byte) digest {
+	full := sha256.Sum256(wire)
+	return digest(full[:])
+}
+
+// acquire takes an encoded workload message. A record is filed under the digest of its
+// deterministic encoding, so one that arrives in that form is found without being decoded.
+func (in *interner[T]) acquire(wire []byte) (*T, error) {
+	sum := digestOf(wire)
 	entry, ok := in.records[sum]
 	if !ok {
-		if entry.record, err = in.decode(fields, sum); err != nil {
+		var m workload.Workload
+		err := proto.Unmarshal(wire, &m)
+		if err == nil {
+			wire, err = encode(&m)
+		}
+		if err != nil {
 			return nil, err
+		}
+		sum = digestOf(wire)
+		if entry, ok = in.records[sum]; !ok {
+			if entry.record, err = in.decode(&m, sum); err != nil {
+				return nil, err
+			}
 		}
 	}
 	entry.users++
 	in.records[sum] = entry
 	return entry.record, nil
+}
+
+func encode(m *workload.Workload) ([]byte, error) {
+	wire, err := proto.MarshalOptions{Deterministic: true}.Marshal(m)
+	if err != nil {
+		return nil, fmt.Errorf("encoding the workload: %w", err)
+	}
+	return wire, nil
 }
 
 func (in *interner[T]) release(sum digest) {

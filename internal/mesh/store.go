@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 // Store holds the current Snapshot. Readers never wait for a writer.
@@ -16,6 +18,9 @@ type Store struct {
 	profiles    interner[Profile]
 	placements  interner[Placement]
 	subscribers []*func(Change)
+	// split and own are reused for each workload.
+	split splitWorkload
+	own   workload.Workload
 }
 
 // Change says what one update did, in order.

@@ -5,6 +5,8 @@ import (
 	"reflect"
 	"slices"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
@@ -30,6 +32,18 @@ func (tx *Tx) PutAddress(version string, m *workload.Address) error {
 	return errors.New("the resource is neither a workload nor a service")
 }
 
+// PutEncodedAddress is PutAddress for a message in its wire form, and far cheaper than decoding that first.
+func (tx *Tx) PutEncodedAddress(version string, address []byte) error {
+	if wire, ok := soleWorkload(address); ok {
+		return tx.putEncodedWorkload(version, wire)
+	}
+	var m workload.Address
+	if err := proto.Unmarshal(address, &m); err != nil {
+		return err
+	}
+	return tx.PutAddress(version, &m)
+}
+
 // RemoveAddress removes the workload with that UID, or else the service with that key.
 func (tx *Tx) RemoveAddress(name string) {
 	if w := tx.next.Workload(name); w != nil {
@@ -41,14 +55,29 @@ func (tx *Tx) RemoveAddress(name string) {
 
 // PutWorkload adds or replaces a workload.
 func (tx *Tx) PutWorkload(version string, m *workload.Workload) error {
+	wire, err := encode(m)
+	if err != nil {
+		return err
+	}
+	return tx.putEncodedWorkload(version, wire)
+}
+
+func (tx *Tx) putEncodedWorkload(version string, wire []byte) error {
+	split, m := &tx.store.split, &tx.store.own
+	if err := split.fill(wire); err != nil {
+		return err
+	}
+	if err := proto.Unmarshal(split[ownShare], m); err != nil {
+		return err
+	}
 	w, err := decodeWorkload(version, m)
 	if err != nil {
 		return err
 	}
-	if w.Profile, err = tx.store.profiles.acquire(profileFields(m)); err != nil {
+	if w.Profile, err = tx.store.profiles.acquire(split[profileShare]); err != nil {
 		return err
 	}
-	if w.Placement, err = tx.store.placements.acquire(placementFields(m)); err != nil {
+	if w.Placement, err = tx.store.placements.acquire(split[placementShare]); err != nil {
 		tx.store.profiles.release(w.Profile.digest)
 		return err
 	}

@@ -18,7 +18,6 @@ import (
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/mesh/xds"
 	"github.com/ambientd/ambientd/internal/mesh/xds/security"
-	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 )
 
 // maxRefusals is how many refused resources a NACK names.
@@ -125,6 +124,8 @@ type applied struct {
 
 // apply makes one response one change of the store. If it has policies and is continued, the change lasts until their
 // end. A namespace's default denial then never takes effect before the workloads name the policies that admit their clients.
+//
+// The parts of the first addresses are one change too. Nothing is served until their end, and each change would copy most of the indexes.
 func (s *session) apply(raw *rawResponse) (responses []applied, err error) {
 	held := s.store.Snapshot()
 	s.store.Update(func(tx *mesh.Tx) {
@@ -132,6 +133,11 @@ func (s *session) apply(raw *rawResponse) (responses []applied, err error) {
 			var resp applied
 			if resp, err = s.applyOne(tx, held, raw); err != nil {
 				return
+			}
+			earlyPart := resp.GetTypeUrl() == xds.AddressType && s.missing[xds.AddressType] && !complete(resp.DeltaDiscoveryResponse)
+			if earlyPart && !continued {
+				s.answer(resp)
+				continue
 			}
 			responses = append(responses, resp)
 			if resp.GetTypeUrl() == xds.AuthorizationType {
@@ -208,11 +214,7 @@ func put(tx *mesh.Tx, held *mesh.Snapshot, r *discoveryv3.Resource) error {
 		if held.HasAddress(r.GetName(), r.GetVersion()) {
 			return nil
 		}
-		var m workload.Address
-		if err := proto.Unmarshal(r.GetResource().GetValue(), &m); err != nil {
-			return err
-		}
-		return tx.PutAddress(r.GetVersion(), &m)
+		return tx.PutEncodedAddress(r.GetVersion(), r.GetResource().GetValue())
 	case xds.AuthorizationType:
 		var m security.Authorization
 		if err := proto.Unmarshal(r.GetResource().GetValue(), &m); err != nil {
