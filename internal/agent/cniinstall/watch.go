@@ -8,6 +8,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 
 	"github.com/ambientd/ambientd/cniserver"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -61,7 +62,7 @@ func (in *Installer) Run(ctx context.Context) error {
 			if pause := in.pass(); pause > 0 {
 				runWithin(pause)
 			}
-			runWithin(pollInterval)
+			runWithin(pace.UntilBeat(pollInterval))
 		}
 	}
 }

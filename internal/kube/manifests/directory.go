@@ -19,6 +19,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 
 	"github.com/ambientd/ambientd/internal/kube/resource"
+	"github.com/ambientd/ambientd/internal/sys/pace"
 )
 
 const (
@@ -143,7 +144,7 @@ func (d *Directory) Run(ctx context.Context) error {
 			if settling {
 				timer.Reset(2 * settleTime)
 			} else {
-				timer.Reset(interval)
+				timer.Reset(pace.UntilBeat(interval))
 			}
 			d.mu.Unlock()
 		}

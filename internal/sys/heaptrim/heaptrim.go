@@ -25,12 +25,12 @@ const (
 func Run(ctx context.Context) {
 	samples := []metrics.Sample{{Name: "/gc/heap/allocs:bytes"}, {Name: "/gc/heap/live:bytes"}}
 	var h history
-	pace.Every(ctx, period, func() {
+	for pace.Sleep(ctx, pace.UntilBeat(period)) {
 		metrics.Read(samples)
 		if h.due(samples[0].Value.Uint64(), samples[1].Value.Uint64()) {
 			debug.FreeOSMemory()
 		}
-	})
+	}
 }
 
 // history holds the total allocated at the last look, and at the last trim.

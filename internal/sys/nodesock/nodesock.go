@@ -16,6 +16,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/ambientd/ambientd/internal/sys/pace"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
@@ -152,16 +153,9 @@ func (s *Server) accept(ctx context.Context, listener *net.UnixListener, slots c
 }
 
 func (s *Server) waitForRemoval(ctx context.Context) {
-	ticker := time.NewTicker(checkInterval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
+	for pace.Sleep(ctx, pace.UntilBeat(checkInterval)) {
+		if _, err := os.Lstat(s.Path); errors.Is(err, fs.ErrNotExist) {
 			return
-		case <-ticker.C:
-			if _, err := os.Lstat(s.Path); errors.Is(err, fs.ErrNotExist) {
-				return
-			}
 		}
 	}
 }

@@ -31,6 +31,12 @@ func Every(ctx context.Context, interval time.Duration, f func()) {
 	}
 }
 
+// UntilBeat returns the time to the clock's next multiple of interval. Loops that pause for
+// that long wake together, and waking the runtime costs more than most periodic checks do.
+func UntilBeat(interval time.Duration) time.Duration {
+	return interval - time.Duration(time.Now().UnixNano())%interval
+}
+
 // Wait is cond.Wait that also ends with ctx, and then returns its error.
 func Wait(ctx context.Context, cond *sync.Cond) error {
 	defer context.AfterFunc(ctx, func() {
