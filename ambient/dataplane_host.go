@@ -57,6 +57,9 @@ func (d *MeshDataplane) hostFault() error {
 	return nil
 }
 
+// tellsPodsApart returns nil if hostNetwork pods cannot pass for the kubelet, and else says why they can.
+func (d *MeshDataplane) tellsPodsApart() error { return d.probes.rules.TellsPodsApart() }
+
 func (d *MeshDataplane) removeHostRules() error { return d.probes.rules.Remove() }
 
 // probeSet is the set of pod addresses that kubelet probes reach without the

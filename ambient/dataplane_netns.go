@@ -21,9 +21,9 @@ import (
 	"github.com/ambientd/ambientd/netns/redirect"
 )
 
-// rereadAfter is how long a pod goes without a full check while nothing is
-// announced in it. It bounds any drift that the wire cannot show.
-const rereadAfter = 2 * time.Minute
+// While nothing is announced in a pod, what the kernel changes without a word is read again after rereadAfter:
+// eBPF links and legacy iptables. A full check follows after recheckAfter, in case an announcement was never made.
+const rereadAfter, recheckAfter = 2 * time.Minute, 30 * time.Minute
 
 // podNetns is a pod's network namespace, and what the data plane has put there.
 type podNetns struct {
@@ -40,6 +40,8 @@ type podNetns struct {
 	// wire trips on any change since checkedAt, when a full check found all well.
 	wire      *tripwire.Wire
 	checkedAt time.Time
+	// rereadAt is when the rules were last found right, by that check or since.
+	rereadAt time.Time
 	// listeners are those that the check found.
 	listeners *tripwire.Listeners
 }
@@ -82,15 +84,29 @@ func (d *MeshDataplane) beginCheck(ns *podNetns) {
 
 // endCheck records that a full check found all well.
 func (d *MeshDataplane) endCheck(pod meshPod) {
-	pod.netns.checkedAt, pod.netns.listeners = time.Now(), d.listenersFor(pod.capture)
+	ns, now := pod.netns, time.Now()
+	ns.checkedAt, ns.rereadAt, ns.listeners = now, now, d.listenersFor(pod.capture)
 }
 
 // isUndisturbed reports whether an enrolled pod is sure to be as its last full check found it.
 func (d *MeshDataplane) isUndisturbed(uid string, ns *podNetns) bool {
-	if ns.wire == nil || time.Since(ns.checkedAt) > rereadAfter {
+	if ns.wire == nil || time.Since(ns.checkedAt) > recheckAfter {
 		return false
 	}
-	return !ns.wire.Tripped() && !ns.wire.SysctlChanged() && ns.isMounted() && d.zds.Served(uid) == nil && ns.wire.Listens(ns.listeners)
+	quiet := !ns.wire.Tripped() && !ns.wire.SysctlChanged() && ns.isMounted() && d.zds.Served(uid) == nil && ns.wire.Listens(ns.listeners)
+	return quiet && d.reread(ns)
+}
+
+// reread does, when it is due, the part of a full check that the wire cannot stand in for. It reports whether all is well.
+func (d *MeshDataplane) reread(ns *podNetns) bool {
+	if time.Since(ns.rereadAt) <= rereadAfter {
+		return true
+	}
+	if d.rules.VerifyRules(ns.NS, *ns.written) != nil || d.rules.SharePorts(ns.NS) != nil {
+		return false
+	}
+	ns.rereadAt = time.Now()
+	return true
 }
 
 func (ns *podNetns) hasTripped() bool { return ns.wire != nil && ns.wire.Tripped() }

@@ -92,6 +92,14 @@ func (p *podRecord) lock() {
 	p.lockedAt.Store(time.Now().UnixNano())
 }
 
+func (p *podRecord) tryLock() bool {
+	if !p.mu.TryLock() {
+		return false
+	}
+	p.lockedAt.Store(time.Now().UnixNano())
+	return true
+}
+
 func (p *podRecord) unlock() {
 	p.lockedAt.Store(0)
 	p.mu.Unlock()

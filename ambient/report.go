@@ -24,7 +24,7 @@ func (s *Server) Status() *status.Node {
 		Proxies:    s.Dataplane.Proxies(),
 		Pods:       []status.Pod{},
 
-		TellsKubelet: s.Dataplane.probes.rules.TellsPodsApart() == nil,
+		TellsKubelet: s.Dataplane.tellsPodsApart() == nil,
 	}
 	if err := errors.Join(s.canEnroll(), errors.Join(s.client.Problems()...)); err != nil {
 		node.Problems = strings.Split(err.Error(), "\n")

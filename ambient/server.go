@@ -81,7 +81,7 @@ func (s *Server) Run(ctx context.Context) (err error) {
 		return err
 	}
 	s.args.Logger.Info("agent starting", "node", s.args.NodeName, "backend", s.Dataplane.Backend(), "repair", s.args.RepairMode)
-	if why := s.Dataplane.probes.rules.TellsPodsApart(); why != nil {
+	if why := s.Dataplane.tellsPodsApart(); why != nil {
 		s.args.Logger.Info("hostNetwork pods skip policy on probe ports, as the kubelet does", "reason", why)
 	}
 	if s.args.IPv6 && !s.Dataplane.hostHasIPv6() {

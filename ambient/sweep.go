@@ -41,19 +41,19 @@ func (h *K8sHandlers) sweep() {
 }
 
 func hasTripped(p *podRecord) bool {
-	if !p.mu.TryLock() {
+	if !p.tryLock() {
 		return false
 	}
-	defer p.mu.Unlock()
+	defer p.unlock()
 	return p.netns != nil && p.netns.hasTripped()
 }
 
 // isUndisturbed reports whether an enrolled pod is sure to be as its last full check found it.
 func (h *K8sHandlers) isUndisturbed(p *podRecord) bool {
-	if !p.mu.TryLock() {
+	if !p.tryLock() {
 		return false
 	}
-	defer p.mu.Unlock()
+	defer p.unlock()
 	return p.netns != nil && p.memory.plaintext <= 0 && h.dataplane.isUndisturbed(p.uid, p.netns)
 }
 

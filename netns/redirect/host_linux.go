@@ -47,7 +47,15 @@ type Host struct {
 	conn *nft.Conn
 	// written is what the sets held after the last transaction on conn.
 	written owners
+	// seen is the ruleset's version at the last update that read it, and seenAt is when it first was.
+	// settled says that this update began too long after that to have met the version's own commit.
+	seen    nft.Version
+	seenAt  time.Time
+	settled bool
 }
+
+// commitTime is far more than a commit takes from advancing the version to showing its rules.
+const commitTime = time.Second
 
 // NewHost changes nothing yet. ns must stay open until Close.
 func NewHost(ns *netns.NS, config HostConfig) (*Host, error) {
@@ -194,6 +202,14 @@ func (h *Host) locked(doing string, f func() error) (err error) {
 
 func (h *Host) update(edit func(owners) error) (changed bool, err error) {
 	err = h.locked("update the node's probe rules", func() error {
+		version, err := h.conn.Version()
+		if err != nil || h.isAsWritten(version, edit) {
+			return err
+		}
+		if version != h.seen {
+			h.seen, h.seenAt = version, time.Now()
+		}
+		h.settled = time.Since(h.seenAt) > commitTime
 		chains, err := h.conn.Chains(hostTableID.Family)
 		if err != nil {
 			return err
@@ -241,6 +257,15 @@ func (h *Host) update(edit func(owners) error) (changed bool, err error) {
 		return err
 	})
 	return changed, err
+}
+
+// isAsWritten reports whether an update has nothing to do: no transaction has followed the last, and edit changes nothing.
+func (h *Host) isAsWritten(version nft.Version, edit func(owners) error) bool {
+	if h.written == nil || !h.settled || version != h.seen || version.Namespace == 0 || h.config.BranchENI && mayHaveBranchENIs() {
+		return false
+	}
+	want := maps.Clone(h.written)
+	return edit(want) == nil && maps.Equal(want, h.written)
 }
 
 func (h *Host) portsOf(o owners) map[netip.AddrPort]bool {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ambientd/ambientd/internal/sys/wellknown"
@@ -121,6 +122,16 @@ func withCause(err, cause error) error {
 
 // Verify compares the kernel's rules, programs and routes in ns with c. A difference is an ErrDrift that names it.
 func (r *Redirector) Verify(ns *netns.NS, c Config) error {
+	return r.verify(ns, c, verifyRoutes)
+}
+
+// VerifyRules is Verify without the routes and policy rules, which take most of its time. It is
+// for a caller that listens to the kernel's announcements of those, and has heard none since a Verify.
+func (r *Redirector) VerifyRules(ns *netns.NS, c Config) error {
+	return r.verify(ns, c, func(*netlink.Handle, Config) error { return nil })
+}
+
+func (r *Redirector) verify(ns *netns.NS, c Config, routes func(*netlink.Handle, Config) error) error {
 	if err := c.Validate(); err != nil {
 		return err
 	}
@@ -142,7 +153,7 @@ func (r *Redirector) Verify(ns *netns.NS, c Config) error {
 		if hasIstio(v.chains) {
 			return drift("istio-cni's rules are present too")
 		}
-		if err := verifyRoutes(v.rt, c); err != nil || backend == EBPF {
+		if err := routes(v.rt, c); err != nil || backend == EBPF {
 			return err
 		}
 		return v.verifyEntrances()

@@ -26,8 +26,10 @@ type visit struct {
 
 // reading is what is known of one version of a namespace's ruleset.
 type reading struct {
-	version  nft.Version
-	at       time.Time
+	version nft.Version
+	at      time.Time
+	// settled says that the version was already there long before, so no commit was under way.
+	settled  bool
 	chains   []nft.ChainInfo
 	verified string // the inputs of the table that the ruleset was seen to hold
 }
@@ -42,6 +44,7 @@ const (
 	// maxReadings bounds what is remembered of namespaces that may be gone.
 	maxReadings = 1024
 	// A commit advances the generation just before its rules show, so a reading can in rare cases be of the old ones.
+	// The first reading of a version is therefore made once more, when it is this old.
 	maxReadingAge = time.Minute
 )
 
@@ -53,11 +56,12 @@ func (r *readings) read(conn *nft.Conn) (reading, error) {
 	r.mu.Lock()
 	known, ok := r.latest[version.Namespace]
 	r.mu.Unlock()
-	if ok && known.version == version && time.Since(known.at) < maxReadingAge {
+	same := ok && known.version == version
+	if same && (known.settled || time.Since(known.at) < maxReadingAge) {
 		return known, nil
 	}
 	chains, err := conn.Chains(unix.NFPROTO_UNSPEC)
-	return reading{version: version, at: time.Now(), chains: chains}, err
+	return reading{version: version, at: time.Now(), settled: same, chains: chains}, err
 }
 
 func (r *readings) keep(known reading) {
