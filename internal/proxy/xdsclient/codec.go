@@ -38,7 +38,7 @@ func (raw *rawResponse) decode(visit func(*discoveryv3.Resource, error)) (*disco
 	defer r.Close()
 	raw.data.Free()
 
-	var resource discoveryv3.Resource
+	var resources resourceReader
 	var value, rest []byte
 	for r.Remaining() > 0 {
 		tag, err := binary.ReadUvarint(r)
@@ -57,7 +57,7 @@ func (raw *rawResponse) decode(visit func(*discoveryv3.Resource, error)) (*disco
 		switch {
 		case kind != protowire.BytesType: // the response has no such field today
 		case field == resourcesField:
-			visit(&resource, proto.Unmarshal(value, &resource))
+			visit(resources.read(value))
 		default:
 			rest = protowire.AppendBytes(protowire.AppendVarint(rest, tag), value)
 		}

@@ -100,7 +100,7 @@ func TestAFirstPushIsOneChangeAndAllocatesLittle(t *testing.T) {
 		loadPush(t, store, responses)
 	})
 	expect.Equal(t, "changes", changes, 1)
-	if each := allocations / workloads; each > 25 {
+	if each := allocations / workloads; each > 20 {
 		t.Errorf("a workload takes %.0f allocations", each)
 	}
 }
