@@ -111,7 +111,7 @@ func (p *Proxy) followChanges(ctx context.Context) error {
 		forTunnels := revoked || news.enrolled || len(news.removed)+len(news.reguarded) > 0
 		for _, pod := range p.allPods() {
 			view, stale := pod.follow(snapshot, previous[pod], &news.reach)
-			views[pod] = view
+			views[pod], stale.joints = view, revoked
 			if !view.incomplete.IsZero() && !pod.graceOver.Load() {
 				again = time.After(policyGrace / 10)
 			}
@@ -131,9 +131,6 @@ func (p *Proxy) followChanges(ctx context.Context) error {
 func (sh *shard) hear(n news, revoked bool) {
 	if revoked || len(n.removed) > 0 {
 		sh.recheckLinks(n.removed)
-	}
-	if revoked {
-		sh.recheckJoints()
 	}
 	if len(n.reguarded) > 0 {
 		sh.recheckGuards(n.reguarded)

@@ -139,24 +139,16 @@ func (j *joint) catchUp() {
 		return
 	}
 	if j.judged != sh.pod.proxy.store.Snapshot() {
-		j.server.recheck(false)
+		j.server.recheck()
 	}
 	j.judged = nil
 	j.recheckPeers()
 }
 
+// recheckPeers does for a revocation what closing the tunnel would have done.
 func (j *joint) recheckPeers() {
 	if !j.server.over && slices.ContainsFunc(j.peers, j.server.shard.pod.proxy.certs.Revoked) {
 		j.server.carrier.Abort(identity.ErrRevoked)
-	}
-}
-
-// recheckJoints does for a revocation what closing their tunnels would have done.
-func (sh *shard) recheckJoints() {
-	for c := range sh.conns() {
-		if c.joint != nil && c.Inbound {
-			c.joint.recheckPeers()
-		}
 	}
 }
 

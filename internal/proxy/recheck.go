@@ -13,7 +13,11 @@ import (
 const recheckTurn = time.Millisecond
 
 // sides says which of a pod's connections are to be judged again.
-type sides struct{ inbound, egress bool }
+type sides struct {
+	inbound, egress bool
+	// joints is for a revocation, which reaches the other connections through their tunnels.
+	joints bool
+}
 
 // rechecker works through what changes mean for one loop's connections, in short turns. It belongs to that loop.
 // There is one for all of the loop's pods, so that their turns do not add up.
@@ -47,7 +51,7 @@ func (r *rechecker) addShard(sh *shard, s sides) {
 	if !queued {
 		r.queue = append(r.queue, sh)
 	}
-	r.wanted[sh] = sides{before.inbound || s.inbound, before.egress || s.egress}
+	r.wanted[sh] = sides{before.inbound || s.inbound, before.egress || s.egress, before.joints || s.joints}
 	r.schedule()
 }
 
@@ -80,6 +84,9 @@ func (r *rechecker) step() bool {
 		c := r.next
 		if c.Inbound && r.walking.inbound || !c.Inbound && r.walking.egress {
 			c.recheck()
+		}
+		if r.walking.joints && c.Inbound && c.joint != nil {
+			c.joint.recheckPeers()
 		}
 		r.next = c.next
 	case len(r.queue) > 0:
