@@ -184,7 +184,7 @@ func (sh *shard) adopt(p *handover.Parcel) {
 		sh.resumeSetup(&state, nil, nil)
 	}
 	for _, c := range conns {
-		c.recheck(false)
+		c.recheck()
 	}
 	if sh.stopped {
 		sh.stop()
