@@ -12,8 +12,8 @@ import (
 type Options struct {
 	// MaxStreams is the most streams on one tunnel. The default is 200.
 	MaxStreams int
-	// MaxBufferedBytes is how much received data may wait for slow readers
-	// before tunnels that hold some of it are paused. The default is 256 MiB.
+	// MaxBufferedBytes is how much received data may wait for slow readers. Towards
+	// it, the streams' windows shrink, down to 16 KiB each. The default is 256 MiB.
 	MaxBufferedBytes int64
 	// HandshakeTimeout bounds connecting, TLS, and the start of HTTP/2. The
 	// default is 10 seconds.

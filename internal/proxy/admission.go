@@ -123,7 +123,10 @@ func (e limitError) Error() string { return "the limit " + string(e) + " was rea
 func (pod *pod) admit(t ticket, c path) bool {
 	p := pod.proxy
 	free := int(p.descriptors.limit - p.descriptors.held.Load())
-	reached := pod.open.take(t, p.config.Limits.Connections, free)
+	reached := tunnel.LimitTotalBytes
+	if !pod.account.Overdrawn() {
+		reached = pod.open.take(t, p.config.Limits.Connections, free)
+	}
 	if reached != "" {
 		p.metrics.reached(pod, reached)
 		pod.turnAway(c, limitError(reached))

@@ -99,6 +99,9 @@ func (pod *pod) bindListener(role handover.Role, address netip.AddrPort) (handov
 	if domain == unix.AF_INET6 {
 		err = sock.SetOption(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY, 0)
 	}
+	if role == handover.RoleOutbound || role == handover.RoleSOCKS5 {
+		err = errors.Join(err, limitSegments(fd))
+	}
 	// Capture with eBPF needs the option even where the client's address is not kept.
 	refused := sock.SetTransparent(fd, domain)
 	state.Transparent = refused == nil && sockets.OriginalSource != env.Disabled

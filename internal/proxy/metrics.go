@@ -66,12 +66,8 @@ func newMetrics(p *Proxy) *metrics {
 		}
 		return n
 	})
-	gauge("ambientd_proxy_buffered_bytes", "Bytes that wait for slow applications.", func() (n int) {
-		for _, pod := range p.allPods() {
-			n += int(pod.account.Buffered())
-		}
-		return n
-	})
+	gauge("ambientd_proxy_buffered_bytes", "Bytes that wait for slow applications, in the proxy and in its sockets.", func() int { return int(p.budget.Buffered()) })
+	gauge("ambientd_proxy_buffered_bytes_limit", "The most bytes that may wait for all pods together.", func() int { return int(p.budget.MaxBuffered) })
 	connected := func(to string, is func() bool) {
 		auto.NewGaugeFunc(prometheus.GaugeOpts{
 			Name: "ambientd_proxy_connected", Help: "1 while the proxy is connected to that part.", ConstLabels: prometheus.Labels{"to": to},
@@ -93,7 +89,7 @@ func newMetrics(p *Proxy) *metrics {
 	}, []string{"limit"})
 	for _, limit := range []tunnel.Limit{
 		limitDescriptors, limitConnections, limitPeer, limitHandshakes, limitHeldSYNs, limitConnectTime, limitWorkloadWait,
-		tunnel.LimitStreams, tunnel.LimitHeaderSize, tunnel.LimitBufferedBytes, tunnel.LimitControlFrames,
+		tunnel.LimitStreams, tunnel.LimitHeaderSize, tunnel.LimitBufferedBytes, tunnel.LimitTotalBytes, tunnel.LimitControlFrames,
 		tunnel.LimitUnsentFrames, tunnel.LimitHandshakeTime, tunnel.LimitPingTime, tunnel.LimitDeadTime, tunnel.LimitIdleTime,
 	} {
 		m.limits[limit] = &limitCounter{reached.WithLabelValues(string(limit)), rate.Sometimes{Interval: limitLogInterval}}

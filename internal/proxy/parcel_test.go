@@ -125,11 +125,11 @@ func TestTheFormatCarriesEveryFieldOfExportedState(t *testing.T) {
 func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
 	socket, _ := reflect.TypeFor[tunnel.Stream]().FieldByName("sock")
 	for live, fields := range map[reflect.Type]struct{ carried, rebuilt string }{
-		reflect.TypeFor[tunnel.Tunnel](): {"Session sock tls unread streams", `w config owner client decoder waiting setups buffered growth
-			withheld effort timer born heard used refilled drained pinged silent allowance scheduled ending closed`},
-		reflect.TypeFor[tunnel.Stream]():    {"Flow sock", "w t account observer answer cause ending credited charged bulk scheduled waiting"},
-		reflect.TypeFor[tunnel.Relay]():     {"local remote", "w account observer ending charged scheduled closed"},
-		socket.Type:                         {"Ends queue fd", "readable thorough spurned"},
+		reflect.TypeFor[tunnel.Tunnel](): {"Session sock tls unread streams", `w config owner client decoder waiting setups
+			effort timer born heard used refilled drained pinged silent allowance scheduled ending closed`},
+		reflect.TypeFor[tunnel.Stream]():    {"Flow sock", "w t observer answer cause ending bulk scheduled waiting"},
+		reflect.TypeFor[tunnel.Relay]():     {"local remote", "w observer ending scheduled closed"},
+		socket.Type:                         {"Ends queue fd", "holding readable thorough spurned"},
 		reflect.TypeFor[tlsrecord.Conn]():   {"suiteID client read write message updateOwed", "suite idleRecords"},
 		reflect.TypeFor[telemetry.Record](): {"labels source destination authority sourcePod destinationPod start request response", "traffic series ended"},
 		reflect.TypeFor[listener]():         {"Listener", "home retry scheduled closed"},

@@ -53,6 +53,7 @@ func (p *Proxy) newPod(w ztunnelapi.Workload, ns *netns.NS) *pod {
 	pod := &pod{Workload: w, proxy: p, ns: ns, unwatch: p.flows.Watch(w.Namespace)}
 	pod.ctx, pod.cancel = context.WithCancel(context.Background())
 	pod.account.MaxBuffered = int64(p.config.Limits.BufferedBytes)
+	pod.account.Budget = &p.budget
 	pod.account.OnLimit = func(limit tunnel.Limit) { p.metrics.reached(pod, limit) }
 	pod.client = tunnel.Config{Limits: p.clientLimits(), Account: &pod.account, PeerGone: peerGone}
 	pod.server = tunnel.Config{Limits: p.serverLimits(), Account: &pod.account, PeerGone: peerGone}

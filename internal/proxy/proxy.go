@@ -46,6 +46,7 @@ type Proxy struct {
 	nextWorker   atomic.Uint32
 	clients      clientEnds
 	descriptors  descriptors
+	budget       tunnel.Budget
 	// offloaded counts the goroutines that will post to a worker.
 	offloaded sync.WaitGroup
 
@@ -77,6 +78,7 @@ func New(config *env.Config, logs *telemetry.Logs) (*Proxy, error) {
 	if err := p.descriptors.init(config.Limits.Descriptors); err != nil {
 		return nil, err
 	}
+	p.budget.MaxBuffered = totalBuffered(config.Limits.TotalBufferedBytes)
 	p.metrics = newMetrics(p)
 	p.traffic = telemetry.NewTraffic(config.Traffic, p.store, logs)
 	p.traffic.Withhold(config.HandoverSocket != "" && !config.Dedicated)

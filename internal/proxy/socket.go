@@ -44,6 +44,11 @@ func configure(fd int, s *env.Sockets) error {
 	return err
 }
 
+// limitSegments has a socket that faces an application announce Ethernet's
+// segment size. The kernel sizes a send buffer in segments, and with loopback's
+// 64 KiB the application's would be megabytes as soon as it sends.
+func limitSegments(fd int) error { return sock.SetOption(fd, unix.SOL_TCP, unix.TCP_MAXSEG, 1460) }
+
 // findSocket looks up a TCP connection in the pod. One that is bound to an interface is found only through that.
 func (pod *pod) findSocket(local, remote netip.AddrPort, through int) (sockdiag.Found, error) {
 	d := &pod.diagnostics

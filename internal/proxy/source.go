@@ -23,8 +23,10 @@ type source struct {
 	tries int
 	// tunnel marks the SYN as that of a tunnel to an application's port, and offer as that of a dial that could be one.
 	tunnel, offer bool
-	device        int
-	mark          uint32
+	// toApp says that the dial stays inside the pod.
+	toApp  bool
+	device int
+	mark   uint32
 }
 
 // The kernel's choice of port would come out of the pod's own ephemeral range,
@@ -80,6 +82,9 @@ func (from source) apply(fd, domain int, port uint16) (err error) {
 	if from.offer {
 		err = errors.Join(err, setClass(fd, domain, wellknown.OfferClass))
 	}
+	if from.toApp {
+		err = errors.Join(err, limitSegments(fd))
+	}
 	if from.foreign {
 		err = errors.Join(err, sock.SetTransparent(fd, domain))
 	}
@@ -109,11 +114,11 @@ func (in *inbound) dialFrom() source {
 	client, app := in.Source.Addr(), in.Actual.Addr()
 	switch {
 	case app.IsLoopback():
-		return source{}
+		return source{toApp: true}
 	case !in.transparent || client == app || client.Is4() != app.Is4():
-		return source{addr: app, tries: highTries}
+		return source{addr: app, tries: highTries, toApp: true}
 	}
-	from := source{addr: client, foreign: true, tries: allTries}
+	from := source{addr: client, foreign: true, tries: allTries, toApp: true}
 	if in.caller == nil {
 		return from
 	}

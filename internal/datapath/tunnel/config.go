@@ -3,7 +3,6 @@ package tunnel
 import (
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
 )
 
@@ -81,6 +80,7 @@ const (
 	LimitStreams       Limit = "streams"
 	LimitHeaderSize    Limit = "header_size"
 	LimitBufferedBytes Limit = "buffered_bytes"
+	LimitTotalBytes    Limit = "total_buffered_bytes"
 	LimitControlFrames Limit = "control_frames"
 	LimitUnsentFrames  Limit = "unsent_frames"
 	LimitHandshakeTime Limit = "handshake_timeout"
@@ -88,29 +88,3 @@ const (
 	LimitDeadTime      Limit = "dead_timeout"
 	LimitIdleTime      Limit = "idle_timeout"
 )
-
-// DefaultMaxBuffered is more than one tunnel with DefaultLimits can queue.
-const DefaultMaxBuffered = 256 << 20
-
-// Account is shared by all that one tenant has on any worker, so that a greedy
-// tenant slows down only itself.
-type Account struct {
-	// MaxBuffered is how many bytes may wait for slow applications. Beyond it,
-	// tunnels that hold some of them get no more connection window.
-	MaxBuffered int64
-	// OnLimit, if set, is called on a worker's loop whenever a limit is reached.
-	OnLimit func(Limit)
-
-	buffered atomic.Int64
-}
-
-// Buffered returns how many bytes wait for slow applications.
-func (a *Account) Buffered() int64 { return a.buffered.Load() }
-
-func (a *Account) full() bool { return a.buffered.Load() > a.MaxBuffered }
-
-func (a *Account) reached(limit Limit) {
-	if a.OnLimit != nil {
-		a.OnLimit(limit)
-	}
-}

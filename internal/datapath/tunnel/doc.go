@@ -11,6 +11,8 @@
 //     place (receive.go). Frames other than DATA go to frames.go and headers.go.
 //  4. Stream.deliver writes the payloads to the application in one call, and
 //     queues only what the socket does not take.
+//  5. Stream.credit gives the window back once the kernel has sent them
+//     (window.go). hold.go bounds what waits, and account.go counts it.
 //
 // A Worker owns its tunnels, streams and relays, and their descriptors. All of
 // their methods and callbacks run on its loop, so nothing here takes a lock.

@@ -147,7 +147,7 @@ func TestResetStreamsCannotLeaveMoreThanTheLimitBehind(t *testing.T) {
 		r.w.Call(func() {
 			err = unix.SetsockoptInt(int(r.tunnel.streams[id].sock.fd), unix.SOL_SOCKET, unix.SO_SNDBUF, 4096)
 		})
-		expect.NoError(t, errors.Join(err, r.WriteData(id, true, make([]byte, 64<<10)), r.WriteRSTStream(id, http2.ErrCodeCancel)))
+		expect.NoError(t, errors.Join(err, r.WriteData(id, true, make([]byte, firstWindow)), r.WriteRSTStream(id, http2.ErrCodeCancel)))
 	}
 	r.sync()
 	if n := r.config.Account.Buffered(); n == 0 || n > limit || r.reached(LimitBufferedBytes) == 0 {

@@ -14,11 +14,7 @@ var ErrSilent = errors.New("the peer does not answer pings")
 // half of its value, so that traffic never has to move a timer.
 func (t *Tunnel) armTimer() {
 	c := t.config
-	period := min(c.PingInterval, c.PingTimeout, c.IdleTimeout, c.SettingsTimeout) / 2
-	if t.withheld {
-		period = min(period, withheldRetry)
-	}
-	t.w.Start(&t.timer, period)
+	t.w.Start(&t.timer, min(c.PingInterval, c.PingTimeout, c.IdleTimeout, c.SettingsTimeout)/2)
 }
 
 func (t *Tunnel) tick() {
@@ -55,7 +51,6 @@ func (t *Tunnel) tick() {
 		t.pinged, t.heard = true, now-c.PingInterval
 		t.sendPing(false, [8]byte{})
 	}
-	t.creditTunnel()
 	t.armTimer()
 }
 

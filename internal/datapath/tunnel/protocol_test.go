@@ -149,25 +149,6 @@ func TestSendingKeepsToBothWindows(t *testing.T) {
 	expectData(100000 - defaultWindow)
 }
 
-func TestAnAccountOverItsLimitGetsNoWindowUntilItDrains(t *testing.T) {
-	r := newServer(t, func(c *Config) { c.ConnWindow, c.Account.MaxBuffered = 100000, 1000 })
-	expect.NoError(t, writeConnect(r.Framer, 1, "hold:1"))
-	r.sync()
-	expect.NoError(t, errors.Join(r.WriteData(1, false, make([]byte, 100000)), r.WritePing(false, [8]byte{})))
-	if frame, err := r.ReadFrame(); err != nil || frame.Header().Type != http2.FramePing {
-		t.Fatalf("got %v, %v", frame, err)
-	}
-	fd, app := localPair(t)
-	r.w.Call(func() { r.streams[0].Accept(fd, nil, silent{}) })
-	_, err := io.CopyN(io.Discard, app, 100000)
-	expect.NoError(t, err)
-	for next[*http2.WindowUpdateFrame](t, r.peer).StreamID != 0 {
-	}
-	if r.reached(LimitBufferedBytes) != 1 {
-		t.Errorf("counted %v", r.limits)
-	}
-}
-
 func TestSilentPeersAreTimedOut(t *testing.T) {
 	const soon = 20 * time.Millisecond
 	r := newRig(t, false, func(c *Config) { c.SettingsTimeout = soon })
@@ -255,8 +236,8 @@ func FuzzSession(f *testing.F) {
 		_, _ = r.socket.Write(r.seal(input[:min(len(input), 1<<16)], 1+int(recordSize)%(1<<14)))
 		_ = r.socket.CloseWrite()
 		_ = r.end()
-		if tunnel := r.tunnel; len(tunnel.streams) != 0 || tunnel.setups != 0 || tunnel.buffered != 0 || tunnel.growth != 0 {
-			t.Errorf("left behind: %d streams, %d requests, %d bytes, growth %d", len(tunnel.streams), tunnel.setups, tunnel.buffered, tunnel.growth)
+		if tunnel := r.tunnel; len(tunnel.streams) != 0 || tunnel.setups != 0 {
+			t.Errorf("left behind: %d streams, %d requests", len(tunnel.streams), tunnel.setups)
 		}
 	})
 }

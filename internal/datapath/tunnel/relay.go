@@ -11,10 +11,8 @@ import (
 type Relay struct {
 	local, remote relayEnd
 	w             *Worker
-	account       *Account
 	observer      Observer
 	ending        *ending
-	charged       int
 	scheduled     bool
 	closed        bool
 }
@@ -29,12 +27,19 @@ type relayEnd struct {
 // NewRelay takes over two connected non-blocking stream sockets. It returns nil
 // if it failed, and has then told the observer.
 func (w *Worker) NewRelay(local, remote int, account *Account, observer Observer) *Relay {
-	return w.startRelay(socket{fd: int32(local)}, socket{fd: int32(remote)}, account, observer)
+	r := w.startRelay(socket{fd: int32(local)}, socket{fd: int32(remote)}, account, observer)
+	if r != nil {
+		r.local.startSmall()
+		r.remote.startSmall()
+	}
+	return r
 }
 
 func (w *Worker) startRelay(local, remote socket, account *Account, observer Observer) *Relay {
-	r := &Relay{w: w, account: account, observer: observer}
+	r := &Relay{w: w, observer: observer}
 	r.local, r.remote = relayEnd{socket: local, relay: r}, relayEnd{socket: remote, relay: r}
+	r.local.enter(w, account, r, maxBuffer)
+	r.remote.enter(w, account, r, maxBuffer)
 	if err := errors.Join(w.Watch(int(local.fd), &r.local), w.Watch(int(remote.fd), &r.remote)); err != nil {
 		r.Abort(err)
 		return nil
@@ -61,7 +66,6 @@ func (r *Relay) Turn() {
 	if read+written > 0 {
 		r.observer.Carried(read, written)
 	}
-	r.recount()
 	switch {
 	case local.Broken != 0:
 		r.passReset(local, remote)
@@ -70,7 +74,7 @@ func (r *Relay) Turn() {
 	case local.ReadEOF && remote.ReadEOF && local.undelivered()+remote.undelivered() == 0:
 		r.close(nil, true)
 	}
-	if local.canMove(&remote.socket) || remote.canMove(&local.socket) {
+	if local.movable(&remote.socket)+remote.movable(&local.socket) > 0 {
 		r.schedule()
 	}
 }
@@ -102,19 +106,29 @@ func (r *Relay) passReset(from, to *relayEnd) {
 	}
 }
 
-func (e *relayEnd) canMove(to *socket) bool {
-	return e.readable && !e.ReadEOF && !e.spent && to.queue.size == 0
-}
-
-// move makes one read. Nothing more is read until all of it has been written.
-func (r *Relay) move(from *relayEnd, to *socket) int {
-	if !from.canMove(to) {
+// movable returns how many bytes the next read may take.
+func (e *relayEnd) movable(to *socket) int {
+	if !e.readable || e.ReadEOF || e.spent {
 		return 0
 	}
-	n, err := r.carry(from, to)
+	room := to.room(e.relay.w)
+	if room == 0 {
+		e.noteUnread(e.relay.w)
+	}
+	return room
+}
+
+// move makes one read. Nothing more is read until the kernel has taken all of it.
+func (r *Relay) move(from *relayEnd, to *socket) int {
+	most := min(from.movable(to), len(r.w.in))
+	if most == 0 {
+		return 0
+	}
+	n, err := r.carry(from, to, most)
 	switch {
 	case n > 0:
 		from.bulk = n >= minSplice
+		from.noteRead(r.w, n)
 		r.w.effort.spend(nil, n)
 	case errors.Is(err, io.EOF):
 		to.finish(r.w)
@@ -125,12 +139,10 @@ func (r *Relay) move(from *relayEnd, to *socket) int {
 }
 
 // carry splices where that pays, and else copies.
-func (r *Relay) carry(from *relayEnd, to *socket) (int, error) {
-	buf := r.w.in
-	if r.account.full() {
-		buf = buf[:chunkSize]
-	} else if from.bulk {
-		n := r.w.splice(&from.socket, to)
+func (r *Relay) carry(from *relayEnd, to *socket, most int) (int, error) {
+	buf := r.w.in[:most]
+	if from.bulk {
+		n := r.w.splice(&from.socket, to, most)
 		if n > 0 {
 			return n, nil
 		}
@@ -140,13 +152,6 @@ func (r *Relay) carry(from *relayEnd, to *socket) (int, error) {
 		to.write(r.w, [][]byte{buf[:n]})
 	}
 	return n, err
-}
-
-func (r *Relay) recount() {
-	if change := r.local.queue.size + r.remote.queue.size - r.charged; change != 0 {
-		r.charged += change
-		r.account.buffered.Add(int64(change))
-	}
 }
 
 // Abort resets both connections.
@@ -164,6 +169,5 @@ func (r *Relay) close(err error, clean bool) {
 	r.closed = true
 	r.local.close(r.w, clean)
 	r.remote.close(r.w, clean)
-	r.recount()
 	r.observer.Closed(err)
 }

@@ -18,7 +18,7 @@ import (
 )
 
 // tcpPair returns a descriptor for a worker, and its other end.
-func tcpPair(t *testing.T) (int, *net.TCPConn) {
+func tcpPair(t testing.TB) (int, *net.TCPConn) {
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	expect.NoError(t, err)
 	defer l.Close()

@@ -173,8 +173,8 @@ func newRig(t testing.TB, client bool, change func(*Config)) *rig {
 				s.Abort(nil)
 			}
 		})
-		if n := r.config.Account.Buffered(); n != 0 {
-			t.Errorf("%d bytes are still counted as buffered", n)
+		if held, lent := r.config.Account.Buffered(), r.config.Account.lent.Load(); held != 0 || lent != 0 {
+			t.Errorf("%d bytes are still counted as buffered, and %d as lent", held, lent)
 		}
 	})
 	return r

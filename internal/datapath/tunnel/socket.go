@@ -22,6 +22,7 @@ type Ends struct {
 // socket is a non-blocking stream socket under edge-triggered epoll.
 type socket struct {
 	Ends
+	holding
 	queue    queue
 	fd       int32
 	readable bool
@@ -45,6 +46,7 @@ func (s *socket) notice(w *Worker, events uint32) {
 	if events&unix.EPOLLOUT != 0 {
 		s.flush(w)
 	}
+	s.recount(w)
 }
 
 func (s *socket) breakDown(errno unix.Errno) {
@@ -93,6 +95,7 @@ func (s *socket) write(w *Worker, pieces [][]byte) {
 	if s.queue.size == 0 && s.fd != noSocket && s.Broken == 0 {
 		var errno unix.Errno
 		sent, errno = w.send(s.fd, pieces)
+		s.noteSent(w, sent)
 		if errno != 0 && errno != unix.EAGAIN {
 			s.breakDown(errno)
 		}
@@ -106,6 +109,7 @@ func (s *socket) write(w *Worker, pieces [][]byte) {
 		sent -= skip
 		s.queue.push(p[skip:])
 	}
+	s.recount(w)
 }
 
 func (s *socket) flush(w *Worker) {
@@ -122,6 +126,7 @@ func (s *socket) flush(w *Worker) {
 			return
 		}
 		s.queue.drop(n)
+		s.noteSent(w, n)
 		if n < want {
 			return
 		}
@@ -164,5 +169,6 @@ func (s *socket) release(w *Worker) int {
 	}
 	s.fd, s.readable = noSocket, false
 	s.queue.drop(s.queue.size)
+	s.withdraw(w)
 	return fd
 }

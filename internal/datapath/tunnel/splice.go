@@ -47,20 +47,21 @@ func (s *socket) noticeSplice(errno unix.Errno) {
 	}
 }
 
-// splice moves one batch to a socket whose queue is empty. If it moves nothing,
+// splice moves up to most bytes to a socket whose queue is empty. If it moves nothing,
 // a read must follow, since splice cannot tell an end from urgent data. from
 // stays readable: a short splice may only mean that the pipe is full.
-func (w *Worker) splice(from, to *socket) int {
+func (w *Worker) splice(from, to *socket, most int) int {
 	if from.Broken != 0 || to.Broken != 0 || !w.pipe.ready() {
 		return 0
 	}
-	n, errno := splice(int(from.fd), w.pipe.ends[1], len(w.in))
+	n, errno := splice(int(from.fd), w.pipe.ends[1], most)
 	if n == 0 {
 		from.noticeSplice(errno)
 		return 0
 	}
 	sent, errno := splice(w.pipe.ends[0], int(to.fd), n)
 	to.noticeSplice(errno)
+	to.noteSent(w, sent)
 	if rest := w.in[:n-sent]; len(rest) > 0 {
 		got, _ := unix.Read(w.pipe.ends[0], rest)
 		if got != len(rest) {

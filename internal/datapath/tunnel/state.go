@@ -39,6 +39,7 @@ func (s *socket) export(w *Worker) SocketState {
 
 func (state SocketState) socket() socket {
 	s := socket{fd: int32(state.FD), Ends: state.Ends, thorough: state.Ends.Broken != 0}
+	s.lowWater = -1
 	s.queue.push(state.Queued)
 	return s
 }
@@ -66,10 +67,13 @@ func (t *Tunnel) Movable() bool { return t.SettingsAcked && !t.ending && !t.clos
 // Setups counts the streams that have no socket yet and are not parked.
 func (t *Tunnel) Setups() int { return t.setups }
 
-// Export takes a Movable tunnel out of its worker, with no callback and nothing
-// that a peer could notice. A server must have parked its unanswered requests.
+// Export takes a Movable tunnel out of its worker, with no callback and no
+// harm to the peer. A server must have parked its unanswered requests.
 // The observers are those of the state's streams, and nil for requests.
 func (t *Tunnel) Export() (State, []Observer) {
+	for _, s := range t.streams {
+		s.suitEarlierReleases()
+	}
 	t.stop()
 	state := State{Session: t.Session, TLS: t.tls.Export(), Socket: t.sock.export(t.w), Unread: t.unread}
 	var observers []Observer
@@ -78,6 +82,16 @@ func (t *Tunnel) Export() (State, []Observer) {
 		observers = append(observers, s.observer)
 	}
 	return state, observers
+}
+
+// suitEarlierReleases lets a proxy that is rolled back to go on with the stream.
+// It refuses a Window below the first, and gives window only when data arrives
+// or leaves the queue. One byte of window makes sure that some does.
+func (s *Stream) suitEarlierReleases() {
+	s.Window = max(s.Window, s.t.OurWindow)
+	if s.RecvWindow == 0 && s.sock.queue.size == 0 && !s.sock.FinQueued {
+		s.grant(1)
+	}
 }
 
 // Detached reports whether the stream has left its tunnel and only has data
@@ -94,7 +108,6 @@ func (s *Stream) Closed() bool { return s.Phase == phaseClosed }
 func (s *Stream) Export() StreamState {
 	state := StreamState{Flow: s.Flow, Socket: s.sock.export(s.w)}
 	s.Phase, s.t = phaseClosed, nil
-	s.recount()
 	return state
 }
 
@@ -102,7 +115,6 @@ func (s *Stream) Export() StreamState {
 func (r *Relay) Export() (local, remote SocketState) {
 	local, remote = r.local.export(r.w), r.remote.export(r.w)
 	r.closed = true
-	r.recount()
 	return local, remote
 }
 
@@ -172,8 +184,7 @@ func (w *Worker) Import(state State, config *Config, owner Owner, adopt func(int
 	t.Session, t.unread = state.Session, state.Unread
 	for i, stream := range state.Streams {
 		s := t.newStream(stream.Flow.ID)
-		t.growth += stream.Flow.Window - t.OurWindow
-		s.restore(stream, func(s *Stream) Observer { return adopt(i, s) })
+		s.restore(stream, config.Account, func(s *Stream) Observer { return adopt(i, s) })
 	}
 	t.creditTunnel()
 	return t, nil
@@ -181,12 +192,13 @@ func (w *Worker) Import(state State, config *Config, owner Owner, adopt func(int
 
 // ImportStream resumes a Detached stream.
 func (w *Worker) ImportStream(state StreamState, account *Account, adopt func(*Stream) Observer) {
-	(&Stream{w: w, account: account}).restore(state, adopt)
+	(&Stream{w: w}).restore(state, account, adopt)
 }
 
-func (s *Stream) restore(state StreamState, adopt func(*Stream) Observer) {
+func (s *Stream) restore(state StreamState, account *Account, adopt func(*Stream) Observer) {
 	s.Flow, s.sock = state.Flow, state.Socket.socket()
-	s.recount()
+	s.sock.enter(s.w, account, s, maxLocalBuffer)
+	s.sock.allowance = s.Window
 	switch s.Phase {
 	case phaseAsked, phaseAnswered:
 		if s.t != nil {

@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/http"
 	"slices"
-	"time"
 
 	"golang.org/x/net/http2"
 	"golang.org/x/sys/unix"
@@ -51,14 +50,11 @@ type Stream struct {
 	// t is nil once HTTP/2 is done with the stream, which may still have data
 	// to deliver.
 	t        *Tunnel
-	account  *Account
 	observer Observer
 	answer   Answer
-	credited time.Duration
 	// cause is why a stream left its tunnel before the peer had finished sending.
-	cause   error
-	ending  *ending
-	charged int // the queue's size when it was last added to t and account
+	cause  error
+	ending *ending
 
 	bulk      bool // the last read filled a record
 	scheduled bool
@@ -73,8 +69,10 @@ type Answer func(s *Stream, r Response, err error)
 func (t *Tunnel) newStream(id uint32) *Stream {
 	s := &Stream{
 		Flow: Flow{ID: id, SendWindow: t.PeerWindow, RecvWindow: t.OurWindow, Window: t.OurWindow},
-		sock: socket{fd: noSocket}, w: t.w, t: t, account: t.config.Account, credited: t.w.Now(),
+		sock: socket{fd: noSocket}, w: t.w, t: t,
 	}
+	s.sock.enter(t.w, t.config.Account, s, maxLocalBuffer)
+	s.sock.allowance = s.Window
 	t.streams[id] = s
 	return s
 }
@@ -128,6 +126,7 @@ func (s *Stream) Attach(fd int, observer Observer) {
 		return
 	}
 	s.setPhase(phaseOpen)
+	s.sock.startSmall()
 	if early := s.sock.queue.size; early > 0 {
 		observer.Carried(0, early)
 	}
@@ -158,14 +157,14 @@ func (s *Stream) Abort(err error) {
 }
 
 // lost ends a stream that the peer has reset, or whose tunnel has gone. What has
-// arrived is still delivered. That needs room in the account, which is the only
-// limit on streams that have left their tunnel.
+// arrived is still delivered. What the kernel has not taken needs room in the
+// account, since streams that have left their tunnel have no limit of their own.
 func (s *Stream) lost(err error) {
 	switch {
 	case s.Phase != phaseOpen && s.Phase != phaseAnswered:
 		s.close(err)
-	case s.sock.queue.size > 0 && s.account.full():
-		s.account.reached(LimitBufferedBytes)
+	case s.sock.queue.size > 0 && s.sock.account.full():
+		s.sock.account.reached(LimitBufferedBytes)
 		s.close(err)
 	default:
 		s.cause = err
@@ -202,7 +201,6 @@ func (s *Stream) close(err error) {
 	s.setPhase(phaseClosed)
 	// A peer that finished and then left takes nothing more, which only a reset can say.
 	s.sock.close(s.w, err == nil && s.sock.ReadEOF)
-	s.recount()
 	s.leave()
 	if answer := s.answer; answer != nil {
 		s.answer = nil
@@ -225,24 +223,9 @@ func (s *Stream) leave() {
 	if s.waiting {
 		t.waiting = slices.DeleteFunc(t.waiting, func(other *Stream) bool { return other == s })
 	}
-	t.buffered -= s.charged
-	t.growth -= s.Window - t.OurWindow
 	t.used = t.w.Now()
 	if t.GoneAway && len(t.streams) == 0 {
 		t.schedule()
-	}
-}
-
-// recount brings the totals of buffered bytes up to date with the queue.
-func (s *Stream) recount() {
-	change := s.sock.queue.size - s.charged
-	if change == 0 {
-		return
-	}
-	s.charged += change
-	s.account.buffered.Add(int64(change))
-	if s.t != nil {
-		s.t.buffered += change
 	}
 }
 
@@ -253,7 +236,6 @@ func (s *Stream) deliver(pieces [][]byte) {
 			s.observer.Carried(0, totalSize(pieces))
 		}
 	}
-	s.recount()
 	s.credit()
 	if s.sock.Broken != 0 {
 		s.schedule()
@@ -275,10 +257,7 @@ func (s *Stream) leaveIfDone() {
 // Ready implements loop.Handler.
 func (s *Stream) Ready(events uint32) {
 	s.sock.notice(s.w, events)
-	if s.charged > 0 {
-		s.recount()
-		s.credit()
-	}
+	s.credit()
 	if !s.scheduled {
 		s.Turn()
 	}
@@ -326,17 +305,24 @@ func (s *Stream) pump() {
 	case sock.gone(), sock.Broken != 0 && s.SendWindow <= 0 && s.waitsInVain():
 		s.Abort(sock.Broken)
 		return
-	case sock.ReadEOF, !sock.readable, s.SendWindow <= 0, s.waiting:
+	case sock.ReadEOF, !sock.readable:
 		return
-	case !t.canSend():
-		s.waiting = true
-		t.waiting = append(t.waiting, s)
+	case s.SendWindow <= 0, s.waiting:
+		sock.noteUnread(s.w)
 		return
 	}
-	n, err := t.out().readData(s, int(min(s.SendWindow, t.SendWindow)))
+	room := t.sendRoom()
+	if room <= 0 {
+		s.waiting = true
+		t.waiting = append(t.waiting, s)
+		sock.noteUnread(s.w)
+		return
+	}
+	n, err := t.out().readData(s, min(int(s.SendWindow), room))
 	if n > 0 {
 		s.SendWindow -= int32(n)
 		t.SendWindow -= int32(n)
+		sock.noteRead(s.w, n)
 		s.w.effort.spend(t, n)
 		s.observer.Carried(n, 0)
 	}

@@ -83,13 +83,10 @@ type Tunnel struct {
 	// decoder has the table that the peer may use until it acknowledges our SETTINGS.
 	decoder *hpack.Decoder
 
-	streams  map[uint32]*Stream
-	waiting  []*Stream // for the socket or the connection window, in order
-	setups   int       // requests that have no answer, or no socket yet
-	buffered int       // bytes in the streams' queues
-	growth   int32     // how far the streams' windows have grown, in all
-	withheld bool      // connection window is being held back
-	effort   int       // in the worker's present period
+	streams map[uint32]*Stream
+	waiting []*Stream // for the socket or the connection window, in order
+	setups  int       // requests that have no answer, or no socket yet
+	effort  int       // in the worker's present period
 
 	timer                       loop.Timer
 	born, heard, used, refilled time.Duration
@@ -112,7 +109,7 @@ func (w *Worker) NewTunnel(fd int, conn *tlsrecord.Conn, config *Config, owner O
 	}
 	t.Session = Session{
 		SendWindow: defaultWindow, RecvWindow: int32(config.ConnWindow),
-		OurWindow: int32(min(firstWindow, config.MaxStreamWindow)), PeerWindow: defaultWindow,
+		OurWindow: firstWindow, PeerWindow: defaultWindow,
 		PeerStreams: assumedStreams, MaxFrameSize: config.MaxFrameSize,
 	}
 	t.decoder = hpack.NewDecoder(headerTableSize, w.fields.add)
@@ -145,6 +142,7 @@ func (w *Worker) startTunnel(sock socket, conn *tlsrecord.Conn, config *Config, 
 		t.sock.close(w, false)
 		return nil, err
 	}
+	t.sock.enter(w, config.Account, nil, maxBuffer)
 	t.timer.Fire = t.tick
 	t.armTimer()
 	return t, nil

@@ -1,49 +1,38 @@
 package tunnel
 
-import (
-	"time"
+import "golang.org/x/net/http2"
 
-	"golang.org/x/net/http2"
-)
-
-// A stream's window is the most that can queue for its application. It starts
-// small, doubles while the application reads fast, and halves when it slows.
+// A stream's window is the most that can wait for its application, here and in
+// the kernel. It is the allowance of the stream's socket (hold.go).
 //
 // The tunnel's window is given back as soon as data arrives, whether or not
-// the application reads it, so a stalled stream never blocks another. Only an
-// Account that is over its limit holds it back.
-const (
-	firstWindow = 256 << 10
-	// maxGrowth bounds what the streams of one tunnel gain, in all.
-	maxGrowth = 32 << 20
-	// A quarter of a window in less than fastQuarter doubles it, and in more
-	// than slowQuarter halves it.
-	fastQuarter, slowQuarter = 100 * time.Millisecond, time.Second
-	withheldRetry            = 100 * time.Millisecond
-)
+// the application reads it, so a stalled stream never blocks another.
 
 // credit gives the peer back the window that the application has consumed.
 func (s *Stream) credit() {
-	t := s.t
-	if t == nil || s.sock.FinQueued {
+	t, sock := s.t, &s.sock
+	if t == nil || sock.FinQueued || !s.creditDue(int32(sock.queue.size)) {
 		return
 	}
-	held := s.RecvWindow + int32(s.sock.queue.size)
-	if s.Window-held < s.Window/4 {
+	backlog := sock.backlog(s.w, s.Window)
+	if !s.creditDue(backlog) {
 		return
 	}
-	resized, now := s.Window, s.w.Now()
-	switch took := now - s.credited; {
-	case took < fastQuarter && s.sock.queue.size == 0:
-		resized += max(0, min(s.Window, int32(t.config.MaxStreamWindow)-s.Window, maxGrowth-t.growth))
-	case took > slowQuarter:
-		resized = max(s.Window/2, t.OurWindow)
+	if size := sock.resize(s.w, s.Window, backlog, int32(t.config.MaxStreamWindow)); size != s.Window {
+		s.Window = size
+		backlog = sock.backlog(s.w, size)
 	}
-	t.growth += resized - s.Window
-	s.Window, s.credited = resized, now
-	if more := s.Window - held; more > 0 {
+	s.grant(s.Window - s.RecvWindow - backlog)
+	sock.allowance = s.RecvWindow + backlog
+	sock.recount(s.w)
+}
+
+func (s *Stream) creditDue(backlog int32) bool { return s.Window-s.RecvWindow-backlog >= s.Window/4 }
+
+func (s *Stream) grant(more int32) {
+	if more > 0 {
 		s.RecvWindow += more
-		t.sendWindowUpdate(s.ID, more)
+		s.t.sendWindowUpdate(s.ID, more)
 	}
 }
 
@@ -52,24 +41,15 @@ func (t *Tunnel) creditTunnel() {
 	if t.closed || int(more) < t.config.ConnWindow/4 {
 		return
 	}
-	if account := t.config.Account; t.buffered > 0 && account.full() {
-		if !t.withheld {
-			t.withheld = true
-			account.reached(LimitBufferedBytes)
-			t.armTimer()
-		}
-		return
-	}
-	t.withheld = false
 	t.RecvWindow += more
 	t.sendWindowUpdate(0, more)
 }
 
-// canSend reports whether streams may add data.
-func (t *Tunnel) canSend() bool { return t.SendWindow > 0 && t.sock.queue.size == 0 }
+// sendRoom returns how much data streams may add.
+func (t *Tunnel) sendRoom() int { return min(int(t.SendWindow), t.sock.room(t.w)) }
 
 func (t *Tunnel) wakeWaiting() {
-	if len(t.waiting) == 0 || !t.canSend() {
+	if len(t.waiting) == 0 || t.sendRoom() <= 0 {
 		return
 	}
 	for _, s := range t.waiting {
