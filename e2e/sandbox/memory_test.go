@@ -20,12 +20,20 @@ import (
 )
 
 const (
-	floodPort   = 8090
-	heldMetric  = "ambientd_proxy_buffered_bytes"
-	limitMetric = "ambientd_proxy_limit_reached_total"
+	floodPort  = 8090
+	heldMetric = "ambientd_proxy_buffered_bytes"
 	// smallSendBuffer spares the machine where a test has hundreds of senders.
 	smallSendBuffer = 16 << 10
 )
+
+func awaitLimit(m *harness.Mesh, node, limit string) {
+	m.Eventually("the limit "+limit+" on "+node, func() error {
+		if m.Metric(node, "ambientd_proxy_limit_reached_total", "limit="+limit) == 0 {
+			return errors.New("it has not been reached")
+		}
+		return nil
+	})
+}
 
 // serveFlood sends each client an endless stream. A sendBuffer of 0 leaves its size to the kernel.
 func serveFlood(m *harness.Mesh, pod string, sendBuffer int) string {
@@ -54,7 +62,7 @@ func drainFlood(conn net.Conn) error {
 
 var socketMemory = regexp.MustCompile(`skmem:\(r(\d+),.*?,w(\d+)`)
 
-// pinned returns the memory of all TCP sockets in some pods, once that many senders are probing a closed window.
+// pinned returns the memory of all TCP sockets in some pods, once that many senders wait for their window.
 func pinned(m *harness.Mesh, stalled int, pods ...string) (total int) {
 	m.Eventually("the senders to stall", func() error {
 		var table string
@@ -68,8 +76,8 @@ func pinned(m *harness.Mesh, stalled int, pods ...string) (total int) {
 			sending, _ := strconv.Atoi(match[2])
 			total += received + sending
 		}
-		if probing := strings.Count(table, "timer:(persist"); probing < stalled || total != before {
-			return fmt.Errorf("%d sockets probe, and %d bytes have become %d", probing, before, total)
+		if waiting := strings.Count(table, "timer:(persist") + strings.Count(table, "timer:(on"); waiting < stalled || total != before {
+			return fmt.Errorf("%d sockets wait, and %d bytes have become %d", waiting, before, total)
 		}
 		return nil
 	})
@@ -112,12 +120,7 @@ func TestAPodAtItsMemoryLimitKeepsItsHealthyConnectionsAndEveryByte(t *testing.T
 			readers = append(readers, m.Dial("shop/web", flood))
 		}
 	}
-	m.Eventually("the pod's limit to be felt", func() error {
-		if m.Metric("node-1", limitMetric, "limit=buffered_bytes") == 0 {
-			return errors.New("it has not been counted")
-		}
-		return nil
-	})
+	awaitLimit(m, "node-1", "buffered_bytes")
 	for i, conn := range healthy {
 		// That is more than a tunnel's own window.
 		expect.NoError(t, harness.Exchange(conn, uint64(i), 20<<20))
@@ -221,11 +224,9 @@ func TestManyPodsWithStalledReadersKeepTheProxyInsideItsCgroup(t *testing.T) {
 		}
 		expect.NoError(t, errors.Join(harness.Exchange(healthy, 0, 1<<20), m.Ping("shop/web", m.Addr("shop/db", echoPort))))
 	}
+	awaitLimit(m, "node-2", "total_buffered_bytes")
 	for node := range proxies {
 		awaitMetric(m, node, heldMetric, 1, limit/2)
-	}
-	if m.Metric("node-2", limitMetric, "limit=total_buffered_bytes") == 0 {
-		t.Error("the total was never reached")
 	}
 	if err := drainFlood(modest); err != nil {
 		t.Errorf("a pod with one stalled reader paid for the others: %v", err)

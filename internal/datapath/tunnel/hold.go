@@ -223,7 +223,7 @@ func (s *socket) noteUnread(w *Worker) {
 	if s.received == 0 {
 		s.readAt = w.Now()
 	}
-	s.received = int32(s.unread())
+	s.received, _ = s.kernelMemory()
 	s.recount(w)
 }
 
@@ -310,12 +310,13 @@ func (s *socket) setBuffer(size int32) {
 
 func (s *socket) look(w *Worker) {
 	now, before := w.Now(), s.sending+s.sent
-	s.sending, s.sent = s.unacknowledged(), 0
+	received, sending := s.kernelMemory()
+	s.sending, s.sent = sending, 0
 	if s.sending < before {
 		s.sentAt = now
 	}
 	if s.received > 0 {
-		s.received = int32(s.unread())
+		s.received = received
 	}
 	s.recount(w)
 	switch {
@@ -330,12 +331,14 @@ func (s *socket) look(w *Worker) {
 	}
 }
 
-// unacknowledged returns what a TCP socket's send buffer holds.
-func (s *socket) unacknowledged() int32 {
-	if _, err := unix.IoctlGetInt(int(s.fd), unix.SIOCOUTQNSD); err != nil || s.Broken != 0 {
-		return 0
-	}
-	return int32(s.count(unix.SIOCOUTQ))
+// kernelMemory returns what a TCP socket's buffers cost, which for small packets is far more than their bytes.
+func (s *socket) kernelMemory() (received, sending int32) {
+	var info [unix.SK_MEMINFO_VARS]int32
+	size := uint32(unsafe.Sizeof(info))
+	// It fails only for a stream that has no socket yet.
+	_, _, _ = unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(s.fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	return info[unix.SK_MEMINFO_RMEM_ALLOC], info[unix.SK_MEMINFO_WMEM_QUEUED]
 }
 
 // mustGo reports whether the socket's connection is stalled, and has to make room.

@@ -73,7 +73,8 @@ func (r *rig) send(id uint32, data []byte) (n int) {
 func TestAStreamsWindowBoundsTheKernelsBufferToo(t *testing.T) {
 	r, data := newServer(t, nil), noise(1, 2<<20)
 	app, sent := r.stall(1, data)
-	if held := r.config.Account.Buffered(); held == 0 || held > firstWindow || sent > provenVolume {
+	const overhead = 16 << 10 // of the kernel's packets
+	if held := r.config.Account.Buffered(); held == 0 || held > firstWindow+overhead || sent > provenVolume {
 		t.Errorf("%d bytes were taken, and %d wait", sent, held)
 	}
 	r.move()
