@@ -125,7 +125,7 @@ func TestTheFormatCarriesEveryFieldOfExportedState(t *testing.T) {
 func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
 	socket, _ := reflect.TypeFor[tunnel.Stream]().FieldByName("sock")
 	for live, fields := range map[reflect.Type]struct{ carried, rebuilt string }{
-		reflect.TypeFor[tunnel.Tunnel](): {"Session sock tls unread streams", `w config owner client decoder waiting setups
+		reflect.TypeFor[tunnel.Tunnel](): {"Session sock tls unread streams", `w config owner client decoder waiting delay delayedAt setups
 			effort timer born heard used refilled drained pinged silent allowance scheduled ending closed`},
 		reflect.TypeFor[tunnel.Stream]():    {"Flow sock", "w t observer answer cause ending bulk scheduled waiting"},
 		reflect.TypeFor[tunnel.Relay]():     {"local remote", "w observer ending scheduled closed"},

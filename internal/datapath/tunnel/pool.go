@@ -2,6 +2,9 @@ package tunnel
 
 import "slices"
 
+// maxCongested is how many congested tunnels for one key are enough. By then the network is the bottleneck.
+const maxCongested = 4
+
 // Pool shares client tunnels among streams. Like them, it belongs to one worker.
 type Pool[K comparable] struct {
 	// Dial starts making a tunnel for key, and later calls done on the loop.
@@ -16,13 +19,23 @@ type poolEntry struct {
 	waiters []func(*Tunnel, error) // not empty exactly while a dial runs
 }
 
-func (e *poolEntry) available() *Tunnel {
+// available returns the first tunnel that is not congested, or else the one with
+// the fewest streams. enough says that another tunnel would not help.
+func (e *poolEntry) available() (best *Tunnel, enough bool) {
+	congested := 0
 	for _, t := range e.tunnels {
-		if t.Available() {
-			return t
+		if !t.Available() {
+			continue
+		}
+		if !t.congested() {
+			return t, true
+		}
+		congested++
+		if best == nil || len(t.streams) < len(best.streams) {
+			best = t
 		}
 	}
-	return nil
+	return best, congested >= maxCongested
 }
 
 func (p *Pool[K]) entry(key K) *poolEntry {
@@ -38,9 +51,10 @@ func (p *Pool[K]) entry(key K) *poolEntry {
 }
 
 // Get calls use, now or later, with an Available tunnel or the dial's error.
+// It prefers a new tunnel to a congested one, and that to an error.
 func (p *Pool[K]) Get(key K, use func(*Tunnel, error)) {
 	e := p.entry(key)
-	if t := e.available(); t != nil {
+	if t, enough := e.available(); enough {
 		use(t, nil)
 		return
 	}
@@ -55,10 +69,12 @@ func (p *Pool[K]) Get(key K, use func(*Tunnel, error)) {
 			p.Add(key, t)
 		}
 		for _, use := range waiters {
-			if err != nil {
-				use(nil, err)
-			} else {
+			if err == nil {
 				p.Get(key, use)
+			} else if congested, _ := e.available(); congested != nil {
+				use(congested, nil)
+			} else {
+				use(nil, err)
 			}
 		}
 		p.Prune(key)

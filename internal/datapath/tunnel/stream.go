@@ -221,6 +221,7 @@ func (s *Stream) leave() {
 		t.setups--
 	}
 	if s.waiting {
+		t.noteDelay()
 		t.waiting = slices.DeleteFunc(t.waiting, func(other *Stream) bool { return other == s })
 	}
 	t.used = t.w.Now()
@@ -313,6 +314,7 @@ func (s *Stream) pump() {
 	}
 	room := t.sendRoom()
 	if room <= 0 {
+		t.noteDelay()
 		s.waiting = true
 		t.waiting = append(t.waiting, s)
 		sock.noteUnread(s.w)

@@ -88,6 +88,9 @@ type Tunnel struct {
 	setups  int       // requests that have no answer, or no socket yet
 	effort  int       // in the worker's present period
 
+	// delay rises with the time in which streams wait, and falls with the rest, as of delayedAt.
+	delay, delayedAt time.Duration
+
 	timer                       loop.Timer
 	born, heard, used, refilled time.Duration
 	drained                     time.Duration // when Draining began here

@@ -1,6 +1,10 @@
 package tunnel
 
-import "golang.org/x/net/http2"
+import (
+	"time"
+
+	"golang.org/x/net/http2"
+)
 
 // A stream's window is the most that can wait for its application, here and in
 // the kernel. It is the allowance of the stream's socket (hold.go).
@@ -48,10 +52,29 @@ func (t *Tunnel) creditTunnel() {
 // sendRoom returns how much data streams may add.
 func (t *Tunnel) sendRoom() int { return min(int(t.SendWindow), t.sock.room(t.w)) }
 
+// congestedAfter is the delay at which a tunnel, and not its streams, is taken to be the bottleneck.
+const congestedAfter = 100 * time.Millisecond
+
+// noteDelay comes before each change of the waiting streams.
+func (t *Tunnel) noteDelay() {
+	span := t.w.Now() - t.delayedAt
+	if len(t.waiting) == 0 {
+		span = -span
+	}
+	t.delay, t.delayedAt = min(max(t.delay+span, 0), 2*congestedAfter), t.w.Now()
+}
+
+// congested reports whether streams have lately spent most of the time waiting for the socket or the tunnel's window.
+func (t *Tunnel) congested() bool {
+	t.noteDelay()
+	return t.delay >= congestedAfter
+}
+
 func (t *Tunnel) wakeWaiting() {
 	if len(t.waiting) == 0 || t.sendRoom() <= 0 {
 		return
 	}
+	t.noteDelay()
 	for _, s := range t.waiting {
 		s.waiting = false
 		s.schedule()
