@@ -13,6 +13,7 @@ import (
 	"github.com/ambientd/ambientd/internal/datapath/tlsrecord"
 	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
+	"github.com/ambientd/ambientd/internal/mesh/flow"
 	"github.com/ambientd/ambientd/internal/proxy/handover"
 	"github.com/ambientd/ambientd/internal/proxy/telemetry"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
@@ -28,7 +29,7 @@ var storedDescriptors = []int{10, 11, 12, 13, 14, 15, 16}
 // each nil pointer and each empty slice on the way an element.
 func leaves(path string, v reflect.Value, visit func(string, reflect.Value)) {
 	switch v.Interface().(type) {
-	case time.Time, netip.AddrPort, []byte:
+	case time.Time, netip.Addr, netip.AddrPort, []byte:
 		visit(path, v)
 		return
 	}
@@ -58,6 +59,10 @@ func setNonZero(v reflect.Value) {
 		v.Set(reflect.ValueOf(time.Unix(1e9, 0).UTC()))
 	case netip.AddrPort:
 		v.Set(reflect.ValueOf(netip.MustParseAddrPort("10.0.0.1:80")))
+	case netip.Addr:
+		v.Set(reflect.ValueOf(netip.MustParseAddr("10.0.0.1")))
+	case flow.Verdict:
+		v.SetString("deny")
 	case []byte:
 		v.SetBytes([]byte{1})
 	case bool:
@@ -118,6 +123,7 @@ func TestTheFormatCarriesEveryFieldOfExportedState(t *testing.T) {
 	carriesEveryField(t, packPath, unpackPath)
 	carriesEveryField(t, packRecord, unpackRecord)
 	carriesEveryField(t, packTotals, unpackTotals)
+	carriesEveryField(t, packFlowKey, unpackFlowKey)
 }
 
 // A new field must either join the exported state and the format, or be one
@@ -134,11 +140,12 @@ func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
 		reflect.TypeFor[telemetry.Record](): {"labels source destination authority sourcePod destinationPod start request response", "traffic series ended"},
 		reflect.TypeFor[listener]():         {"Listener", "home retry scheduled closed"},
 		reflect.TypeFor[link]():             {"linkState tunnel", "shard proven listed retire"},
-		reflect.TypeFor[inbound]():          {"conn stream caller app request transparent", "link arrival foreign target verdict dial giveUp"},
-		reflect.TypeFor[outbound]():         {"conn caller route tried stream remote", "source routed failure stale standsIn addresses unresolved dial link baggage timer egress searched offered plainOnly"},
+		reflect.TypeFor[inbound]():          {"conn stream caller app request transparent", "link arrival foreign target verdict judged meeting dial giveUp"},
+		reflect.TypeFor[outbound]():         {"conn caller route tried stream remote", "source routed failure stale standsIn addresses unresolved dial link baggage timer egress searched offered plainOnly meeting"},
+		reflect.TypeFor[joint]():            {"client server peers", "judged"},
 		reflect.TypeFor[caller]():           {"ends fd syn", "shard origin setup due timer"},
 		reflect.TypeFor[heldSYN]():          {"SYN ends first last state", "caller fd"},
-		reflect.TypeFor[conn]():             {"path carrier record flow", "shard prev next ticket over guarded device connectedBy"},
+		reflect.TypeFor[conn]():             {"path carrier record flow joint", "shard prev next ticket over guarded device connectedBy"},
 	} {
 		decided := strings.Fields(fields.carried + " " + fields.rebuilt)
 		for field := range live.Fields() {
