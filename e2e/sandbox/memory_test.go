@@ -88,7 +88,7 @@ func TestAStalledReaderPinsLittleMoreKernelMemoryThanWithoutTheMesh(t *testing.T
 	t.Parallel()
 	harness.Needs(t, "ss")
 	const stalled = 20
-	manifests := webAndDB + harness.Pod("shop/job", "node-1") +
+	manifests := webAndDB + harness.Pod("shop/job", "node-1") + harness.Pod("shop/app", "node-1") + harness.Pod("shop/cache", "node-1") +
 		harness.Namespace("plain", false) + harness.Pod("plain/web", "node-1") + harness.Pod("plain/db", "node-2") + harness.Pod("plain/store", "node-2")
 	m := harness.Up(t, harness.Options{Manifests: manifests})
 	cost := func(client, server string, hops int) int {
@@ -99,8 +99,9 @@ func TestAStalledReaderPinsLittleMoreKernelMemoryThanWithoutTheMesh(t *testing.T
 		return pinned(m, hops*stalled, client, server) / stalled
 	}
 	plain, tunnelled, relayed := cost("plain/web", "plain/db", 1), cost("shop/web", "shop/db", 2), cost("shop/job", "plain/store", 2)
-	t.Logf("a stalled reader pins %d bytes without the mesh, %d by tunnel and %d by relay", plain, tunnelled, relayed)
-	if max(tunnelled, relayed) > 3*plain {
+	joined := cost("shop/app", "shop/cache", 2)
+	t.Logf("a stalled reader pins %d bytes without the mesh, %d by tunnel, %d by relay and %d on one node", plain, tunnelled, relayed, joined)
+	if max(tunnelled, relayed, joined) > 3*plain {
 		t.Error("that is over three times as much")
 	}
 }
