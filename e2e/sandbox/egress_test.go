@@ -99,3 +99,20 @@ func TestRestrictedEgressReachesTheClusterAndWhatIsDeclared(t *testing.T) {
 	}
 	check()
 }
+
+func TestRestrictingEgressKeepsADeclaredConnectionWhoseNameWasNeverLookedUp(t *testing.T) {
+	t.Parallel()
+	m := upWithOutsideHosts(t, harness.Options{
+		Manifests: harness.Pod("shop/web", "node-1"),
+		Files:     map[string]string{"shop.yaml": shopWithEgress("allow")},
+	})
+	ads, pay := m.Dial("shop/web", adsIP+":443"), m.Dial("shop/web", payIP+":443")
+	expect.NoError(t, harness.Exchange(ads, 1, 64))
+	expect.NoError(t, harness.Exchange(pay, 1, 64))
+
+	m.Apply("shop.yaml", shopWithEgress("restrict")+serviceEntry("shop/pay", "hosts: [pay.test], resolution: NONE", 443))
+	expect.NoError(t, ads.SetReadDeadline(time.Now().Add(harness.Patience)))
+	_, err := ads.Read(make([]byte, 1))
+	expect.Equal(t, "the connection that is not declared", harness.Outcome(err), "ECONNRESET")
+	expect.NoError(t, harness.Exchange(pay, 1, 64))
+}

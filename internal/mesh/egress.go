@@ -107,7 +107,7 @@ func (r *router) waysByAddress() (ways []way, outside bool) {
 		if endpoint.Network != r.Source.Network || !endpoint.HasAddress(dst.Addr()) {
 			continue
 		}
-		listed = listed || strings.Contains(endpoint.UID(), "/ServiceEntry/")
+		listed = listed || endpoint.InEntry()
 		for _, m := range endpoint.Services {
 			entry := r.Service(m.Service)
 			if entry == nil || !entry.Entry {

@@ -113,6 +113,9 @@ func (w *Workload) Hostname() string { return w.packed[w.versionEnd:w.hostnameEn
 // String returns namespace/name.
 func (w *Workload) String() string { return w.Namespace + "/" + w.Name() }
 
+// InEntry reports whether it is only an endpoint or host that a ServiceEntry lists.
+func (w *Workload) InEntry() bool { return strings.Contains(w.UID(), "/ServiceEntry/") }
+
 func (w *Workload) version() string { return w.packed[w.uidEnd:w.versionEnd] }
 
 // Addresses yields the workload's IPs.

@@ -98,11 +98,28 @@ func (pod *pod) outboundFrom(source *mesh.Workload, client netip.Addr, destinati
 	return mesh.Outbound{Source: source, SourceIP: client, Destination: destination, Names: pod.lookups.At(destination.Addr()), Sessions: pod}
 }
 
-// judgeEgress judges an open connection again. The pod may have forgotten the name by which it was let out.
-func (c *conn) judgeEgress(snapshot *mesh.Snapshot, w *mesh.Workload) mesh.Verdict {
+// leaving describes an open connection. The pod may have forgotten the name by which it was let out.
+func (c *conn) leaving(w *mesh.Workload) mesh.Outbound {
 	o := c.shard.pod.outboundFrom(w, c.Source.Addr(), c.Destination)
 	if c.Host != "" && !slices.ContainsFunc(o.Names, func(n mesh.Name) bool { return n.Host == c.Host }) {
 		o.Names = append(slices.Clip(o.Names), mesh.Name{Host: c.Host, Trusted: c.flow == nil || !c.flow.Key().Unverified})
 	}
-	return snapshot.Egress(o).Verdict
+	return o
+}
+
+// recheckEgress gives an open connection the same search for its name that a new one would get, if maySearch.
+func (c *conn) recheckEgress(snapshot *mesh.Snapshot, w *mesh.Workload, maySearch bool) {
+	sh, o := c.shard, c.leaving(w)
+	e := snapshot.Egress(o)
+	if e.Undeclared() && maySearch && lacksTrustedName(o) {
+		sh.offload(func(ctx context.Context) func() {
+			sh.pod.searchName(ctx, o, nameSearchTime)
+			return func() { c.judgeAgain(false) }
+		})
+		return
+	}
+	if e.Allowed && e.Name != "" {
+		c.Host = e.Name
+	}
+	c.obey(e.Verdict)
 }

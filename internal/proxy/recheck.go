@@ -101,19 +101,22 @@ func (r *rechecker) step() bool {
 }
 
 // recheck closes a connection that policy no longer allows: an inbound one, or one that leaves the cluster.
-func (c *conn) recheck() {
+func (c *conn) recheck() { c.judgeAgain(true) }
+
+func (c *conn) judgeAgain(maySearch bool) {
 	pod := c.shard.pod
 	snapshot := pod.proxy.store.Snapshot()
-	w := pod.workload(snapshot)
-	if !c.Inbound && !c.Outside || !c.Actual.IsValid() || c.over || w == nil {
-		return
+	switch w := pod.workload(snapshot); {
+	case !c.Actual.IsValid() || c.over || w == nil:
+	case c.Inbound:
+		c.obey(c.authorize(snapshot, w))
+	case c.Outside:
+		c.recheckEgress(snapshot, w, maySearch)
 	}
-	var verdict mesh.Verdict
-	if c.Inbound {
-		verdict = c.authorize(snapshot, w)
-	} else {
-		verdict = c.judgeEgress(snapshot, w)
-	}
+}
+
+func (c *conn) obey(verdict mesh.Verdict) {
+	pod := c.shard.pod
 	switch {
 	case verdict.Allowed:
 		outcome, dryRun := outcomes(verdict)

@@ -35,12 +35,33 @@ bridge_boot() { :; }
 # and get none, so that a packet cannot go around it.
 route_pods() { # HOST
 	local n i
-	[[ $CNI == bridge ]] || return 0
+	[[ $CNI == bridge ]] || { route_api_server "$1"; return; }
 	for n in "${NODES[@]}"; do
 		i=${n#node}; [[ $n != "$1" ]] || continue
 		in_net "$1" ip route add "10.244.$i.0/24" via "10.200.0.1$i"
 		in_net "$1" ip route add "fd10:244:0:$i::/64" via "fd10:200::1$i"
 	done
+}
+# The API server dials pods. It enters the VXLAN at the first node, and under that
+# node's address, so that the answers come back the same way.
+route_api_server() { # HOST
+	case $1 in
+	fabric)
+		in_net fabric ip route add "${PODS%,*}" via 10.200.0.11
+		in_net fabric ip route add "${PODS#*,}" via fd10:200::11
+		;;
+	node1)
+		in_net node1 nft -f - <<E
+table inet lab {
+	chain api_server {
+		type nat hook postrouting priority 90
+		ip saddr $API ip daddr ${PODS%,*} meta oifkind "vxlan" masquerade
+		ip6 saddr fd10:200::1 ip6 daddr ${PODS#*,} meta oifkind "vxlan" masquerade
+	}
+}
+E
+		;;
+	esac
 }
 
 flannel_prepare() {

@@ -260,7 +260,7 @@ func (e *explainer) arrive(client *mesh.Workload, from netip.Addr, server *mesh.
 		hop.Decision = Decision{Verdict: Depends, Reason: "the destination's own sidecar or gateway decides"}
 	default:
 		hop.Decision = Decision{Verdict: Allow, Reason: "no proxy sees it arrive, so no policy is enforced"}
-		if server != nil {
+		if server != nil && !server.InEntry() {
 			if policies := e.PoliciesOf(server); len(policies) > 0 {
 				e.note("not enforced for %s: %s", server, strings.Join(policies, ", "))
 			}
