@@ -77,3 +77,18 @@ func TestAJoinedConnectionIsCountedJudgedAndHandedOverAsAnyOther(t *testing.T) {
 		return nil
 	})
 }
+
+func TestAJoinedConnectionIsHandedOverAfterItsServerHasLeftTheMesh(t *testing.T) {
+	t.Parallel()
+	m := harness.Up(t, harness.Options{
+		Manifests: harness.Namespace("shop", true) + harness.Pod("shop/web", "node-1") + harness.Pod("data/db", "node-1"),
+		Files:     map[string]string{"data.yaml": harness.Namespace("data", true)},
+	})
+	m.Echo("data/db", echoPort)
+	conn := m.Dial("shop/web", m.Addr("data/db", echoPort))
+	expect.NoError(t, harness.Exchange(conn, 1, 64))
+	m.Apply("data.yaml", harness.Namespace("data", false))
+	m.WaitEnrolled("data/db", false)
+	m.Restart(sandbox.Proxy, sandbox.RestartOptions{Node: "node-1"})
+	expect.NoError(t, harness.Exchange(conn, 2, 64))
+}

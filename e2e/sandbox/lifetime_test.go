@@ -54,6 +54,27 @@ func TestAConnectionOutlastsAPartition(t *testing.T) {
 	expect.NoError(t, meshRoutes[0].connect(t, m, slowPort).talk())
 }
 
+func TestNewConnectionsAvoidATunnelWhosePacketsAreLost(t *testing.T) {
+	t.Parallel()
+	harness.Needs(t, "nft")
+	m := harness.Up(t, harness.Options{Manifests: webAndDB})
+	m.Echo("shop/db", echoPort)
+	tap := m.Tap("shop/web")
+	stuck := m.Dial("shop/web", m.Addr("shop/db", echoPort))
+	expect.NoError(t, harness.Exchange(stuck, 1, 64))
+	m.Nft("node/node-2", "table inet lossy { chain c { type filter hook forward priority 0; tcp sport %d drop; }; }", expect.Must(tap.Segments())[0].From.Port())
+	expect.Must(stuck.Write([]byte("x")))
+	m.Eventually("TCP to time out", func() error {
+		if !strings.Contains(m.Shell("shop/web", "ss -Hti dport 15008"), "backoff:") {
+			return errors.New("it has not")
+		}
+		return nil
+	})
+	expect.NoError(t, m.Ping("shop/web", m.Addr("shop/db", echoPort)))
+	m.Nft("node/node-2", "delete table inet lossy")
+	expect.Must(stuck.Read(make([]byte, 1)))
+}
+
 func TestAPartitionThatLastsResetsBothEnds(t *testing.T) {
 	_, p := partitioned(t, "3s")
 	wantReset(t, "the client", p.client.Read)

@@ -2,12 +2,14 @@ package proxy
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"net"
 	"slices"
 	"syscall"
 	"testing"
 
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
@@ -30,33 +32,55 @@ func TestTheHeaviestTunnelThatFitsIsMoved(t *testing.T) {
 	}
 }
 
+func TestRelaysMoveOnlyIfTogetherTheyAreWorthIt(t *testing.T) {
+	for _, c := range []struct {
+		shares []float64
+		room   float64
+		want   string
+	}{
+		{[]float64{1}, 0.6, "[]"},
+		{[]float64{0.5, 0.5}, 0.6, "[0]"},
+		{[]float64{0.7, 0.1, 0.1, 0.095, 0.005}, 0.6, "[1 2 3]"},
+		{[]float64{0.9, 0.1}, 0.6, "[]"},
+	} {
+		got := someThatFit(slices.All(c.shares), c.room, func(int) bool { return true })
+		expect.Equal(t, fmt.Sprint("of ", c.shares), fmt.Sprint(got), c.want)
+	}
+}
+
 const (
 	shuffleMarker = "PROXY_TEST_SHUFFLE"
 	moves         = "ambientd_proxy_tunnel_moves_total"
 )
 
-// shuffle passes every tunnel on to the next worker.
+// shuffle passes every tunnel and relay on to the next worker.
 func (p *Proxy) shuffle() {
 	for _, pod := range p.allPods() {
 		pod.eachShard(func(sh *shard) {
+			next := pod.shards[(sh.index+1)%len(pod.shards)].Worker
 			for _, l := range slices.Collect(maps.Keys(sh.links)) {
 				if l.movable() {
-					l.moveTo(pod.shards[(sh.index+1)%len(pod.shards)].Worker)
+					l.moveTo(next)
+				}
+			}
+			for c := range sh.conns() {
+				if r, ok := c.carrier.(*tunnel.Relay); ok && !c.over && relayed(r) == c && c.movable() {
+					c.moveTo(next)
 				}
 			}
 		})
 	}
 }
 
-func TestTunnelsThatMoveBetweenWorkersLoseNothing(t *testing.T) {
+func TestTunnelsAndRelaysThatMoveBetweenWorkersLoseNothing(t *testing.T) {
 	n := newNode(t)
 	settings := []string{shuffleMarker + "=1", "CONNECTION_TERMINATION_DEADLINE=5m"}
 	old := n.start(settings...).waitReady()
 	d := n.dialer(n.peer)
 	var conns []net.Conn
 	var load []*busy
-	for range 4 {
-		conn, err := n.tunnelled(d)
+	for _, dial := range slices.Repeat([]func() (net.Conn, error){func() (net.Conn, error) { return n.tunnelled(d) }, n.relayed}, 4) {
+		conn, err := dial()
 		expect.NoError(t, err)
 		conns, load = append(conns, conn), append(load, keepBusy(conn))
 	}

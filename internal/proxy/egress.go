@@ -107,19 +107,26 @@ func (c *conn) leaving(w *mesh.Workload) mesh.Outbound {
 	return o
 }
 
-// recheckEgress gives an open connection the same search for its name that a new one would get, if maySearch.
-func (c *conn) recheckEgress(snapshot *mesh.Snapshot, w *mesh.Workload, maySearch bool) {
+// waited says what a recheck has already waited for.
+type waited struct{ name, policy bool }
+
+// recheckEgress gives an open connection the same waits for its name and for a missing policy that a new one would get.
+func (c *conn) recheckEgress(snapshot *mesh.Snapshot, w *mesh.Workload, had waited) {
 	sh, o := c.shard, c.leaving(w)
-	e := snapshot.Egress(o)
-	if e.Undeclared() && maySearch && lacksTrustedName(o) {
+	switch e := snapshot.Egress(o); {
+	case e.Reason == mesh.PolicyMissing && !had.policy:
+		had.policy = true
+		sh.await("policy "+e.Policy, func(s *mesh.Snapshot) bool { return s.Egress(o).Reason != mesh.PolicyMissing }, func(error) { c.judgeAgain(had) })
+	case e.Undeclared() && !had.name && lacksTrustedName(o):
+		had.name = true
 		sh.offload(func(ctx context.Context) func() {
 			sh.pod.searchName(ctx, o, nameSearchTime)
-			return func() { c.judgeAgain(false) }
+			return func() { c.judgeAgain(had) }
 		})
-		return
+	default:
+		if e.Allowed && e.Name != "" {
+			c.Host = e.Name
+		}
+		c.obey(e.Verdict, had.policy)
 	}
-	if e.Allowed && e.Name != "" {
-		c.Host = e.Name
-	}
-	c.obey(e.Verdict)
 }

@@ -308,8 +308,7 @@ func (sh *shard) packLoose(revision int) *handover.Parcel {
 				p.Setups = append(p.Setups, carrier.export())
 			}
 		case *tunnel.Relay:
-			local, remote := carrier.Export()
-			p.Relays = append(p.Relays, handover.RelayedConn{Relay: handover.Relay{Local: packSocket(local), Remote: packSocket(remote)}, Conn: c.export()})
+			p.Relays = append(p.Relays, c.exportRelay(carrier))
 		case *tunnel.Stream:
 			if carrier.Detached() && (!carrier.Cut() || revision >= takesSYNs) {
 				p.Streams = append(p.Streams, handover.DetachedStream{Stream: packStream(carrier.Export()), Conn: c.export()})
@@ -323,6 +322,11 @@ func (sh *shard) packLoose(revision int) *handover.Parcel {
 		return nil
 	}
 	return p
+}
+
+func (c *conn) exportRelay(r *tunnel.Relay) handover.RelayedConn {
+	local, remote := r.Export()
+	return handover.RelayedConn{Relay: handover.Relay{Local: packSocket(local), Remote: packSocket(remote)}, Conn: c.export()}
 }
 
 func (c *conn) export() handover.Conn {

@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"errors"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -27,16 +26,18 @@ import (
 
 const meetingHeader = "x-ambientd-meeting"
 
-var errHalfLost = errors.New("the other pod's half of the connection has gone")
-
 // meetings are those that are called and not yet over, by a name that no peer can guess.
 type meetings struct {
 	mu   sync.Mutex
 	open map[string]*meeting
 }
 
+// terms are what a request must have, besides the name, to be the one that called a meeting.
+type terms struct{ client, server, authority string }
+
 type meeting struct {
-	name, server string
+	name  string
+	terms terms
 	// half is set once, under the lock.
 	half *serverHalf
 }
@@ -54,8 +55,8 @@ type serverHalf struct {
 	judged *mesh.Snapshot
 }
 
-func (m *meetings) call(server string) *meeting {
-	called := &meeting{name: strconv.FormatUint(rand.Uint64(), 36), server: server}
+func (m *meetings) call(t terms) *meeting {
+	called := &meeting{name: strconv.FormatUint(rand.Uint64(), 36), terms: t}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.open == nil {
@@ -65,12 +66,12 @@ func (m *meetings) call(server string) *meeting {
 	return called
 }
 
-// attend reports whether the meeting is there, and waits for this server.
-func (m *meetings) attend(name, server string, half *serverHalf) bool {
+// attend reports whether the meeting is there, and on these terms.
+func (m *meetings) attend(name string, t terms, half *serverHalf) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	found := m.open[name]
-	if found == nil || found.server != server {
+	if found == nil || found.terms != t {
 		return false
 	}
 	found.half = half
@@ -97,7 +98,7 @@ func (in *inbound) meetClient() bool {
 	pod := in.shard.pod
 	half := &serverHalf{pod, in.path, in.ticket, in.record, in.flow, in.app, in.link.Peer, in.judged}
 	pod.keep(in.ticket)
-	if !pod.proxy.meetings.attend(in.meeting, in.arrival.Destination.UID(), half) {
+	if !pod.proxy.meetings.attend(in.meeting, terms{in.link.Peer.ID, in.arrival.Destination.UID(), in.arrival.Authority}, half) {
 		pod.release(in.ticket)
 		return false
 	}
@@ -189,18 +190,14 @@ func (j *joint) export() *handover.Joint {
 	}
 }
 
-// jointPod returns nil if the server's pod is not served here.
-func (p *Proxy) jointPod(state *handover.Joint) *pod {
-	if pod := p.pod(state.Pod); pod != nil && pod.ns.ID() == netns.ID(state.Netns) {
-		return pod
-	}
-	return nil
-}
-
-// resumeJoint brings the server's half onto the loop of the client's shard. It returns nil if its pod has gone.
+// resumeJoint brings the server's half, if there is one, onto the loop of the client's shard. If the server's pod has left
+// the mesh it returns nil, and the client's half goes on alone.
 func (sh *shard) resumeJoint(state *handover.Joint) *joint {
-	pod := sh.pod.proxy.jointPod(state)
-	if pod == nil {
+	if state == nil {
+		return nil
+	}
+	pod := sh.pod.proxy.pod(state.Pod)
+	if pod == nil || pod.ns.ID() != netns.ID(state.Netns) {
 		return nil
 	}
 	return &joint{server: pod.shardOn(sh.Worker).resumeConn(new(state.Conn()), 1), peers: each(state.Peers, unpackPeer)}

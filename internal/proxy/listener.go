@@ -99,9 +99,6 @@ func (pod *pod) bindListener(role handover.Role, address netip.AddrPort) (handov
 	if domain == unix.AF_INET6 {
 		err = sock.SetOption(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY, 0)
 	}
-	if role == handover.RoleOutbound || role == handover.RoleSOCKS5 {
-		err = errors.Join(err, limitSegments(fd))
-	}
 	// Capture with eBPF needs the option even where the client's address is not kept.
 	refused := sock.SetTransparent(fd, domain)
 	state.Transparent = refused == nil && sockets.OriginalSource != env.Disabled
@@ -122,8 +119,11 @@ func (pod *pod) bindListener(role handover.Role, address netip.AddrPort) (handov
 func (pod *pod) startListener(state handover.Listener) error {
 	l := &listener{Listener: state, home: pod.shards[0]}
 	l.retry.Fire = l.Turn
+	// These are set here since a listener may come from an older proxy.
 	if l.Role == handover.RolePlaintext {
 		_ = sock.SetOption(l.FD, unix.SOL_TCP, unix.TCP_SAVE_SYN, 1) // Without it, tunnels come to port 15008.
+	} else if l.Role != handover.RoleHBONE {
+		_ = limitSegments(l.FD) // Without it, applications only have larger buffers.
 	}
 	err := errPodStopped
 	if pod.ctx.Err() == nil {

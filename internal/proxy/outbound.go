@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -128,8 +129,12 @@ func (o *outbound) decide(err error) {
 				o.hopFailed(err)
 				return
 			}
-			o.addresses = addresses
-			o.nextAddress()
+			// No recheck reaches a set-up that has no address yet.
+			now := p.store.Snapshot()
+			if o.mayLeave(now, o.from(cmp.Or(sh.pod.workload(now), source))) {
+				o.addresses = addresses
+				o.nextAddress()
+			}
 		}
 	})
 }
@@ -256,7 +261,7 @@ func (o *outbound) request(t *tunnel.Tunnel, err error) {
 		fields = append(fields, tunnel.Field{Name: telemetry.NetworkHeader, Value: o.source.Network})
 	}
 	if o.Protocol == mesh.HBONE && !o.route.Waypoint && mesh.Joins(o.source, o.route.Workload) {
-		o.meeting = sh.pod.proxy.meetings.call(o.route.Workload.UID())
+		o.meeting = sh.pod.proxy.meetings.call(terms{o.source.Identity, o.route.Workload.UID(), o.route.Authority})
 		fields = append(fields, tunnel.Field{Name: meetingHeader, Value: o.meeting.name})
 	}
 	o.stream = t.Open(tunnel.Request{Authority: o.route.Authority, Fields: fields}, o.answered)

@@ -134,7 +134,7 @@ func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
 		reflect.TypeFor[tunnel.Tunnel](): {"Session sock tls unread streams", `w config owner client decoder waiting delay delayedAt setups
 			effort timer born heard used refilled drained pinged silent allowance scheduled ending closed`},
 		reflect.TypeFor[tunnel.Stream]():    {"Flow sock", "w t observer answer cause ending bulk scheduled waiting"},
-		reflect.TypeFor[tunnel.Relay]():     {"local remote", "w observer ending scheduled closed"},
+		reflect.TypeFor[tunnel.Relay]():     {"local remote", "w observer ending effort scheduled closed"},
 		socket.Type:                         {"Ends queue fd", "holding readable thorough spurned"},
 		reflect.TypeFor[tlsrecord.Conn]():   {"suiteID client read write message updateOwed", "suite idleRecords"},
 		reflect.TypeFor[telemetry.Record](): {"labels source destination authority sourcePod destinationPod start request response", "traffic series ended"},

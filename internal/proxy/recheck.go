@@ -26,8 +26,9 @@ type rechecker struct {
 	turn      time.Duration
 	scheduled bool
 
-	// chores go first. Each is one shard's look at its tunnels.
-	chores []func()
+	// Each chore is one shard's look at its tunnels. They alternate with the walk, so that neither holds up the other.
+	chores       []func()
+	choreWasLast bool
 	// queue has each shard of wanted once. One that is wanted again during its walk gets a second walk,
 	// since starting afresh would let frequent edits keep the walk from its oldest connections.
 	queue  []*shard
@@ -75,8 +76,10 @@ func (r *rechecker) Turn() {
 
 // step does the least that can be done, and reports false if nothing was left.
 func (r *rechecker) step() bool {
+	walks := r.next != nil || len(r.queue) > 0
+	r.choreWasLast = len(r.chores) > 0 && (!walks || !r.choreWasLast)
 	switch {
-	case len(r.chores) > 0:
+	case r.choreWasLast:
 		chore := r.chores[0]
 		r.chores[0], r.chores = nil, r.chores[1:]
 		chore()
@@ -101,27 +104,28 @@ func (r *rechecker) step() bool {
 }
 
 // recheck closes a connection that policy no longer allows: an inbound one, or one that leaves the cluster.
-func (c *conn) recheck() { c.judgeAgain(true) }
+func (c *conn) recheck() { c.judgeAgain(waited{}) }
 
-func (c *conn) judgeAgain(maySearch bool) {
+func (c *conn) judgeAgain(had waited) {
 	pod := c.shard.pod
 	snapshot := pod.proxy.store.Snapshot()
 	switch w := pod.workload(snapshot); {
 	case !c.Actual.IsValid() || c.over || w == nil:
 	case c.Inbound:
-		c.obey(c.authorize(snapshot, w))
+		c.obey(c.authorize(snapshot, w), pod.graceOver.Load())
 	case c.Outside:
-		c.recheckEgress(snapshot, w, maySearch)
+		c.recheckEgress(snapshot, w, had)
 	}
 }
 
-func (c *conn) obey(verdict mesh.Verdict) {
+// obey lets a connection outlast a missing policy until graceOver.
+func (c *conn) obey(verdict mesh.Verdict, graceOver bool) {
 	pod := c.shard.pod
 	switch {
 	case verdict.Allowed:
 		outcome, dryRun := outcomes(verdict)
 		c.flow = pod.proxy.flows.Rejudge(c.flow, outcome, dryRun)
-	case verdict.Reason != mesh.PolicyMissing || c.Inbound && pod.graceOver.Load():
+	case verdict.Reason != mesh.PolicyMissing || graceOver:
 		if c.flow != nil {
 			pod.proxy.countFailure(c.flow.Key(), verdict.Err())
 		}

@@ -177,7 +177,7 @@ func TestEgressIsRecheckedWhenWhatAllowedItGoes(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r, record := newRecheckRig(t), recordIn("shop")
 			record.Extensions = workload.Extend(nil, workload.WorkloadExtension, &workload.WorkloadExtras{EgressMode: workload.EgressMode_EGRESS_RESTRICT})
-			r.addPod(record, path{Outside: true, Source: netip.MustParseAddrPort(echoAddress), Destination: outside, Actual: outside}, 2)
+			r.addPod(record, path{Outside: true, Host: "looked-up.example", Source: netip.MustParseAddrPort(echoAddress), Destination: outside, Actual: outside}, 2)
 			r.edit(func(tx *mesh.Tx) error {
 				extras := &workload.ServiceExtras{Parts: []*workload.ServiceExtras_Part{{Ports: []uint32{443}, Policies: []string{"infra/gate"}}}}
 				expect.NoError(t, tx.PutPolicy("", gate(security.Action_ALLOW)))
@@ -195,4 +195,17 @@ func TestEgressIsRecheckedWhenWhatAllowedItGoes(t *testing.T) {
 			expect.Equal(t, "closed", r.aborted, 2)
 		})
 	}
+}
+
+func TestChoresDoNotHoldUpAWalk(t *testing.T) {
+	r := newRecheckRig(t)
+	r.addPod(recordIn("shop"), inboundPath(), 5)
+	var endless func()
+	endless = func() { r.checker.addChore(endless) }
+	endless()
+	r.putPolicy("shop", "deny", security.Action_DENY)
+	for range 12 {
+		r.turn()
+	}
+	expect.Equal(t, "closed", r.aborted, 5)
 }

@@ -142,10 +142,7 @@ func (sh *shard) resumeSetup(state *handover.Conn, l *link, s *tunnel.Stream) {
 	if setup.Server != nil {
 		server = setup.Server.FD
 	}
-	var j *joint
-	if state.Joint != nil {
-		j = sh.resumeJoint(state.Joint)
-	}
+	j := sh.resumeJoint(state.Joint)
 	c := sh.importCaller(state)
 	switch {
 	case c == nil:
@@ -162,9 +159,6 @@ func (sh *shard) resumeSetup(state *handover.Conn, l *link, s *tunnel.Stream) {
 		o.link, o.stream, o.remote = l, s, server
 		if j != nil {
 			o.joinWith(j)
-		} else if state.Joint != nil {
-			o.Abort(errHalfLost)
-			return
 		}
 		o.resume(setup)
 	}

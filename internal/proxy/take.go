@@ -87,11 +87,6 @@ func (p *Proxy) podFor(parcel *handover.Parcel) (*pod, error) {
 			return nil, fmt.Errorf("taking the network namespace of pod %s: %w", parcel.Pod, err)
 		}
 	}
-	for _, c := range parcel.Conns() {
-		if c.Joint != nil && p.jointPod(c.Joint) == nil {
-			return nil, fmt.Errorf("the node agent has not sent pod %s, with which pod %s has a connection", c.Joint.Pod, parcel.Pod)
-		}
-	}
 	pod := p.pod(parcel.Pod)
 	if pod == nil || pod.ns.ID() != netns.ID(parcel.Netns) {
 		return nil, fmt.Errorf("the node agent has not sent pod %s with that network namespace", parcel.Pod)
@@ -207,22 +202,17 @@ func (sh *shard) resumeConn(state *handover.Conn, descriptors int) *conn {
 }
 
 func (sh *shard) resumeRelay(r *handover.RelayedConn) *conn {
-	var j *joint
-	descriptors := 2
-	if r.Conn.Joint != nil {
-		j, descriptors = sh.resumeJoint(r.Conn.Joint), 1
+	j, descriptors := sh.resumeJoint(r.Conn.Joint), 2
+	if j != nil {
+		descriptors = 1
 	}
 	c := sh.resumeConn(&r.Conn, descriptors)
 	if j != nil {
 		c.joinWith(j)
 	}
 	c.carryBy(sh.ImportRelay(unpackSocket(r.Relay.Local), unpackSocket(r.Relay.Remote), &sh.pod.account, c.observer()))
-	switch {
-	case c.over:
-	case j != nil:
+	if j != nil && !c.over {
 		j.catchUp()
-	case r.Conn.Joint != nil:
-		c.carrier.Abort(errHalfLost)
 	}
 	return c
 }

@@ -1,7 +1,6 @@
 package tunnel
 
 import (
-	"iter"
 	"maps"
 	"testing"
 	"time"
@@ -14,9 +13,9 @@ func TestAWorkerReportsItsLoadAndItsTunnelsShares(t *testing.T) {
 	r.sync()
 	var last map[*Tunnel]float64
 	r.w.Call(func() {
-		r.w.Balance = func(w *Worker, shares iter.Seq2[*Tunnel, float64]) {
+		r.w.Balance = func(w *Worker, e *Effort) {
 			if w.Busy() {
-				last = maps.Collect(shares)
+				last = maps.Collect(e.Tunnels)
 			}
 		}
 	})

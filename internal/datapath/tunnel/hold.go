@@ -159,7 +159,7 @@ func (s *socket) unsent() int32 {
 // more, an event will come when that is no longer so.
 func (s *socket) backlog(w *Worker, size int32) int32 {
 	unsent := s.unsent()
-	behind := unsent >= size/2
+	behind := unsent >= half(size)
 	if s.lowWater != size && (behind || s.lowWater != 0) {
 		// The socket is then writable below half of size. It fails only for a socket pair.
 		_ = unix.SetsockoptInt(int(s.fd), unix.SOL_TCP, unix.TCP_NOTSENT_LOWAT, int(size))
@@ -174,6 +174,9 @@ func (s *socket) backlog(w *Worker, size int32) int32 {
 	return int32(s.queue.size) + unsent
 }
 
+// half rounds up, since the kernel calls a socket writable while twice its unsent bytes are below the mark.
+func half(size int32) int32 { return (size + 1) / 2 }
+
 // writable polls the socket. The kernel reports room only to one who has found none.
 func (s *socket) writable() bool {
 	fd, none := unix.PollFd{Fd: s.fd, Events: unix.POLLOUT}, unix.Timespec{}
@@ -184,7 +187,7 @@ func (s *socket) writable() bool {
 // resize returns the allowance that follows size, of which a quarter or more has been used.
 func (s *socket) resize(w *Worker, size, backlog, most int32) int32 {
 	switch took := w.Now() - s.resizedAt; {
-	case took < fastQuarter && backlog < size/2:
+	case (took < fastQuarter || size < usualWindow) && backlog < half(size):
 		size = max(2*min(size, most/2), usualWindow)
 	case took > slowQuarter && size > usualWindow:
 		size = max(size/2, usualWindow)
@@ -203,15 +206,15 @@ func (s *socket) room(w *Worker) int {
 	if s.queue.size > 0 || s.account == nil {
 		return 0
 	}
-	if s.sending+s.sent >= s.allowance/2 {
+	if s.sending+s.sent >= half(s.allowance) {
 		backlog := s.backlog(w, s.allowance)
-		if backlog < s.allowance/2 {
+		if backlog < half(s.allowance) {
 			if size := s.resize(w, s.allowance, backlog, maxBacklog); size != s.allowance {
 				s.allowance = size
 				backlog = s.backlog(w, size)
 			}
 		}
-		if backlog >= s.allowance/2 {
+		if backlog >= half(s.allowance) {
 			return 0
 		}
 	}
@@ -321,6 +324,9 @@ func (s *socket) look(w *Worker) {
 	s.recount(w)
 	switch {
 	case s.held == 0 && now-max(s.sentAt, s.readAt) >= stalledAfter:
+		if _, promised := s.carrier.(*Stream); !promised {
+			s.allowance = min(s.allowance, usualWindow)
+		}
 		s.watch = nil
 		s.recount(w)
 	case s.mustGo(now):

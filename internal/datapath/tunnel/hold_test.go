@@ -181,3 +181,35 @@ func TestBeyondTheBudgetOnlyTheHeaviestAccountLosesStalledConnections(t *testing
 	}
 	expect.Eventually(t, "all to be given back", func() bool { return budget.Buffered() == 0 && budget.lent.Load() == 0 })
 }
+
+// No event would ever come for a socket that has no room and is writable.
+func TestASocketHasRoomWhileTheKernelCallsItWritable(t *testing.T) {
+	r := newServer(t, nil)
+	fd, app := tcpPair(t)
+	expect.NoError(t, app.SetReadBuffer(4<<10))
+	expect.NoError(t, syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_SNDBUF, 1<<20))
+	r.w.Call(func() {
+		s := &socket{fd: int32(fd)}
+		defer s.close(r.w, false)
+		s.enter(r.w, &Account{MaxBuffered: DefaultMaxBuffered}, nil, maxBuffer)
+		for s.unsent() == 0 {
+			s.write(r.w, [][]byte{make([]byte, 8<<10)})
+		}
+		for extra := range int32(3) {
+			s.allowance, s.sent = 2*s.unsent()+extra, 1<<20
+			if s.room(r.w) == 0 && s.writable() {
+				t.Errorf("no room with %d unsent of %d", s.unsent(), s.allowance)
+			}
+		}
+	})
+}
+
+func TestASqueezedWindowRecoversOnASlowPath(t *testing.T) {
+	r := newServer(t, nil)
+	var got int32
+	r.w.Call(func() {
+		s := socket{holding: holding{account: &Account{MaxBuffered: DefaultMaxBuffered}, volume: provenVolume, resizedAt: r.w.Now() - 3*fastQuarter}}
+		got = s.resize(r.w, leastWindow, 0, maxBacklog)
+	})
+	expect.Equal(t, "the window", got, usualWindow)
+}

@@ -1,9 +1,17 @@
 package tunnel
 
-import "slices"
+import (
+	"slices"
+	"time"
+
+	"github.com/ambientd/ambientd/internal/datapath/loop"
+)
 
 // maxCongested is how many congested tunnels for one key are enough. By then the network is the bottleneck.
 const maxCongested = 4
+
+// betterTunnelWait is how long a dial may take before a congested tunnel will do.
+const betterTunnelWait = 500 * time.Millisecond
 
 // Pool shares client tunnels among streams. Like them, it belongs to one worker.
 type Pool[K comparable] struct {
@@ -16,7 +24,9 @@ type Pool[K comparable] struct {
 
 type poolEntry struct {
 	tunnels []*Tunnel
-	waiters []func(*Tunnel, error) // not empty exactly while a dial runs
+	waiters []func(*Tunnel, error)
+	// overdue says that the dial under way has taken betterTunnelWait.
+	dialling, overdue bool
 }
 
 // available returns the first tunnel that is not congested, or else the one with
@@ -54,31 +64,49 @@ func (p *Pool[K]) entry(key K) *poolEntry {
 // It prefers a new tunnel to a congested one, and that to an error.
 func (p *Pool[K]) Get(key K, use func(*Tunnel, error)) {
 	e := p.entry(key)
-	if t, enough := e.available(); enough {
+	t, enough := e.available()
+	if enough || t != nil && e.overdue {
 		use(t, nil)
 		return
 	}
 	e.waiters = append(e.waiters, use)
-	if len(e.waiters) > 1 {
+	if e.dialling {
 		return
 	}
-	p.Dial(key, func(t *Tunnel, err error) {
-		waiters := e.waiters
-		e.waiters = nil
+	e.dialling = true
+	patience := &loop.Timer{Fire: func() {
+		e.overdue = true
+		p.serve(key, e, nil)
+	}}
+	if t != nil {
+		t.w.Start(patience, betterTunnelWait)
+	}
+	p.Dial(key, func(made *Tunnel, err error) {
+		if t != nil {
+			t.w.Stop(patience)
+		}
+		e.dialling, e.overdue = false, false
 		if err == nil {
-			p.Add(key, t)
+			p.Add(key, made)
 		}
-		for _, use := range waiters {
-			if err == nil {
-				p.Get(key, use)
-			} else if congested, _ := e.available(); congested != nil {
-				use(congested, nil)
-			} else {
-				use(nil, err)
-			}
-		}
+		p.serve(key, e, err)
 		p.Prune(key)
 	})
+}
+
+// serve has those who wait try again, or after a failed dial take what there is.
+func (p *Pool[K]) serve(key K, e *poolEntry, failure error) {
+	waiters := e.waiters
+	e.waiters = nil
+	for _, use := range waiters {
+		if failure == nil {
+			p.Get(key, use)
+		} else if congested, _ := e.available(); congested != nil {
+			use(congested, nil)
+		} else {
+			use(nil, failure)
+		}
+	}
 }
 
 // Add puts a tunnel into the pool.
@@ -95,7 +123,7 @@ func (p *Pool[K]) Prune(key K) {
 		return
 	}
 	e.tunnels = slices.DeleteFunc(e.tunnels, func(t *Tunnel) bool { return !t.Usable() })
-	if len(e.tunnels)+len(e.waiters) == 0 {
+	if len(e.tunnels) == 0 && !e.dialling {
 		delete(p.entries, key)
 	}
 }

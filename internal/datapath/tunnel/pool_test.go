@@ -71,3 +71,18 @@ func TestAPoolStopsAtAFewCongestedTunnels(t *testing.T) {
 		t.Error("no tunnel was given")
 	}
 }
+
+func TestAPoolDoesNotWaitLongForABetterTunnel(t *testing.T) {
+	r := newRig(t, true, nil)
+	r.congest()
+	var dials int
+	pool := Pool[string]{Dial: func(string, func(*Tunnel, error)) { dials++ }}
+	pool.Add("peer", r.tunnel)
+	got := make(chan *Tunnel, 1)
+	for range 2 {
+		r.w.Call(func() { pool.Get("peer", func(t *Tunnel, _ error) { got <- t }) })
+		expect.Eventually(t, "a tunnel, though the dial never ends", func() bool { return len(got) == 1 })
+		expect.Equal(t, "it is the congested one", <-got == r.tunnel, true)
+	}
+	expect.Equal(t, "dials", dials, 1)
+}

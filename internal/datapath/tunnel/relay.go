@@ -13,6 +13,7 @@ type Relay struct {
 	w             *Worker
 	observer      Observer
 	ending        *ending
+	effort        int
 	scheduled     bool
 	closed        bool
 }
@@ -46,6 +47,9 @@ func (w *Worker) startRelay(local, remote socket, account *Account, observer Obs
 	}
 	return r
 }
+
+// Observer returns the one that the relay was started with.
+func (r *Relay) Observer() Observer { return r.observer }
 
 func (e *relayEnd) Ready(events uint32) {
 	e.notice(e.relay.w, events)
@@ -129,7 +133,7 @@ func (r *Relay) move(from *relayEnd, to *socket) int {
 	case n > 0:
 		from.bulk = n >= minSplice
 		from.noteRead(r.w, n)
-		r.w.effort.spend(nil, n)
+		r.w.effort.spendOnRelay(r, n)
 	case errors.Is(err, io.EOF):
 		to.finish(r.w)
 	case err != nil:

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"golang.org/x/net/http2"
+	"golang.org/x/sys/unix"
 )
 
 // A stream's window is the most that can wait for its application, here and in
@@ -64,10 +65,18 @@ func (t *Tunnel) noteDelay() {
 	t.delay, t.delayedAt = min(max(t.delay+span, 0), 2*congestedAfter), t.w.Now()
 }
 
-// congested reports whether streams have lately spent most of the time waiting for the socket or the tunnel's window.
+// congested reports whether streams have lately spent most of the time waiting for the socket or the tunnel's window,
+// or TCP has timed out and is sending the same bytes again.
 func (t *Tunnel) congested() bool {
 	t.noteDelay()
-	return t.delay >= congestedAfter
+	if t.delay >= congestedAfter {
+		return true
+	}
+	if t.w.Now()-t.heard < congestedAfter {
+		return false
+	}
+	info, err := unix.GetsockoptTCPInfo(int(t.sock.fd), unix.SOL_TCP, unix.TCP_INFO)
+	return err == nil && info.Retransmits > 0
 }
 
 func (t *Tunnel) wakeWaiting() {

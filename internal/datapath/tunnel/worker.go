@@ -27,7 +27,7 @@ type Worker struct {
 	// Balance is optional. Set it before Run.
 	Balance Balancer
 
-	effort  effort
+	effort  Effort
 	pipe    pipe
 	in      []byte
 	out     outbox
@@ -56,7 +56,6 @@ func NewWorker() (*Worker, error) {
 	w.framer = http2.NewFramer(&w.out, &w.frame)
 	w.framer.AllowIllegalReads = true // the order of frames is each tunnel's own state
 	w.decoder = hpack.NewDecoder(0, w.fields.add)
-	w.effort.sequence = w.effort.shares
 	l.BeforeWait, l.AfterPeriod = w.out.flush, w.endPeriod
 	return w, nil
 }
