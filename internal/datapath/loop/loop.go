@@ -8,6 +8,7 @@ package loop
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"sync"
 	"time"
 	"unsafe"
@@ -20,6 +21,8 @@ const (
 	// holdTime is how long a loop that holds its processor waits for the next
 	// event before it gives the processor back.
 	holdTime = 5 * time.Millisecond
+	// QuickAnswer is the longest that a loop polls instead of sleeping.
+	QuickAnswer = 80 * time.Microsecond
 )
 
 // Handler is told of a descriptor's epoll events, edge-triggered.
@@ -32,7 +35,8 @@ type Task interface{ Turn() }
 type Loop struct {
 	// HoldProcessor makes short waits invisible to the Go scheduler, which
 	// saves waking a second thread for each event. The loop then occupies one
-	// of GOMAXPROCS while it has traffic. Set it before Run.
+	// of GOMAXPROCS while it has traffic. It also keeps one thread, which the
+	// kernel's scheduler can then tell from the others. Set it before Run.
 	HoldProcessor bool
 	// BeforeWait runs after each round of callbacks. Set it before Run.
 	BeforeWait func()
@@ -51,6 +55,8 @@ type Loop struct {
 	now      time.Duration
 
 	meter meter
+	// answerDue is set by ExpectAnswer, for the next wait.
+	answerDue bool
 
 	mu      sync.Mutex
 	wake    int // an eventfd
@@ -80,6 +86,10 @@ func New() (*Loop, error) {
 // Run serves the loop until ctx ends. Functions posted before then still run.
 func (l *Loop) Run(ctx context.Context) error {
 	defer l.stop()
+	if l.HoldProcessor {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+	}
 	running := true
 	defer context.AfterFunc(ctx, func() { l.Post(func() { running = false }) })()
 	for active := false; running; {
@@ -102,6 +112,13 @@ func (l *Loop) wait(active bool) (int, error) {
 	} else if len(l.timers) > 0 {
 		timeout = max(l.timers[0].when-l.now, 0)
 	}
+	polls := l.answerDue && timeout != 0 && l.HoldProcessor
+	l.answerDue = false
+	if polls {
+		if n := l.pollBriefly(); n > 0 {
+			return n, nil
+		}
+	}
 	call := unix.Syscall6
 	if l.HoldProcessor && active {
 		call = unix.RawSyscall6
@@ -122,6 +139,21 @@ func (l *Loop) wait(active bool) (int, error) {
 		return 0, nil
 	}
 	return 0, errno
+}
+
+// ExpectAnswer says that an event is likely within QuickAnswer. To wake the loop would take a good part of that.
+func (l *Loop) ExpectAnswer() { l.answerDue = true }
+
+// pollBriefly gives way to any thread that wants the processor. That may be the one that answers.
+func (l *Loop) pollBriefly() int {
+	for start := time.Now(); time.Since(start) < QuickAnswer; {
+		n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&l.events)), maxEvents, 0, 0, 0)
+		if errno == 0 && n > 0 {
+			return int(n)
+		}
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	}
+	return 0
 }
 
 func (l *Loop) round(events []unix.EpollEvent) {

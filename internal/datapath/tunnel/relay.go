@@ -3,8 +3,11 @@ package tunnel
 import (
 	"errors"
 	"io"
+	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ambientd/ambientd/internal/datapath/loop"
 )
 
 // Relay carries a connection between two sockets, with no tunnel.
@@ -22,7 +25,10 @@ type relayEnd struct {
 	socket
 	bulk  bool // the last read was worth a splice
 	spent bool // it was cut, and all that came before has been read
-	relay *Relay
+	quick bool // it answered its last message within loop.QuickAnswer
+	// askedAt is when it was sent a message that it has not answered, or 0.
+	askedAt time.Duration
+	relay   *Relay
 }
 
 // NewRelay takes over two connected non-blocking stream sockets. It returns nil
@@ -69,6 +75,8 @@ func (r *Relay) Turn() {
 	written := r.move(remote, &local.socket)
 	if read+written > 0 {
 		r.observer.Carried(read, written)
+		local.passed(remote, read)
+		remote.passed(local, written)
 	}
 	switch {
 	case local.Broken != 0:
@@ -80,6 +88,22 @@ func (r *Relay) Turn() {
 	}
 	if local.movable(&remote.socket)+remote.movable(&local.socket) > 0 {
 		r.schedule()
+	}
+}
+
+// passed follows n bytes from e to to. If that is a small message, to one who has answered at once before, the loop stays awake.
+func (e *relayEnd) passed(to *relayEnd, n int) {
+	if n == 0 {
+		return
+	}
+	w := e.relay.w
+	if e.askedAt != 0 {
+		e.quick, e.askedAt = w.Now()-e.askedAt < loop.QuickAnswer, 0
+	}
+	if to.askedAt == 0 && !e.bulk {
+		if to.askedAt = w.Now(); to.quick {
+			w.ExpectAnswer()
+		}
 	}
 }
 
@@ -129,20 +153,16 @@ func (r *Relay) move(from *relayEnd, to *socket) int {
 		return 0
 	}
 	n, err := r.carry(from, to, most)
-	switch {
-	case n > 0:
+	if n > 0 {
 		from.bulk = n >= minSplice
 		from.noteRead(r.w, n)
 		r.w.effort.spendOnRelay(r, n)
-	case errors.Is(err, io.EOF):
-		to.finish(r.w)
-	case err != nil:
-		from.spent = true
 	}
+	from.spent = err != nil && !errors.Is(err, io.EOF)
 	return n
 }
 
-// carry splices where that pays, and else copies.
+// carry splices where that pays, and else copies. An error follows the bytes, and io.EOF has been passed on.
 func (r *Relay) carry(from *relayEnd, to *socket, most int) (int, error) {
 	buf := r.w.in[:most]
 	if from.bulk {
@@ -152,8 +172,18 @@ func (r *Relay) carry(from *relayEnd, to *socket, most int) (int, error) {
 		}
 	}
 	n, err := from.readInto(r.w, buf)
-	if n > 0 {
+	if n > 0 && n < most && from.thorough {
+		var more int
+		more, err = from.readInto(r.w, buf[n:])
+		n += more
+	}
+	switch ended := errors.Is(err, io.EOF); {
+	case n > 0 && ended:
+		to.writeLast(r.w, [][]byte{buf[:n]})
+	case n > 0:
 		to.write(r.w, [][]byte{buf[:n]})
+	case ended:
+		to.finish(r.w)
 	}
 	return n, err
 }

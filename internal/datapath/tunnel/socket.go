@@ -90,11 +90,19 @@ func (s *socket) readInto(w *Worker, buf []byte) (int, error) {
 }
 
 // write sends pieces and queues the rest. A broken socket discards them.
-func (s *socket) write(w *Worker, pieces [][]byte) {
+func (s *socket) write(w *Worker, pieces [][]byte) { s.writeWith(w, pieces, 0) }
+
+// writeLast is write and finish in one packet, which wakes the reader once.
+func (s *socket) writeLast(w *Worker, pieces [][]byte) {
+	s.writeWith(w, pieces, unix.MSG_MORE)
+	s.finish(w)
+}
+
+func (s *socket) writeWith(w *Worker, pieces [][]byte, flags uintptr) {
 	sent := 0
 	if s.queue.size == 0 && s.fd != noSocket && s.Broken == 0 {
 		var errno unix.Errno
-		sent, errno = w.send(s.fd, pieces)
+		sent, errno = w.send(s.fd, pieces, flags)
 		s.noteSent(w, sent)
 		if errno != 0 && errno != unix.EAGAIN {
 			s.breakDown(errno)
@@ -120,7 +128,7 @@ func (s *socket) flush(w *Worker) {
 		var room [batchRecords][]byte
 		pieces := s.queue.peek(room[:0], len(room))
 		want := totalSize(pieces)
-		n, errno := w.send(s.fd, pieces)
+		n, errno := w.send(s.fd, pieces, 0)
 		if errno != 0 && errno != unix.EAGAIN {
 			s.breakDown(errno)
 			return

@@ -14,8 +14,8 @@ func (w *Worker) recv(fd int32, pieces [][]byte) (int, unix.Errno) {
 	return w.transfer(unix.SYS_RECVFROM, unix.SYS_RECVMSG, fd, pieces, unix.MSG_DONTWAIT)
 }
 
-func (w *Worker) send(fd int32, pieces [][]byte) (int, unix.Errno) {
-	return w.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, fd, pieces, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+func (w *Worker) send(fd int32, pieces [][]byte, flags uintptr) (int, unix.Errno) {
+	return w.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, fd, pieces, flags|unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
 }
 
 // transfer moves bytes between fd and pieces, none of which is empty.

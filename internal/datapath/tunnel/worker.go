@@ -3,6 +3,8 @@ package tunnel
 import (
 	"bytes"
 	"context"
+	"fmt"
+	"runtime"
 
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
@@ -47,16 +49,21 @@ type Worker struct {
 
 // NewWorker returns a worker that serves nothing until Run is called.
 func NewWorker() (*Worker, error) {
-	l, err := loop.New()
+	// On the heap, these would entitle the collector to as much garbage again.
+	const inSize = batchSize + tlsrecord.MaxRecord
+	buffers, err := unix.Mmap(-1, 0, inSize+batchSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
+		return nil, fmt.Errorf("allocating a worker's buffers: %w", err)
+	}
+	w := &Worker{in: buffers[:inSize:inSize], out: outbox{buf: buffers[inSize:inSize], record: noRecord}}
+	runtime.AddCleanup(w, func(b []byte) { _ = unix.Munmap(b) }, buffers)
+	if w.Loop, err = loop.New(); err != nil {
 		return nil, err
 	}
-	w := &Worker{Loop: l, in: make([]byte, batchSize+tlsrecord.MaxRecord)}
-	w.out = outbox{buf: make([]byte, 0, batchSize), record: noRecord}
 	w.framer = http2.NewFramer(&w.out, &w.frame)
 	w.framer.AllowIllegalReads = true // the order of frames is each tunnel's own state
 	w.decoder = hpack.NewDecoder(0, w.fields.add)
-	l.BeforeWait, l.AfterPeriod = w.out.flush, w.endPeriod
+	w.BeforeWait, w.AfterPeriod = w.out.flush, w.endPeriod
 	return w, nil
 }
 
