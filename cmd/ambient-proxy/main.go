@@ -94,7 +94,11 @@ func run(environ []string, machine *vm.Machine) error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { heaptrim.Run(ctx); return nil })
+	group.Go(func() error {
+		heaptrim.Start(ctx)
+		heaptrim.Run(ctx)
+		return nil
+	})
 	if machine != nil {
 		group.Go(func() error { return machine.Capture(ctx, p.HasCertificate, logs.Logger("vm")) })
 	}
