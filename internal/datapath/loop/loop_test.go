@@ -83,3 +83,15 @@ func TestWhatIsPostedRunsOrIsRefused(t *testing.T) {
 		t.Errorf("%d of %d functions ran", ran, accepted)
 	}
 }
+
+func TestALoopSleepsAgainIfAnExpectedAnswerDoesNotCome(t *testing.T) {
+	l, _ := start(t)
+	fired := make(chan bool)
+	l.Call(func() {
+		l.ExpectAnswer()
+		l.Start(&Timer{Fire: func() { fired <- l.answerDue }}, 10*time.Millisecond)
+	})
+	if <-fired {
+		t.Error("it still expects the answer")
+	}
+}

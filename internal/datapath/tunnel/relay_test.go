@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/datapath/loop"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
@@ -121,4 +122,39 @@ func TestAResetInTheMiddleOfASpliceNeverLooksLikeAnEnd(t *testing.T) {
 		}
 		client.Close()
 	}
+}
+
+func TestALastMessageAndItsEndTravelInOnePacket(t *testing.T) {
+	w := startWorker(t)
+	client, server := relayed(t, w)
+	received := func() (segments uint32) {
+		expect.NoError(t, expect.Must(client.SyscallConn()).Control(func(fd uintptr) {
+			segments = expect.Must(unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO)).Segs_in
+		}))
+		return segments
+	}
+	before := received()
+	w.Call(func() { // The loop is held, so it finds both at once.
+		_, err := server.Write([]byte("goodbye"))
+		expect.NoError(t, errors.Join(err, server.CloseWrite()))
+	})
+	expect.Equal(t, "the message", string(expect.Must(io.ReadAll(client))), "goodbye")
+	expect.Equal(t, "packets", received()-before, 1)
+}
+
+func TestOnlyOneWhoAnsweredAtOnceIsWaitedForAwake(t *testing.T) {
+	w := startWorker(t)
+	w.Call(func() {
+		r := &Relay{w: w}
+		client, server := &relayEnd{relay: r}, &relayEnd{relay: r}
+		for took, want := range map[time.Duration]bool{loop.QuickAnswer / 2: true, 2 * loop.QuickAnswer: false} {
+			client.passed(server, 64)
+			server.askedAt -= took
+			server.passed(client, 64)
+			expect.Equal(t, "quick after "+took.String(), server.quick, want)
+		}
+		client.bulk = true
+		client.passed(server, 1<<20)
+		expect.Equal(t, "a bulk transfer asks for an answer", server.askedAt != 0, false)
+	})
 }
