@@ -104,7 +104,7 @@ func CheckMeshConfig(data []byte) error {
 		for field := range reflect.TypeFor[meshConfig]().Fields() {
 			known = append(known, field.Tag.Get("json"))
 		}
-		return fmt.Errorf("%.300s; keep only what has an effect: %s", err, strings.Join(known, ", "))
+		return fmt.Errorf("%.300w; keep only what has an effect: %s", err, strings.Join(known, ", "))
 	}
 	return nil
 }
