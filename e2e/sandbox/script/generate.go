@@ -12,7 +12,8 @@ type generator struct {
 	steps []step
 	// unread is what each side has been sent and has not received.
 	unread [2]int
-	shut   [2]bool
+	// filled says that a side has at some time had more than buffered to receive.
+	filled, shut [2]bool
 }
 
 // Generate returns the script that follows from a seed.
@@ -54,8 +55,7 @@ func (g *generator) converse(s side) {
 	switch v := pick(g.Rand, send, send, send, send, receive, receive, pause, poll, shutdown, drain); {
 	case v == send && !g.shut[s]:
 		n := 1 + g.IntN(pick(g.Rand, 1, 100, 100, 4000, 4000, 100_000, 1_500_000))
-		g.unread[s.peer()] += n
-		g.add(s, send, n)
+		g.send(s, n)
 	case v == receive && g.unread[s] > 0:
 		g.leaveUnread(s, pick(g.Rand, 0, g.IntN(g.unread[s])))
 	case v == pause:
@@ -71,6 +71,26 @@ func (g *generator) converse(s side) {
 	}
 }
 
+func (g *generator) send(s side, n int) {
+	to := s.peer()
+	g.unread[to] += n
+	g.filled[to] = g.filled[to] || g.unread[to] > buffered
+	g.add(s, send, n)
+}
+
+// makeRoom leaves a side only unread bytes that can all arrive. The rest of a large packet
+// keeps all of its memory, and so may keep a window shut, until the buffer has been emptied.
+func (g *generator) makeRoom(s side) {
+	if !g.filled[s] {
+		return
+	}
+	left := min(g.unread[s], buffered)
+	g.leaveUnread(s, 0)
+	if left > 0 && !g.shut[s.peer()] {
+		g.send(s.peer(), left)
+	}
+}
+
 // leaveUnread has a side receive until at most so many bytes are left.
 func (g *generator) leaveUnread(s side, most int) {
 	if g.unread[s] > most {
@@ -82,6 +102,9 @@ func (g *generator) leaveUnread(s side, most int) {
 // finish has one side close, and the other find out.
 func (g *generator) finish(s side) {
 	v, peer := pick(g.Rand, closing, linger, reset, abandon), s.peer()
+	if v == reset || v == abandon {
+		g.makeRoom(s)
+	}
 	if v == abandon && g.unread[s] == 0 {
 		v = closing
 	}
@@ -90,14 +113,13 @@ func (g *generator) finish(s side) {
 	writesFirst := !g.shut[peer] && g.IntN(4) == 0
 	if abortive {
 		// A write or a shutdown that is under way would take the error that a read is to get.
-		g.leaveUnread(s, buffered)
 		g.add(peer, flush, 0)
 	} else {
 		g.leaveUnread(s, 0)
 	}
 	if abortive || writesFirst {
 		// A reset discards what has not been sent.
-		g.leaveUnread(peer, buffered)
+		g.makeRoom(peer)
 		g.add(s, flush, 0)
 	}
 	g.add(s, v, 0)
