@@ -114,6 +114,9 @@ func get(ctx context.Context, dial func(ctx context.Context, network, address st
 		return nil, err
 	}
 	defer resp.Body.Close()
+	if resp.StatusCode == http.StatusNotFound {
+		return nil, fmt.Errorf("%s answered %s: %w", url, resp.Status, errors.ErrUnsupported)
+	}
 	body, err := io.ReadAll(resp.Body)
 	if err == nil && resp.StatusCode != http.StatusOK {
 		err = fmt.Errorf("%s answered %s: %.200s", url, resp.Status, strings.TrimSpace(string(body)))

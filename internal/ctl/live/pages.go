@@ -103,10 +103,7 @@ func (m *Mesh) Subscribers(ctx context.Context, control Instance) ([]Subscriber,
 }
 
 // Flows returns a proxy's flows that have an end in a namespace and were open within a time. "" and 0 ask for all.
-// For ztunnel the error is ErrIstio.
+// For a proxy that has no such page, as ztunnel, the error is errors.ErrUnsupported.
 func (m *Mesh) Flows(ctx context.Context, proxy Instance, namespace string, within time.Duration) (flow.Table, error) {
-	if proxy.Istio {
-		return flow.Table{}, ErrIstio
-	}
 	return getJSON[flow.Table](ctx, m, proxy, "/flows?"+url.Values{"namespace": {namespace}, "within": {within.String()}}.Encode())
 }

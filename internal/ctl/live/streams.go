@@ -153,6 +153,9 @@ func fetch(ctx context.Context, stream io.ReadWriter, address string) ([]byte, e
 		return nil, err
 	}
 	defer response.Body.Close()
+	if response.StatusCode == http.StatusNotFound {
+		return nil, fmt.Errorf("%s answered %s: %w", address, response.Status, errors.ErrUnsupported)
+	}
 	page, err := io.ReadAll(response.Body)
 	if err == nil && response.StatusCode != http.StatusOK {
 		err = fmt.Errorf("%s answered %s: %.200s", address, response.Status, bytes.TrimSpace(page))

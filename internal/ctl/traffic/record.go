@@ -58,8 +58,8 @@ func ReadRecord(ctx context.Context, mesh *live.Mesh, namespace string, within t
 		return mesh.Flows(ctx, in, namespace, within)
 	}) {
 		switch {
-		case errors.Is(a.Err, live.ErrIstio):
-			r.Gaps = append(r.Gaps, Gap{a.Instance, a.Node, fmt.Sprintf("%s is ztunnel, which records no flows", a.Instance), true})
+		case errors.Is(a.Err, errors.ErrUnsupported):
+			r.Gaps = append(r.Gaps, Gap{a.Instance, a.Node, fmt.Sprintf("%s records no flows: it is ztunnel, or an earlier release", a.Instance), true})
 		case a.Err != nil:
 			r.Gaps, failures = append(r.Gaps, Gap{a.Instance, a.Node, a.Err.Error(), false}), append(failures, a.Err)
 			continue
