@@ -124,7 +124,8 @@ func (c *conn) recheckEgress(snapshot *mesh.Snapshot, w *mesh.Workload, had wait
 			return func() { c.judgeAgain(had) }
 		})
 	default:
-		if e.Allowed && e.Name != "" {
+		// The flow does not say that a name which came later is unverified, so leaving would trust it.
+		if e.Allowed && slices.Contains(o.Names, mesh.Name{Host: e.Name, Trusted: true}) {
 			c.Host = e.Name
 		}
 		c.obey(e.Verdict, had.policy)

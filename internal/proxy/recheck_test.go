@@ -209,3 +209,15 @@ func TestChoresDoNotHoldUpAWalk(t *testing.T) {
 	}
 	expect.Equal(t, "closed", r.aborted, 5)
 }
+
+func TestARecheckKeepsOnlyANameThatIsTrusted(t *testing.T) {
+	outside := netip.MustParseAddrPort("192.0.2.1:443")
+	for trusted, want := range map[bool]string{true: "api.example", false: ""} {
+		r := newRecheckRig(t)
+		pod := r.addPod(recordIn("shop"), path{Outside: true, Source: netip.MustParseAddrPort(echoAddress), Destination: outside, Actual: outside}, 1)
+		pod.lookups.Add(outside.Addr(), mesh.Name{Host: "api.example", Trusted: trusted})
+		c := pod.shards[0].first
+		c.recheck()
+		expect.Equal(t, "the connection's name", c.Host, want)
+	}
+}
