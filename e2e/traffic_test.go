@@ -3,8 +3,10 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"net"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -16,6 +18,28 @@ func TestLabelEncryptsRunningPodsAndUnlabelRestoresThem(t *testing.T) {
 	c := useMesh(t)
 	checkLabelAndUnlabel(c)
 	c.checkPermissions()
+}
+
+// The agent's container has a read-only /proc/sys.
+func TestTheAgentSetsAPodsSysctlAndRestoresIt(t *testing.T) {
+	if os.Getenv("AMBIENTD_TEST_BACKEND") == "ebpf" {
+		t.Skip("only nftables needs it")
+	}
+	a := useMesh(t).newApp()
+	for _, want := range []string{"0\n", "1\n"} {
+		a.label(want == "0\n")
+		a.await("ip_early_demux to be "+want, func() error {
+			out, err := a.exec(a.server, "files", "/proc/sys/net/ipv4")
+			var settings map[string]string
+			if err == nil {
+				err = json.Unmarshal([]byte(out), &settings)
+			}
+			if got := settings["ip_early_demux"]; err == nil && got != want {
+				err = fmt.Errorf("it is %q", got)
+			}
+			return err
+		})
+	}
 }
 
 // checkLabelAndUnlabel is the main job, for whichever parts are installed.

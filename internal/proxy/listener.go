@@ -208,6 +208,11 @@ func (l *listener) acceptOne() bool {
 	f := ends{client: client, inbound: l.Role == handover.RolePlaintext}
 	if f.inbound || l.Role == handover.RoleOutbound {
 		f.destination = sock.OriginalDestination(fd, client.Addr())
+		if (f.inbound || pod.gate.fd == noSocket) && f.destination != sock.LocalAddress(fd) {
+			// A transparent socket would take the packets of another connection from the same port, which NAT has
+			// yet to change. Our agent prevents that, but istio-cni does not.
+			_ = sock.ClearTransparent(fd)
+		}
 		if f.inbound {
 			f.destination = pod.unalias(f.destination)
 		}

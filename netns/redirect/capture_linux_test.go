@@ -159,6 +159,28 @@ func TestDestinationsDoNotCompeteForASourcePort(t *testing.T) {
 	})
 }
 
+func TestAClientCanUseOnePortForManyDestinations(t *testing.T) {
+	eachBackend(t, func(l *lab) {
+		nested := l.nest()
+		l.startProxy()
+		c := fullConfig()
+		c.VirtualInterfaces = []string{"virt0"}
+		l.apply(c)
+		var open []*session
+		for _, a := range families {
+			for port := 80; port < 83; port++ {
+				open = append(open,
+					l.reaches(call{l.node, at(a.node, 20000), at(a.pod, port), reusable}, "inbound to "+at(a.pod, port)),
+					l.reaches(call{nested, at(a.nested, 20000), at(a.far, port), reusable}, "outbound to "+at(a.far, port)),
+					l.reaches(call{l.pod, at(a.pod, 20000), at(a.far, port), reusable}, "outbound to "+at(a.far, port)))
+			}
+		}
+		for _, s := range open {
+			l.echoes(s, 10_000)
+		}
+	})
+}
+
 func TestOlderConnectionsSurviveAndCanBeReset(t *testing.T) {
 	eachBackend(t, func(l *lab) {
 		c := fullConfig()

@@ -134,6 +134,9 @@ func (v *visit) setEntrances(devices []int) error {
 
 // applyNAT gives the namespace the nftables backend. A filter is there for as long as any rule leads to it.
 func (v *visit) applyNAT(c Config) error {
+	if err := v.stopEarlyDemux(); err != nil {
+		return err
+	}
 	entrances, err := v.entrances()
 	switch {
 	case err != nil:

@@ -11,7 +11,7 @@ import (
 	"github.com/ambientd/ambientd/netns/redirect/internal/nft"
 )
 
-// features are the parts of netfilter that a kernel may have been built without. Capture does without each.
+// features are what a kernel may have been built without, or may deny this process. Capture does without each.
 type features struct {
 	// queue holds a SYN, in one of two ways, and can reject it afterwards.
 	queue queueKind
@@ -23,6 +23,8 @@ type features struct {
 	socketMark bool
 	// entry shows the proxy's dials to the pod's own NAT as connections that arrive. It needs tc's mirred action.
 	entry bool
+	// sysctls says that this process can write a namespace's settings.
+	sysctls bool
 }
 
 type queueKind int

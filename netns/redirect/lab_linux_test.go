@@ -60,20 +60,12 @@ func newRedirector(t testing.TB, backend Backend) *Redirector {
 		nstest.NeedRealRoot(t)
 	}
 	r, err := New(backend)
-	if backend == EBPF && errors.Is(err, ErrNotSupported) && kernelBefore(6, 6) {
+	if backend == EBPF && errors.Is(err, ErrNotSupported) && nstest.KernelBefore(6, 6) {
 		t.Skip(err)
 	}
 	expect.NoError(t, err)
 	t.Cleanup(func() { expect.NoError(t, r.Close()) })
 	return r
-}
-
-func kernelBefore(major, minor int) bool {
-	var name unix.Utsname
-	var a, b int
-	_ = unix.Uname(&name)
-	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &a, &b)
-	return a < major || a == major && b < minor
 }
 
 // newNS turns off what a namespace can inherit from the machine and would change the tests' outcome.

@@ -1,6 +1,7 @@
 package redirect
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -156,7 +157,7 @@ func (r *Redirector) verify(ns *netns.NS, c Config, routes func(*netlink.Handle,
 		if err := routes(v.rt, c); err != nil || backend == EBPF {
 			return err
 		}
-		return v.verifyEntrances()
+		return cmp.Or(v.verifyEntrances(), v.verifyEarlyDemux())
 	})
 }
 
@@ -185,12 +186,13 @@ func (r *Redirector) Remove(ns *netns.NS) error {
 		if legacy {
 			return yieldRoutes(v.rt)
 		}
-		return removeRoutes(v.rt)
+		return errors.Join(v.restoreEarlyDemux(), removeRoutes(v.rt))
 	})
 }
 
 // HandBack leaves ns to istio-cni: it removes only what is ours. It refuses until istio-cni has written its rules, so
-// there is no uncaptured moment. The table ambientd_zone stays if open connections depend on it.
+// there is no uncaptured moment. The table ambientd_zone stays if open connections depend on it, and early
+// demultiplexing stays off.
 func (r *Redirector) HandBack(ns *netns.NS) error {
 	var kept []nft.TableID
 	open, err := ns.Sockets()

@@ -172,7 +172,7 @@ func TestAutoPicksAWorkingBackendAndNeedsNoProgram(t *testing.T) {
 	t.Setenv("PATH", "")
 	r := newRedirector(t, Auto)
 	want := NFTables
-	if nstest.RealRoot() && !kernelBefore(6, 6) {
+	if nstest.RealRoot() && !nstest.KernelBefore(6, 6) {
 		want = EBPF
 	} else if _, err := New(EBPF); !errors.Is(err, ErrNotSupported) {
 		t.Errorf("New(EBPF) = %v", err)

@@ -18,6 +18,7 @@ type Socket struct {
 	Mark   int
 	// ReceiveBuffer turns the kernel's own sizing off.
 	ReceiveBuffer int
+	ReuseAddress  bool
 }
 
 func (s Socket) apply(fd int) (err error) {
@@ -29,6 +30,9 @@ func (s Socket) apply(fd int) (err error) {
 	}
 	if s.ReceiveBuffer != 0 && err == nil {
 		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, s.ReceiveBuffer)
+	}
+	if s.ReuseAddress && err == nil {
+		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
 	}
 	return err
 }

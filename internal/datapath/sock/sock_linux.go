@@ -138,6 +138,9 @@ func SetTransparent(fd, domain int) error {
 	return SetOption(fd, unix.SOL_IPV6, unix.IPV6_TRANSPARENT, 1)
 }
 
+// ClearTransparent undoes SetTransparent, in either family.
+func ClearTransparent(fd int) error { return SetOption(fd, unix.SOL_IP, unix.IP_TRANSPARENT, 0) }
+
 // Listen binds fd to an address, which shared lets another process bind too. A
 // stream socket, which has a backlog, then listens.
 func Listen(fd int, address netip.AddrPort, shared bool, backlog int) (err error) {

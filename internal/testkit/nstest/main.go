@@ -44,6 +44,15 @@ func Enter() {
 	}
 }
 
+// KernelBefore reports whether Linux is older than a release.
+func KernelBefore(major, minor int) bool {
+	var name unix.Utsname
+	var a, b int
+	_ = unix.Uname(&name)
+	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &a, &b)
+	return a < major || a == major && b < minor
+}
+
 // RealRoot reports whether the tests have the machine's root privileges, which eBPF needs.
 func RealRoot() bool { return os.Getenv(insideEnv) == realRoot }
 
