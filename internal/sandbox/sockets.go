@@ -3,8 +3,6 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"strings"
@@ -12,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ambientd/ambientd/internal/sys/page"
 	"github.com/ambientd/ambientd/internal/sys/rawfd"
 )
 
@@ -114,12 +113,5 @@ func get(ctx context.Context, dial func(ctx context.Context, network, address st
 		return nil, err
 	}
 	defer resp.Body.Close()
-	if resp.StatusCode == http.StatusNotFound {
-		return nil, fmt.Errorf("%s answered %s: %w", url, resp.Status, errors.ErrUnsupported)
-	}
-	body, err := io.ReadAll(resp.Body)
-	if err == nil && resp.StatusCode != http.StatusOK {
-		err = fmt.Errorf("%s answered %s: %.200s", url, resp.Status, strings.TrimSpace(string(body)))
-	}
-	return body, err
+	return page.Read(resp)
 }

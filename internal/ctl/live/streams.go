@@ -16,6 +16,8 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 	"k8s.io/client-go/transport/spdy"
 	"k8s.io/streaming/pkg/httpstream"
+
+	"github.com/ambientd/ambientd/internal/sys/page"
 )
 
 // Like kubectl, both kinds of stream try WebSocket, and then SPDY.
@@ -92,7 +94,7 @@ func (a clusterAccess) Get(ctx context.Context, in Instance, port int, path stri
 			conn.Close()
 		}
 	}()
-	page, err := fetch(ctx, data, fmt.Sprintf("http://localhost:%d%s", port, path))
+	body, err := fetch(ctx, data, fmt.Sprintf("http://localhost:%d%s", port, path))
 	conn.Close()
 	text := <-failure
 	switch {
@@ -101,7 +103,7 @@ func (a clusterAccess) Get(ctx context.Context, in Instance, port int, path stri
 	case err != nil && len(text) > 0:
 		return nil, errors.New(string(text))
 	}
-	return page, err
+	return body, err
 }
 
 func (a clusterAccess) forward(ctx context.Context, in Instance) (httpstream.Connection, error) {
@@ -153,12 +155,5 @@ func fetch(ctx context.Context, stream io.ReadWriter, address string) ([]byte, e
 		return nil, err
 	}
 	defer response.Body.Close()
-	if response.StatusCode == http.StatusNotFound {
-		return nil, fmt.Errorf("%s answered %s: %w", address, response.Status, errors.ErrUnsupported)
-	}
-	page, err := io.ReadAll(response.Body)
-	if err == nil && response.StatusCode != http.StatusOK {
-		err = fmt.Errorf("%s answered %s: %.200s", address, response.Status, bytes.TrimSpace(page))
-	}
-	return page, err
+	return page.Read(response)
 }
