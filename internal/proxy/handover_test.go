@@ -83,14 +83,22 @@ func (m wireMessage) write(to *net.UnixConn) {
 	_, _ = to.Write(m.payload)
 }
 
-// steps are the messages of a handover of listeners, one tunnel, one relay and the counters.
-var steps = strings.Fields(`hello welcome begin offer accept commit offer accept commit offer accept commit offer accept commit done`)
+// steps are the messages of a handover of listeners, one tunnel, one relay, the flows and the counters.
+var steps = strings.Fields("hello welcome begin " + strings.Repeat("offer accept commit ", 5) + "done")
 
-func (w *wire) ends(step string) (from, to *net.UnixConn) {
+// kinds are in the order of their numbers.
+var kinds = strings.Fields("none hello welcome begin offer accept decline commit done")
+
+// take reads the next message, which must be the step's, and says where it is going.
+func (w *wire) take(step string) (m wireMessage, to *net.UnixConn) {
+	from, to := w.old, w.new
 	if step == "hello" || step == "begin" || step == "accept" {
-		return w.new, w.old
+		from, to = to, from
 	}
-	return w.old, w.new
+	if m = w.read(from); kinds[m.header[0]] != step {
+		w.t.Fatalf("the next message is %s, want %s", kinds[m.header[0]], step)
+	}
+	return m, to
 }
 
 // busy exchanges numbered messages on a connection until one fails.
@@ -159,8 +167,7 @@ func killAtStep(t *testing.T, killOld bool, at int) {
 	}
 	committed, offered := map[string]bool{}, ""
 	for i, step := range steps[:at+1] {
-		from, to := w.ends(step)
-		m := w.read(from)
+		m, to := w.take(step)
 		if step == "offer" {
 			p, err := handover.Decode(m.payload, m.fds)
 			expect.NoError(t, err)
@@ -210,8 +217,8 @@ func TestAnInterruptedHandoverIsBegunAgain(t *testing.T) {
 	expect.NoError(t, err)
 	w, successor := intercept(n)
 	for _, step := range steps[:7] { // up to the tunnel's offer
-		from, to := w.ends(step)
-		w.read(from).write(to)
+		m, to := w.take(step)
+		m.write(to)
 	}
 	expect.NoError(t, os.Symlink("handover.sock", n.path("wire.sock")))
 	w.close()
@@ -227,16 +234,10 @@ func TestADeclinedTunnelResumesAndDrainsInTheOldProxy(t *testing.T) {
 	expect.NoError(t, err)
 	b := keepBusy(conn)
 	w, successor := intercept(n)
-	for i, step := range strings.Fields("hello welcome begin offer accept commit offer accept offer accept commit done") {
-		from, to := w.ends(step)
-		m := w.read(from)
-		if i == 6 {
-			m.payload[0] ^= 0xff
-		}
-		m.write(to)
-	}
+	w.carry(fmt.Sprint(handover.Revision), spoilTunnel)
 	successor.waitReady()
 	old.waitLog("stay with this proxy")
+	old.waitLog("another proxy has taken over")
 	expect.NoError(t, old.cmd.Process.Signal(syscall.SIGTERM))
 	_, err = n.tunnelled(n.dialer(n.peer))
 	expect.NoError(t, errors.Join(err, b.outcome(t, true)))

@@ -224,7 +224,6 @@ func TestAClientThatWaitsForATunnelMoves(t *testing.T) {
 
 // carry passes on a whole handover, and shows each parcel to visit before it does.
 func (w *wire) carry(revision string, visit func(offer *wireMessage, p *handover.Parcel)) {
-	const offer, accept = 4, 5
 	hello := w.read(w.new)
 	hello.payload = bytes.Replace(hello.payload, fmt.Appendf(nil, `"revision":%d`, handover.Revision), []byte(`"revision":`+revision), 1)
 	hello.write(w.old)
@@ -232,7 +231,7 @@ func (w *wire) carry(revision string, visit func(offer *wireMessage, p *handover
 	w.read(w.new).write(w.old)
 	for {
 		m := w.read(w.old)
-		if m.header[0] != offer {
+		if kinds[m.header[0]] != "offer" {
 			m.write(w.new)
 			return
 		}
@@ -240,7 +239,7 @@ func (w *wire) carry(revision string, visit func(offer *wireMessage, p *handover
 		m.write(w.new)
 		reply := w.read(w.new)
 		reply.write(w.old)
-		if reply.header[0] == accept {
+		if kinds[reply.header[0]] == "accept" {
 			w.read(w.old).write(w.new)
 		}
 	}
@@ -270,17 +269,19 @@ func TestASuccessorOfTheFirstRevisionGetsEachConnectionOnceItIsSetUp(t *testing.
 	expect.NoError(t, errors.Join(echo(inbound, "healthy"), echo(outbound, "healthy"), <-slowIn, <-slowOut))
 }
 
+func spoilTunnel(offer *wireMessage, p *handover.Parcel) {
+	if p.Link != nil {
+		offer.payload[0] ^= 0xff
+	}
+}
+
 func TestADeclinedParcelHoldsNoOtherBack(t *testing.T) {
 	n := newNode(t)
 	old := n.start(stubborn...).waitReady()
 	n.must(n.tunnelled(n.dialer(n.peer)))
 	relayed := n.must(n.relayed())
 	w, successor := intercept(n)
-	w.carry("1", func(offer *wireMessage, p *handover.Parcel) {
-		if p.Link != nil {
-			offer.payload[0] ^= 0xff
-		}
-	})
+	w.carry("1", spoilTunnel)
 	successor.waitReady()
 	old.terminate()
 	expect.NoError(t, echo(relayed, "moved"))
