@@ -27,7 +27,7 @@ func (r *Reach) Add(c Change) {
 	}
 	if len(c.Policies) > 0 {
 		listsOne := func(p Part) bool { return r.hasAny(p.Policies) }
-		for svc := range c.New.Services() {
+		for svc := range c.New.entriesByPort.all {
 			if slices.ContainsFunc(svc.Parts, listsOne) {
 				r.addEntry(svc)
 			}

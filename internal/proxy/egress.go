@@ -29,7 +29,7 @@ func (o *outbound) mayLeave(snapshot *mesh.Snapshot, c mesh.Outbound) bool {
 	o.egress, o.Outside, o.Host = e, e.Outside, e.Name
 	switch {
 	case e.Reason == mesh.PolicyMissing:
-		sh.await("policy "+e.Policy, func(s *mesh.Snapshot) bool { return s.Egress(c).Reason != mesh.PolicyMissing }, o.decide)
+		sh.awaitEgressPolicy(e.Policy, c, o.decide)
 	case e.Undeclared() && !o.searched && lacksTrustedName(c):
 		o.searched = true
 		sh.offload(func(ctx context.Context) func() {
@@ -48,6 +48,10 @@ func (o *outbound) mayLeave(snapshot *mesh.Snapshot, c mesh.Outbound) bool {
 		return true
 	}
 	return false
+}
+
+func (sh *shard) awaitEgressPolicy(key string, c mesh.Outbound, then func(error)) {
+	sh.await("policy "+key, func(s *mesh.Snapshot) bool { return s.Egress(c).Reason != mesh.PolicyMissing }, then)
 }
 
 func lacksTrustedName(c mesh.Outbound) bool {
@@ -116,7 +120,7 @@ func (c *conn) recheckEgress(snapshot *mesh.Snapshot, w *mesh.Workload, had wait
 	switch e := snapshot.Egress(o); {
 	case e.Reason == mesh.PolicyMissing && !had.policy:
 		had.policy = true
-		sh.await("policy "+e.Policy, func(s *mesh.Snapshot) bool { return s.Egress(o).Reason != mesh.PolicyMissing }, func(error) { c.judgeAgain(had) })
+		sh.awaitEgressPolicy(e.Policy, o, func(error) { c.judgeAgain(had) })
 	case e.Undeclared() && !had.name && lacksTrustedName(o):
 		had.name = true
 		sh.offload(func(ctx context.Context) func() {

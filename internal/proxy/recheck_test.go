@@ -8,12 +8,14 @@ import (
 	"time"
 
 	"github.com/ambientd/ambientd/internal/datapath/loop"
+	"github.com/ambientd/ambientd/internal/datapath/tunnel"
 	"github.com/ambientd/ambientd/internal/mesh"
 	"github.com/ambientd/ambientd/internal/mesh/xds/security"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
 	"github.com/ambientd/ambientd/internal/proxy/env"
 	"github.com/ambientd/ambientd/internal/proxy/flows"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
+	"github.com/ambientd/ambientd/internal/testkit/setup"
 	"github.com/ambientd/ambientd/ztunnelapi"
 )
 
@@ -219,5 +221,35 @@ func TestARecheckKeepsOnlyANameThatIsTrusted(t *testing.T) {
 		c := pod.shards[0].first
 		c.recheck()
 		expect.Equal(t, "the connection's name", c.Host, want)
+	}
+}
+
+func TestAnOutboundConnectionWaitsForItsEntrysPolicy(t *testing.T) {
+	outside := netip.MustParseAddrPort("192.0.2.1:443")
+	for action, closed := range map[security.Action]int{security.Action_ALLOW: 0, security.Action_DENY: 1} {
+		r := newRecheckRig(t)
+		pod := r.addPod(recordIn("shop"), path{Outside: true, Source: netip.MustParseAddrPort(echoAddress), Destination: outside, Actual: outside}, 1)
+		sh := pod.shards[0]
+		sh.Worker, pod.ctx, r.proxy.config.WorkloadWait = expect.Must(tunnel.NewWorker()), t.Context(), time.Hour
+		setup.Start(t, sh.Run)
+		r.edit(func(tx *mesh.Tx) error {
+			extras := &workload.ServiceExtras{Parts: []*workload.ServiceExtras_Part{{Ports: []uint32{443}, Policies: []string{"infra/gate"}}}}
+			return tx.PutService("", &workload.Service{
+				Namespace: "infra", Hostname: "api.example", Ports: []*workload.Port{{ServicePort: 443}},
+				Addresses:  []*workload.NetworkAddress{{Address: outside.Addr().AsSlice()}},
+				Extensions: workload.Extend(nil, workload.ServiceExtension, extras),
+			})
+		})
+		r.finish()
+		expect.Equal(t, "closed while the policy is missing", r.aborted, 0)
+
+		// No walk follows this, so only the wait can act on it.
+		r.proxy.store.Update(func(tx *mesh.Tx) {
+			expect.NoError(t, tx.PutPolicy("", &security.Authorization{
+				Namespace: "infra", Name: "gate", Scope: security.Scope_WORKLOAD_SELECTOR, Action: action, Groups: []*security.Group{{}},
+			}))
+		})
+		r.proxy.offloaded.Wait()
+		expect.Equal(t, "closed by "+action.String(), r.aborted, closed)
 	}
 }
