@@ -130,6 +130,10 @@ func (l *Loop) wait(active bool) (int, error) {
 	if timeout >= 0 {
 		milliseconds = int((min(timeout, time.Hour) + time.Millisecond - 1) / time.Millisecond)
 	}
+	return l.poll(call, milliseconds)
+}
+
+func (l *Loop) poll(call func(trap, a1, a2, a3, a4, a5, a6 uintptr) (r1, r2 uintptr, errno unix.Errno), milliseconds int) (int, error) {
 	// l is on the heap, so the events do not move during the call.
 	n, _, errno := call(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&l.events)), maxEvents, uintptr(milliseconds), 0, 0)
 	switch errno {
@@ -147,9 +151,8 @@ func (l *Loop) ExpectAnswer() { l.answerDue = true }
 // pollBriefly gives way to any thread that wants the processor. That may be the one that answers.
 func (l *Loop) pollBriefly() int {
 	for start := time.Now(); time.Since(start) < QuickAnswer; {
-		n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&l.events)), maxEvents, 0, 0, 0)
-		if errno == 0 && n > 0 {
-			return int(n)
+		if n, _ := l.poll(unix.RawSyscall6, 0); n > 0 { // The wait that follows reports an error.
+			return n
 		}
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	}
