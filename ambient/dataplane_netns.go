@@ -77,8 +77,8 @@ func (d *MeshDataplane) beginCheck(ns *podNetns) {
 	case ns.wire != nil:
 		ns.wire.Reset()
 	case ns.written != nil:
-		// eBPF capture depends on these.
-		ns.wire, _ = tripwire.New(ns.NS, d.bell, "ipv4/conf/lo/accept_local", "ipv4/conf/lo/route_localnet", "ipv4/conf/all/src_valid_mark")
+		// nftables capture depends on the first, and eBPF on the others.
+		ns.wire, _ = tripwire.New(ns.NS, d.bell, "ipv4/ip_early_demux", "ipv4/conf/lo/accept_local", "ipv4/conf/lo/route_localnet", "ipv4/conf/all/src_valid_mark")
 	}
 }
 

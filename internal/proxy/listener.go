@@ -208,7 +208,7 @@ func (l *listener) acceptOne() bool {
 	f := ends{client: client, inbound: l.Role == handover.RolePlaintext}
 	if f.inbound || l.Role == handover.RoleOutbound {
 		f.destination = sock.OriginalDestination(fd, client.Addr())
-		if (f.inbound || pod.gate.fd == noSocket) && f.destination != sock.LocalAddress(fd) {
+		if local := sock.LocalAddress(fd); local != f.destination && !local.Addr().IsLoopback() {
 			// A transparent socket would take the packets of another connection from the same port, which NAT has
 			// yet to change. Our agent prevents that, but istio-cni does not.
 			_ = sock.ClearTransparent(fd)

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -41,13 +42,18 @@ func (v *visit) verifyEarlyDemux() error {
 	return nil
 }
 
+func isDemuxRecord(route netlink.Route) bool {
+	return route.Type == unix.RTN_THROW && route.Dst != nil && route.Dst.IP.Equal(demuxWasOn().Dst.IP)
+}
+
+// restoreEarlyDemux leaves the record to go with the other routes.
 func (v *visit) restoreEarlyDemux() error {
-	err := v.rt.RouteDel(demuxWasOn())
+	r, err := readRouting(v.rt, unix.AF_INET)
 	switch {
-	case err == nil && v.features.sysctls:
-		return setSysctl(earlyDemux, "1")
 	case absent(err):
 		return nil
+	case err == nil && v.features.sysctls && slices.ContainsFunc(r.routes, isDemuxRecord):
+		return setSysctl(earlyDemux, "1")
 	}
 	return err
 }

@@ -99,6 +99,7 @@ func TestTakingOverFromIstioLeavesNoGapAndNoRule(t *testing.T) {
 				wg.Wait()
 				expect.NoError(l, l.r.Remove(l.pod))
 				l.isBare(v4)
+				expect.Equal(l, earlyDemux, l.earlyDemux(), "1")
 			})
 		})
 	}

@@ -32,7 +32,7 @@ func (r *Redirector) probeFeatures() error {
 	r.features.entry = scratch && r.features.routing && r.visit(ns, "try a filter", func(v *visit) error {
 		return errors.Join(v.setEntrances([]int{loopbackIndex}), v.applyTables(entryTable([]entrance{{loopbackIndex, netip.MustParsePrefix("192.0.2.1/24")}})))
 	}) == nil
-	r.features.sysctls = scratch && ns.Do(func() error { return setSysctl(earlyDemux, "0") }) == nil
+	r.features.sysctls = ns.Do(func() error { return setSysctl(earlyDemux, sysctl(earlyDemux)) }) == nil
 	return err
 }
 

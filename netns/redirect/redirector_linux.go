@@ -186,7 +186,10 @@ func (r *Redirector) Remove(ns *netns.NS) error {
 		if legacy {
 			return yieldRoutes(v.rt)
 		}
-		return errors.Join(v.restoreEarlyDemux(), removeRoutes(v.rt))
+		if err := v.restoreEarlyDemux(); err != nil {
+			return err
+		}
+		return removeRoutes(v.rt)
 	})
 }
 

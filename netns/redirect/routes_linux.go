@@ -225,6 +225,7 @@ func yieldRoutes(rt *netlink.Handle) error {
 		if r.istios == 0 {
 			return nil
 		}
+		r.routes = slices.DeleteFunc(r.routes, isDemuxRecord) // Its NAT needs the setting as ours did.
 		return r.deleteOurs(rt)
 	})
 }
