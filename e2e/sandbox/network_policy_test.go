@@ -112,6 +112,20 @@ func TestANetworkPolicyMeansWhatItDoesWithoutTheMesh(t *testing.T) {
 	})
 }
 
+func TestADroppedTunnelIsNamedThoughItsClientGivesUpFirst(t *testing.T) {
+	t.Parallel()
+	harness.Needs(t, "nft")
+	m := harness.Up(t, harness.Options{
+		Manifests: webAndDB + networkPolicy("p", "db", "policyTypes: [Ingress]"), Proxy: sandbox.Program{Env: []string{"CONNECT_TIMEOUT=1h"}},
+	})
+	m.Echo("shop/db", 80)
+	enforce(m, "drop")
+	expect.Equal(t, "the connect", connectWithin(t.Context(), m, time.Second, "shop/web", m.Addr("shop/db", 80)), harness.NoAnswer)
+	expect.Eventually(t, "the flag", func() bool {
+		return m.Metric("node-1", "istio_tcp_connections_closed_total", "response_flags=NETWORK_POLICY") == 1
+	})
+}
+
 func TestALabelChangeEndsWhatATunnelWasAllowed(t *testing.T) {
 	t.Parallel()
 	policy := networkPolicy("p", "db", "ingress: [{from: [{podSelector: {matchLabels: {role: client}}}]}]")

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"net/http"
 	"net/netip"
+	"os"
 	"time"
 
 	"github.com/ambientd/ambientd/internal/datapath/loop"
@@ -54,6 +56,7 @@ type outbound struct {
 	unresolved *mesh.Route
 
 	dial    dial
+	key     poolKey // of the last tunnel that was asked for
 	link    *link
 	meeting *meeting
 	// stream waits for its answer. Once the server is reached, it or remote waits for the client's socket.
@@ -174,6 +177,7 @@ func (o *outbound) connect() {
 	if d := sh.dialling[key]; d != nil && sh.Now()-d.began > redialAfter {
 		d.again()
 	}
+	o.key = key
 	sh.pool.Get(key, o.request)
 }
 
@@ -380,10 +384,18 @@ func (o *outbound) stopWaiting() {
 	o.shard.Stop(&o.timer)
 }
 
+func (o *outbound) awaitsUnansweredDial() bool {
+	return o.Protocol != mesh.TCP && o.stream == nil && !o.caller.due && o.shard.dialling[o.key] != nil
+}
+
 // Abort refuses the client.
 func (o *outbound) Abort(err error) {
 	if o.over {
 		return
+	}
+	if errors.Is(err, errClientLeft) && o.awaitsUnansweredDial() {
+		// Few clients wait for as long as the dial does, and the path is no less blocked.
+		err = fmt.Errorf("the client stopped waiting: %w", &dialError{o.key.Address, os.ErrDeadlineExceeded})
 	}
 	o.stopWaiting()
 	o.dropServer(err)
