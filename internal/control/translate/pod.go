@@ -61,10 +61,17 @@ func (t *Translator) podWorkload(pod *corev1.Pod) *workload.Workload {
 		w.NetworkMode = workload.NetworkMode_HOST_NETWORK
 	}
 	services := t.serviceMatcher.match(pod.Namespace, pod.Labels)
+	zones := map[string]string{}
 	for _, claim := range t.sliceClaims[refOf(pod)] {
-		if s := t.kubernetesService(claim.service); s != nil && claim.uid == pod.UID && !slices.Contains(services, s) {
+		s := t.kubernetesService(claim.service)
+		if s == nil || claim.uid != pod.UID {
+			continue
+		}
+		if !slices.Contains(services, s) {
 			services = append(services, s)
 		}
+		// Each IP family has a slice, and they come in no order.
+		zones[s.key] = max(zones[s.key], claim.zones)
 	}
 	w.Services = memberships(services, func(s *service, port servicePort) (uint32, bool) {
 		if port.targetName != "" {
@@ -76,6 +83,7 @@ func (t *Translator) podWorkload(pod *corev1.Pod) *workload.Workload {
 		return port.target, true
 	})
 	t.finishWorkload(w, &pod.ObjectMeta, t.bindWorkload(w, pod.Namespace, pod.Labels), services, extras)
+	w.Extensions = withZoneHints(w.Extensions, zones)
 	return w
 }
 

@@ -3,7 +3,9 @@ package translate
 import (
 	"bytes"
 	"cmp"
+	"maps"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -18,6 +20,7 @@ import (
 type sliceClaim struct {
 	service ref
 	uid     types.UID
+	zones   string // that its hints name
 }
 
 type podClaim struct {
@@ -68,7 +71,7 @@ func podClaims(slice *discoveryv1.EndpointSlice) sets.Set[podClaim] {
 	claims := sets.New[podClaim]()
 	for _, endpoint := range slice.Endpoints {
 		if target := endpoint.TargetRef; isPod(endpoint) {
-			claims.Insert(podClaim{ref{target.Namespace, target.Name}, sliceClaim{service, target.UID}})
+			claims.Insert(podClaim{ref{target.Namespace, target.Name}, sliceClaim{service, target.UID, hintedZones(endpoint)}})
 		}
 	}
 	return claims
@@ -101,7 +104,7 @@ func (t *Translator) sliceWorkloads(slice *discoveryv1.EndpointSlice) (out []*wo
 			Services:    services,
 			// Anyone may write any address here, so it must not identify a workload.
 			NetworkMode: workload.NetworkMode_HOST_NETWORK,
-			Extensions:  zoneHints(s.key, endpoint.Hints),
+			Extensions:  withZoneHints(nil, map[string]string{s.key: hintedZones(endpoint)}),
 		}
 		if c := endpoint.Conditions; !ptr.Deref(c.Ready, true) {
 			w.Status = workload.WorkloadStatus_UNHEALTHY
@@ -145,13 +148,22 @@ func slicePorts(slice *discoveryv1.EndpointSlice, s *service) *workload.PortList
 	return list
 }
 
-func zoneHints(serviceKey string, hints *discoveryv1.EndpointHints) []*workload.Extension {
-	if hints == nil || len(hints.ForZones) == 0 {
-		return nil
+// hintedZones joins their names by commas, which no label's value has.
+func hintedZones(endpoint discoveryv1.Endpoint) string {
+	var zones []string
+	for _, zone := range ptr.Deref(endpoint.Hints, discoveryv1.EndpointHints{}).ForZones {
+		zones = append(zones, zone.Name)
 	}
-	hint := &workload.ZoneHints_Hint{Service: serviceKey}
-	for _, zone := range hints.ForZones {
-		hint.Zones = append(hint.Zones, zone.Name)
+	return strings.Join(zones, ",")
+}
+
+// withZoneHints takes the hintedZones for each service's key.
+func withZoneHints(extensions []*workload.Extension, zones map[string]string) []*workload.Extension {
+	var hints []*workload.ZoneHints_Hint
+	for _, key := range slices.Sorted(maps.Keys(zones)) {
+		if zones[key] != "" {
+			hints = append(hints, &workload.ZoneHints_Hint{Service: key, Zones: strings.Split(zones[key], ",")})
+		}
 	}
-	return workload.Extend(nil, workload.ZoneHintsExtension, &workload.ZoneHints{Hints: []*workload.ZoneHints_Hint{hint}})
+	return workload.Extend(extensions, workload.ZoneHintsExtension, &workload.ZoneHints{Hints: hints})
 }

@@ -30,7 +30,7 @@ func Trim(o metav1.Object) {
 		o.Annotations, o.OwnerReferences = nil, nil
 		for i, endpoint := range o.Endpoints {
 			if isPod(endpoint) && !isHandWritten(o) {
-				o.Endpoints[i] = discoveryv1.Endpoint{TargetRef: endpoint.TargetRef}
+				o.Endpoints[i] = discoveryv1.Endpoint{TargetRef: endpoint.TargetRef, Hints: endpoint.Hints}
 			}
 		}
 	}

@@ -197,7 +197,7 @@ func (g *generator) service(ns, name string) {
 			"endpoints": []any{
 				Fields{"addresses": []any{g.ip()}, "conditions": Fields{"ready": g.oneIn(2)}},
 				with(Fields{"addresses": []any{g.ip()}, "targetRef": Fields{"kind": "Pod", "namespace": g.of(ns, "a"), "name": pod, "uid": g.of(pod, pod, "stale")}},
-					g.extra(2, Fields{"addresses": []any{"10.8.0.1"}})),
+					g.extra(2, Fields{"addresses": []any{"10.8.0.1"}, "hints": Fields{"forZones": []any{Fields{"name": g.of("z1", "z2")}}}})),
 			},
 		})
 	}
