@@ -11,6 +11,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/ambientd/ambientd/e2e/sandbox/harness"
+	"github.com/ambientd/ambientd/internal/sandbox"
 	"github.com/ambientd/ambientd/internal/testkit/expect"
 )
 
@@ -84,11 +85,16 @@ func TestNoEntryOrServiceHidesWhatThePodsNameServerKnows(t *testing.T) {
 		serviceEntry("shop/wide", static+`hosts: ["*.example.test", "*.local"], addresses: [198.51.100.1]`, 80) +
 		serviceEntry("shop/stub", static+"hosts: [alias.shop.svc.cluster.local, stub.shop.svc.cluster.local, cache.other], addresses: [198.51.100.2]", 80) +
 		serviceEntry("team/private", static+`hosts: [pay.test], addresses: [198.51.100.3], exportTo: ["."]`, 80) +
+		serviceEntry("team/stub", static+`hosts: [time.test], addresses: [198.51.100.4], exportTo: ["."]`, 8080) +
+		serviceEntry("team/declared", "hosts: [time.test], resolution: DNS", 80) +
+		serviceEntry("shop/searched", static+`hosts: ["*.shop.svc.cluster.local", "*.svc.cluster.local", "*.cluster.local"], addresses: [198.51.100.5]`, 80) +
 		serviceEntry("shop/declared", "hosts: [time.test], resolution: DNS", 80),
 	})
 	want := map[string]string{
 		"portal.dev.svc.cluster.local.": "10.96.0.7", "other.example.test.": "198.51.100.1", "stub.shop.svc.cluster.local.": "198.51.100.2",
-		"cache.other.": "198.51.100.2", "portal.": "NXDOMAIN", "portal.dev.svc.": "NXDOMAIN", "gone.shop.svc.cluster.local.": "NXDOMAIN",
+		"cache.other.": "198.51.100.2", "portal.": "NXDOMAIN", "portal.dev.svc.": "NXDOMAIN", "gone.dev.svc.cluster.local.": "NXDOMAIN",
+		"any.shop.svc.cluster.local.": "198.51.100.5", "example.com.shop.svc.cluster.local.": "NXDOMAIN",
+		"example.com.svc.cluster.local.": "NXDOMAIN", "example.com.cluster.local.": "NXDOMAIN",
 	}
 	known := map[string]string{}
 	for _, name := range []string{
@@ -118,6 +124,10 @@ func TestAnEntryAddsWhatItDeclaresForThoseWhoSeeIt(t *testing.T) {
 		serviceEntry("shop/b", at(twoIP)+"hosts: [shared.test]", 82) +
 		serviceEntry("shop/c", at(twoIP)+`hosts: [shared.test], exportTo: ["."]`, 81) +
 		serviceEntry("team/d", at(oneIP)+"hosts: [shared.test]", 83) +
+		serviceEntry("shop/open", at(oneIP)+"hosts: [stubbed.test]", 81) +
+		serviceEntry("shop/stub", at(oneIP)+`hosts: [stubbed.test], addresses: [`+twoIP+`], exportTo: ["."]`, 82) +
+		serviceEntry("shop/first", at(oneIP)+"hosts: [also.test, real.test], addresses: [198.51.100.1]", 81) +
+		serviceEntry("team/second", at(twoIP)+"hosts: [real.test]", 82) +
 		serviceEntry("shop/dead", "hosts: [half-dead.test], resolution: DNS, endpoints: [{address: both.out.svc.cluster.local}]", 84) +
 		serviceEntry("shop/declared", "hosts: [declared.test], resolution: DNS", 81) +
 		strings.Replace(serviceEntry("shop/logs", at(oneIP)+"hosts: [logs.test]", 81), "ports: [", "ports: [{name: udp, number: 514, protocol: UDP}, ", 1),
@@ -137,6 +147,11 @@ func TestAnEntryAddsWhatItDeclaresForThoseWhoSeeIt(t *testing.T) {
 		{"guest/web", "shared.test.", "82", "out/two"},
 		{"guest/web", "shared.test.", "83", "out/one"},
 		{"team/web", "shared.test.", "82", "out/two"},
+		{"shop/web", twoIP, "82", "out/one"},
+		{"guest/web", twoIP, "81", "out/two"},
+		{"guest/web", "stubbed.test.", "81", "out/one"},
+		{"guest/web", "real.test.", "81", "out/one"},
+		{"guest/web", "real.test.", "82", "out/two"},
 		{"shop/web", "half-dead.test.", "84", "out/two"},
 		{"shop/web", "declared.test.", "81", "node/node-2"},
 		{"shop/web", "declared.test.", "82", "node/node-2"},
@@ -151,8 +166,35 @@ func TestAnEntryAddsWhatItDeclaresForThoseWhoSeeIt(t *testing.T) {
 		})
 		awaitAnswers(t, m, c.from, net.JoinHostPort(ip, c.port), c.want)
 	}
+	if ip := lookUp(t, m, "guest/web", "udp", server, "stubbed.test."); ip == twoIP {
+		t.Errorf("DNS gives %s, the address of an entry that the client does not see", ip)
+	}
 	expect.Equal(t, "the address of a host with a UDP port", lookUp(t, m, "shop/web", "udp", server, "logs.test."), oneIP)
 	if m.Metric("node-1", "istio_tcp_connections_opened_total", "destination_service=declared.test") == 0 {
 		t.Error("no connection to the host's real address counts as the entry's")
+	}
+}
+
+func TestAnEntryWithNoAddressHidesNoPortOfAnothers(t *testing.T) {
+	t.Parallel()
+	m := upWithOutsideHosts(t, harness.Options{
+		Manifests: harness.Namespace("shop", true) + harness.Namespace("guest", true) + harness.Pod("shop/web", "node-1") + harness.Pod("guest/web", "node-1") + outsideHosts +
+			serviceEntry("shop/bare", "hosts: [pay.test], resolution: NONE", 81) +
+			serviceEntry("team/static", "hosts: [pay.test], resolution: STATIC, endpoints: [{address: "+twoIP+"}]", 81, 82),
+	})
+	m.Nft("node/node-1", "table ip own { chain out { type nat hook output priority -150; udp dport 53 ip daddr %s dnat to %s; }; }",
+		strings.TrimSuffix(sandbox.DNSAddr, ":53"), m.Addr("out/dns", 53))
+	for _, port := range []uint16{81, 82, 83} {
+		sayName(m, port, "out/two", "node/node-1")
+	}
+	for _, from := range []string{"shop/web", "guest/web"} {
+		var ip string
+		expect.Eventually(t, "an allocated address", func() bool {
+			ip = lookUp(t, m, from, "udp", sandbox.DNSAddr, "pay.test.")
+			return ip != payIP
+		})
+		for port, want := range map[string]string{"81": "node/node-1", "82": "out/two", "83": "node/node-1"} {
+			awaitAnswers(t, m, from, net.JoinHostPort(ip, port), want)
+		}
 	}
 }

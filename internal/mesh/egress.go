@@ -179,7 +179,8 @@ func undeclared(mode workload.EgressMode) Verdict {
 // HostsOn returns the hosts of the entries that declare a port for a namespace, but for those behind a waypoint.
 func (s *Snapshot) HostsOn(namespace string, port uint16) (hosts []string) {
 	for entry := range s.entriesByPort.find(hashOf(s.seed, port)) {
-		if entry.hasPort(namespace, port) && len(entry.waypoints) == 0 && len(entry.CIDRs) == 0 && !slices.ContainsFunc(entry.VIPs, VIP.isReal) {
+		byAddress := len(entry.SeenBy(namespace, entry.CIDRs)) > 0 || slices.ContainsFunc(entry.SeenBy(namespace, entry.VIPs), VIP.isReal)
+		if entry.hasPort(namespace, port) && len(entry.waypoints) == 0 && !byAddress {
 			hosts = append(hosts, entry.Hostname)
 		}
 	}

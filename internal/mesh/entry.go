@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -27,6 +28,27 @@ func (s *Service) visibleTo(namespace string) bool {
 	return s.Parts == nil || slices.ContainsFunc(s.Parts, func(p Part) bool { return p.Audience.Includes(namespace) })
 }
 
+// hides reports whether an address comes only from entries that a namespace does not see.
+func (s *Service) hides(vip VIP, namespace string) (hidden bool) {
+	for _, p := range s.Parts {
+		if slices.ContainsFunc(p.Addresses, func(own netip.Prefix) bool { return own.Masked() == vip.Prefix }) {
+			if p.Audience.Includes(namespace) {
+				return false
+			}
+			hidden = true
+		}
+	}
+	return hidden
+}
+
+// SeenBy returns those of the service's VIPs or CIDRs that a namespace sees. The result may be shared.
+func (s *Service) SeenBy(namespace string, addresses []VIP) []VIP {
+	if len(s.Parts) < 2 {
+		return addresses
+	}
+	return slices.DeleteFunc(slices.Clone(addresses), func(vip VIP) bool { return s.hides(vip, namespace) })
+}
+
 // declares reports whether a namespace sees a port of the service, and whether its connections are balanced.
 func (s *Service) declares(namespace string, port uint16) (declared, balanced bool) {
 	if s.Parts == nil {
@@ -44,21 +66,54 @@ func (s *Service) declares(namespace string, port uint16) (declared, balanced bo
 // forPort returns the service that takes a connection to one of an entry's addresses, or nil if none does.
 func (r *router) forPort(entry *Service) *Service {
 	namespace, port := r.Source.Namespace, r.Destination.Port()
-	if declared, _ := entry.declares(namespace, port); declared || len(entry.waypoints) > 0 || entry.Mode == workload.LoadBalancing_PASSTHROUGH {
+	// An entry that has given way in DNS keeps its rank here.
+	forName := IsVirtual(r.Destination.Addr()) && r.Answering(entry.Hostname, namespace, "") == entry
+	declared, _ := entry.declares(namespace, port)
+	if declared && !forName || len(entry.waypoints) > 0 {
 		return entry
 	}
-	if !IsVirtual(r.Destination.Addr()) {
-		return nil
-	}
-	// The address stands for the name, to which another namespace's entry may add the port.
-	other := r.ServiceNamed(entry.Hostname, namespace, "", func(s *Service) bool {
-		declared, _ := s.declares(namespace, port)
-		return declared
-	})
-	if other != nil && len(other.waypoints) > 0 {
+	other := r.sharerWithPort()
+	switch {
+	case other == nil && (declared || entry.Mode == workload.LoadBalancing_PASSTHROUGH):
+		return entry
+	case other != nil && len(other.waypoints) > 0:
 		r.Destination = netip.AddrPortFrom(other.vipLike(r.Destination.Addr()), port)
 	}
 	return other
+}
+
+// sharerWithPort returns the entry, of any namespace, that adds the port to a host for which the destination's address stands.
+func (r *router) sharerWithPort() (best *Service) {
+	namespace, vip := r.Source.Namespace, hostVIP(r.Source.Network, r.Destination.Addr())
+	hasPort := func(s *Service) bool { // A waypoint knows a service by its address.
+		return s.hasPort(namespace, r.Destination.Port()) && (len(s.waypoints) == 0 || s.vipLike(r.Destination.Addr()).IsValid())
+	}
+	for entry := range r.servicesByVIP.find(r.hashVIP(vip)) {
+		if !slices.Contains(entry.SeenBy(namespace, entry.VIPs), vip) || !entry.visibleTo(namespace) {
+			continue
+		}
+		if vip.isReal() && r.Answering(entry.Hostname, namespace, "") != entry { // DNS does not give it.
+			continue
+		}
+		if other := r.ServiceNamed(entry.Hostname, namespace, "", hasPort); other != nil && (best == nil || other.Key < best.Key) {
+			best = other
+		}
+	}
+	return best
+}
+
+// Answering returns the service whose addresses DNS gives a namespace for a hostname. An entry that has none gives way
+// to one that has, whose ports could not be reached by name otherwise. The namespace's own gives way only to an
+// allocated address, at which its ports still lead to the host.
+func (s *Snapshot) Answering(hostname, namespace, preferred string) *Service {
+	first := s.ServiceNamed(hostname, namespace, preferred, nil)
+	if first == nil || !first.Entry || len(first.SeenBy(namespace, first.VIPs)) > 0 {
+		return first
+	}
+	return cmp.Or(s.ServiceNamed(hostname, namespace, preferred, func(other *Service) bool {
+		vips := other.SeenBy(namespace, other.VIPs)
+		return other.Entry && len(vips) > 0 && (first.Namespace != namespace || len(other.waypoints) == 0 && !slices.ContainsFunc(vips, VIP.isReal))
+	}), first)
 }
 
 // toName reaches the host whose name the mesh has answered with a virtual address.
@@ -83,18 +138,24 @@ func (r *router) named() *Service {
 // OnlyNames reports whether the entries for a host send a namespace's connections just where DNS would.
 func (s *Snapshot) OnlyNames(hostname, namespace string) bool {
 	for svc := range s.servicesByHost.find(hashOf(s.seed, hostname)) {
-		if svc.Hostname != hostname || !svc.visibleTo(namespace) {
-			continue
-		}
-		endpoints := s.Endpoints(svc)
-		elsewhere := func(w *Workload) bool {
-			m := w.Membership(svc.Key)
-			return m.Audience.Includes(namespace) && (w.HBONE || w.Hostname() != hostname || slices.ContainsFunc(m.Ports, func(p Port) bool { return p.Target != p.Service }))
-		}
-		hasOwnAddress := slices.ContainsFunc(svc.VIPs, VIP.isReal)
-		if len(endpoints) == 0 || len(svc.waypoints) > 0 || hasOwnAddress || slices.ContainsFunc(endpoints, elsewhere) {
+		// An entry with no address has no say in where they go.
+		if svc.Hostname == hostname && svc.visibleTo(namespace) && len(svc.SeenBy(namespace, svc.VIPs)) > 0 && !s.onlyNames(svc, namespace) {
 			return false
 		}
 	}
 	return true
+}
+
+func (s *Snapshot) onlyNames(entry *Service, namespace string) (only bool) {
+	for _, w := range s.Endpoints(entry) {
+		m := w.Membership(entry.Key)
+		if !m.Audience.Includes(namespace) {
+			continue
+		}
+		if w.HBONE || w.Hostname() != entry.Hostname || slices.ContainsFunc(m.Ports, func(p Port) bool { return p.Target != p.Service }) {
+			return false
+		}
+		only = true
+	}
+	return only && len(entry.waypoints) == 0 && !slices.ContainsFunc(entry.SeenBy(namespace, entry.VIPs), VIP.isReal)
 }

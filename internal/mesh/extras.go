@@ -26,6 +26,8 @@ type Part struct {
 	Passthrough bool
 	// Policies holds the keys of those that say which clients may use it.
 	Policies []string
+	// Addresses are those of the service's VIPs and CIDRs that it gave, if there are other parts.
+	Addresses []netip.Prefix
 }
 
 // Outer is an address at which kube-proxy or the CNI's port mapper opens a service's or a pod's port.
@@ -77,22 +79,25 @@ func (d *decoder) profileExtras(p *Profile, extensions []*workload.Extension) {
 	p.Guard = Guard{m.Ingress, m.Egress, m.NetworkStamp, m.OnlyHbonePort, convert(m.UncapturedPorts, d.port)}
 }
 
+// parsePrefix gives one that holds no address for bad text.
+func parsePrefix(text string) netip.Prefix {
+	prefix, _ := netip.ParsePrefix(text)
+	return prefix
+}
+
 func (d *decoder) serviceExtras(s *Service, extensions []*workload.Extension) {
 	var m workload.ServiceExtras
 	d.extension(workload.ReadExtension(extensions, workload.ServiceExtension, &m))
 	s.Affinity = time.Duration(m.AffinitySeconds) * time.Second
 	s.Parts = convert(m.Parts, func(p *workload.ServiceExtras_Part) Part {
-		return Part{convert(p.Ports, d.port), p.ExportedTo, p.Passthrough, p.Policies}
+		return Part{convert(p.Ports, d.port), p.ExportedTo, p.Passthrough, p.Policies, convert(p.Addresses, parsePrefix)}
 	})
 	s.Outer = convert(m.Outer, func(o *workload.ServiceExtras_Outer) Outer {
 		var ip netip.Addr
 		if len(o.Address) > 0 {
 			ip = d.address(o.Address)
 		}
-		return Outer{netip.AddrPortFrom(ip, d.port(o.Port)), d.port(o.ServicePort), convert(o.SourceRanges, func(text string) netip.Prefix {
-			prefix, _ := netip.ParsePrefix(text) // One that does not parse holds no address.
-			return prefix
-		}), o.Local}
+		return Outer{netip.AddrPortFrom(ip, d.port(o.Port)), d.port(o.ServicePort), convert(o.SourceRanges, parsePrefix), o.Local}
 	})
 	s.Entry = s.Parts != nil || !strings.HasPrefix(s.Hostname, s.Name+"."+s.Namespace+".svc.")
 }

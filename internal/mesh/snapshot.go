@@ -130,7 +130,7 @@ func (s *Snapshot) lookup(network string, ip netip.Addr, c contest) (*Service, *
 	ip = plain(ip)
 	vip := hostVIP(network, ip)
 	for svc := range s.servicesByVIP.find(s.hashVIP(vip)) {
-		if slices.Contains(svc.VIPs, vip) {
+		if slices.Contains(svc.VIPs, vip) && !svc.hides(vip, c.client) {
 			c.enter(svc, 0)
 		}
 	}
@@ -144,7 +144,7 @@ func (s *Snapshot) lookup(network string, ip netip.Addr, c contest) (*Service, *
 		}
 		cidr := VIP{network, netip.PrefixFrom(ip, bits).Masked()}
 		for svc := range s.servicesByCIDR.find(s.hashVIP(cidr)) {
-			if slices.Contains(svc.CIDRs, cidr) {
+			if slices.Contains(svc.CIDRs, cidr) && !svc.hides(cidr, c.client) {
 				c.enter(svc, bits)
 			}
 		}

@@ -2,9 +2,11 @@ package translate
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
+	"k8s.io/utils/ptr"
 
 	"github.com/ambientd/ambientd/internal/kube/resource"
 	"github.com/ambientd/ambientd/internal/mesh/xds/workload"
@@ -90,6 +92,9 @@ func (t *Translator) share(entries []*service) {
 		for _, port := range s.ports {
 			part.Ports = append(part.Ports, port.number)
 		}
+		if len(entries) > 1 {
+			part.Addresses = prefixesOf(own)
+		}
 		extras.Parts = append(extras.Parts, part)
 		private = private && slices.Equal(s.audience, []string{s.source.namespace})
 		if i > 0 {
@@ -104,6 +109,14 @@ func (t *Translator) share(entries []*service) {
 	if len(entries) > 1 || entries[0].audience != nil && !private || extras.Parts[0].Policies != nil || m.Hostname == t.serviceHostname(entries[0].source.ref) {
 		m.Extensions = workload.Extend(nil, workload.ServiceExtension, extras)
 	}
+}
+
+func prefixesOf(m *workload.Service) (prefixes []string) {
+	for _, a := range m.Addresses {
+		ip, _ := netip.AddrFromSlice(a.Address)
+		prefixes = append(prefixes, netip.PrefixFrom(ip, int(ptr.Deref(a.Length, uint32(ip.BitLen())))).String())
+	}
+	return prefixes
 }
 
 func isPassthrough(m *workload.Service) bool {

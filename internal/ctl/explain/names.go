@@ -78,7 +78,7 @@ func (w *World) findService(n name) *mesh.Service {
 		for hops := 0; w.aliases[hostname] != "" && hops < 8; hops++ {
 			hostname = w.aliases[hostname]
 		}
-		if svc := w.Snapshot.ServiceNamed(hostname, n.namespace, "", nil); svc != nil && n.kind != "pod" {
+		if svc := w.Snapshot.Answering(hostname, n.namespace, ""); svc != nil && n.kind != "pod" {
 			return svc
 		}
 	}
@@ -212,7 +212,7 @@ func (e *explainer) destination(n name, like netip.Addr) (netip.AddrPort, error)
 	}
 	if !n.address.IsValid() && svc != nil {
 		var addresses []netip.Addr
-		for _, vip := range slices.Concat(svc.VIPs, svc.CIDRs) {
+		for _, vip := range svc.SeenBy(n.namespace, slices.Concat(svc.VIPs, svc.CIDRs)) {
 			addresses = append(addresses, vip.Prefix.Addr())
 		}
 		target = nil

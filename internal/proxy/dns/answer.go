@@ -82,7 +82,7 @@ func (o *Options) answer(s *mesh.Snapshot, c client, q query) verdict {
 	svc := o.find(s, c, strings.ToLower(strings.TrimSuffix(question.Name, ".")))
 	inCluster := svc != nil && strings.HasSuffix(svc.Hostname, ".svc."+o.ClusterDomain)
 	// Without a VIP, only a headless service has addresses to give.
-	if svc == nil || len(svc.VIPs) == 0 && (!inCluster || !s.Roster(svc, c.network).Served) {
+	if svc == nil || len(svc.SeenBy(c.namespace, svc.VIPs)) == 0 && (!inCluster || !s.Roster(svc, c.network).Served) {
 		return verdict{}
 	}
 	if opt := q.msg.IsEdns0(); opt != nil && opt.Version() != 0 {
@@ -115,7 +115,8 @@ func (o *Options) addresses(s *mesh.Snapshot, c client, svc *mesh.Service, v6 bo
 	if v6 && !o.IPv6 || !svc.Families.Allows(family) {
 		return nil
 	}
-	if len(svc.VIPs) == 0 {
+	vips := svc.SeenBy(c.namespace, svc.VIPs)
+	if len(vips) == 0 {
 		// A client cannot reach another network's pod by its address.
 		roster := s.Roster(svc, c.network)
 		if v6 {
@@ -125,8 +126,8 @@ func (o *Options) addresses(s *mesh.Snapshot, c client, svc *mesh.Service, v6 bo
 	}
 	var found []netip.Addr
 	// An address that the network routes also takes datagrams.
-	hasReal := slices.ContainsFunc(svc.VIPs, func(vip mesh.VIP) bool { return vip.Network == c.network && !mesh.IsVirtual(vip.Prefix.Addr()) })
-	for _, vip := range svc.VIPs {
+	hasReal := slices.ContainsFunc(vips, func(vip mesh.VIP) bool { return vip.Network == c.network && !mesh.IsVirtual(vip.Prefix.Addr()) })
+	for _, vip := range vips {
 		if ip := vip.Prefix.Addr(); ip.Is6() == v6 && vip.Network == c.network && (!hasReal || !svc.Entry || !mesh.IsVirtual(ip)) {
 			found = append(found, ip)
 		}

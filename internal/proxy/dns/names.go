@@ -13,7 +13,7 @@ type client struct{ namespace, network string }
 // on. It completes nothing, since only the client's resolver knows whether the name is absolute.
 func (o *Options) find(s *mesh.Snapshot, c client, name string) *mesh.Service {
 	for hostname, rest, more := name, name, true; more; hostname = "*." + rest {
-		if svc := s.ServiceNamed(hostname, c.namespace, o.PreferredNamespace, nil); svc != nil {
+		if svc := s.Answering(hostname, c.namespace, o.PreferredNamespace); svc != nil {
 			return svc
 		}
 		// A wider wildcard would catch every name that the client's search list makes.
@@ -21,8 +21,18 @@ func (o *Options) find(s *mesh.Snapshot, c client, name string) *mesh.Service {
 			break
 		}
 		_, rest, more = strings.Cut(rest, ".")
+		// So would one of these, were it to stand for more than a label.
+		if o.searches(c, rest) && strings.Count(name, ".") > strings.Count(rest, ".")+1 {
+			break
+		}
 	}
 	return nil
+}
+
+// searches reports whether a domain is in the search list that the kubelet gives the client.
+func (o *Options) searches(c client, domain string) bool {
+	front, inCluster := strings.CutSuffix(domain, o.ClusterDomain)
+	return inCluster && (front == "" || front == "svc." || front == c.namespace+".svc.")
 }
 
 // defersTo reports whether the pod's own server is asked first about an entry's host. The cluster's names are

@@ -534,7 +534,9 @@ type ServiceExtras_Part struct {
 	// Its ports are not balanced.
 	Passthrough bool `protobuf:"varint,3,opt,name=passthrough,proto3" json:"passthrough,omitempty"`
 	// The namespace/name of each policy that targets it, for the client's proxy to enforce.
-	Policies      []string `protobuf:"bytes,4,rep,name=policies,proto3" json:"policies,omitempty"`
+	Policies []string `protobuf:"bytes,4,rep,name=policies,proto3" json:"policies,omitempty"`
+	// Those of the service's addresses that it gave, in CIDR form. None are listed if it is the only part.
+	Addresses     []string `protobuf:"bytes,5,rep,name=addresses,proto3" json:"addresses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -597,6 +599,13 @@ func (x *ServiceExtras_Part) GetPolicies() []string {
 	return nil
 }
 
+func (x *ServiceExtras_Part) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
 var File_internal_mesh_xds_workload_extras_proto protoreflect.FileDescriptor
 
 const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
@@ -628,7 +637,7 @@ const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
 	"Membership\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12\x1f\n" +
 	"\vexported_to\x18\x02 \x03(\tR\n" +
-	"exportedTo\"\xc8\x03\n" +
+	"exportedTo\"\xe7\x03\n" +
 	"\rServiceExtras\x12)\n" +
 	"\x10affinity_seconds\x18\x01 \x01(\rR\x0faffinitySeconds\x12<\n" +
 	"\x05outer\x18\x02 \x03(\v2&.ambientd.workload.ServiceExtras.OuterR\x05outer\x12;\n" +
@@ -638,13 +647,14 @@ const file_internal_mesh_xds_workload_extras_proto_rawDesc = "" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12!\n" +
 	"\fservice_port\x18\x03 \x01(\rR\vservicePort\x12#\n" +
 	"\rsource_ranges\x18\x04 \x03(\tR\fsourceRanges\x12\x14\n" +
-	"\x05local\x18\x05 \x01(\bR\x05local\x1a{\n" +
+	"\x05local\x18\x05 \x01(\bR\x05local\x1a\x99\x01\n" +
 	"\x04Part\x12\x14\n" +
 	"\x05ports\x18\x01 \x03(\rR\x05ports\x12\x1f\n" +
 	"\vexported_to\x18\x02 \x03(\tR\n" +
 	"exportedTo\x12 \n" +
 	"\vpassthrough\x18\x03 \x01(\bR\vpassthrough\x12\x1a\n" +
-	"\bpolicies\x18\x04 \x03(\tR\bpolicies*E\n" +
+	"\bpolicies\x18\x04 \x03(\tR\bpolicies\x12\x1c\n" +
+	"\taddresses\x18\x05 \x03(\tR\taddresses*E\n" +
 	"\n" +
 	"EgressMode\x12\x10\n" +
 	"\fEGRESS_ALLOW\x10\x00\x12\x10\n" +
