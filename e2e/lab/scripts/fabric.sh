@@ -35,7 +35,8 @@ fabric_main() {
 	await "the API server" test -e "$LAB_DIR/api-ready"
 	local ranges=()
 	[[ $CNI != flannel ]] || ranges=(--allocate-node-cidrs --cluster-cidr "$PODS")
-	daemon kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 "${ranges[@]}" \
+	# A real one restarts when it loses the API server and its lease. This one would blame the nodes for the outage, and empty every Service.
+	daemon kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 "${ranges[@]}" --node-monitor-grace-period 3m \
 		--root-ca-file ca.crt --service-account-private-key-file sa.key \
 		--flex-volume-plugin-dir "$STATE/flex" --kube-api-qps 200 --kube-api-burst 400
 	((${#NODES[@]})) || return 0
