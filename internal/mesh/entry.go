@@ -65,29 +65,39 @@ func (s *Service) declares(namespace string, port uint16) (declared, balanced bo
 
 // forPort returns the service that takes a connection to one of an entry's addresses, or nil if none does.
 func (r *router) forPort(entry *Service) *Service {
-	namespace, port := r.Source.Namespace, r.Destination.Port()
-	// An entry that has given way in DNS keeps its rank here.
-	forName := IsVirtual(r.Destination.Addr()) && r.Answering(entry.Hostname, namespace, "") == entry
-	declared, _ := entry.declares(namespace, port)
-	if declared && !forName || len(entry.waypoints) > 0 {
+	namespace, ip, port := r.Source.Namespace, r.Destination.Addr(), r.Destination.Port()
+	var taker *Service
+	switch declared, _ := entry.declares(namespace, port); {
+	case len(entry.waypoints) > 0:
+		return entry
+	case !declared:
+		taker = r.sharerWithPort()
+	case IsVirtual(ip) && r.Answering(entry.Hostname, namespace, "") == entry:
+		taker = r.withPort(entry.Hostname) // An entry that has given way in DNS keeps its rank here.
+	default:
 		return entry
 	}
-	other := r.sharerWithPort()
 	switch {
-	case other == nil && (declared || entry.Mode == workload.LoadBalancing_PASSTHROUGH):
+	case taker == nil && entry.Mode == workload.LoadBalancing_PASSTHROUGH:
 		return entry
-	case other != nil && len(other.waypoints) > 0:
-		r.Destination = netip.AddrPortFrom(other.vipLike(r.Destination.Addr()), port)
+	case taker != nil && len(taker.waypoints) > 0:
+		r.Destination = netip.AddrPortFrom(taker.vipLike(ip), port)
 	}
-	return other
+	return taker
 }
 
-// sharerWithPort returns the entry, of any namespace, that adds the port to a host for which the destination's address stands.
+// withPort returns the service that has the destination's port for a host, whose name the destination's address stands for.
+func (r *router) withPort(hostname string) *Service {
+	namespace, ip := r.Source.Namespace, r.Destination.Addr()
+	return r.ServiceNamed(hostname, namespace, "", func(s *Service) bool {
+		// A waypoint knows a service by its address.
+		return s.hasPort(namespace, r.Destination.Port()) && (s.Entry || IsVirtual(ip)) && (len(s.waypoints) == 0 || s.vipLike(ip).IsValid())
+	})
+}
+
+// sharerWithPort returns another namespace's entry that adds the port to any of the hosts at the destination's address.
 func (r *router) sharerWithPort() (best *Service) {
 	namespace, vip := r.Source.Namespace, hostVIP(r.Source.Network, r.Destination.Addr())
-	hasPort := func(s *Service) bool { // A waypoint knows a service by its address.
-		return s.hasPort(namespace, r.Destination.Port()) && (len(s.waypoints) == 0 || s.vipLike(r.Destination.Addr()).IsValid())
-	}
 	for entry := range r.servicesByVIP.find(r.hashVIP(vip)) {
 		if !slices.Contains(entry.SeenBy(namespace, entry.VIPs), vip) || !entry.visibleTo(namespace) {
 			continue
@@ -95,7 +105,7 @@ func (r *router) sharerWithPort() (best *Service) {
 		if vip.isReal() && r.Answering(entry.Hostname, namespace, "") != entry { // DNS does not give it.
 			continue
 		}
-		if other := r.ServiceNamed(entry.Hostname, namespace, "", hasPort); other != nil && (best == nil || other.Key < best.Key) {
+		if other := r.withPort(entry.Hostname); other != nil && (best == nil || other.Key < best.Key) {
 			best = other
 		}
 	}
@@ -103,16 +113,15 @@ func (r *router) sharerWithPort() (best *Service) {
 }
 
 // Answering returns the service whose addresses DNS gives a namespace for a hostname. An entry that has none gives way
-// to one that has, whose ports could not be reached by name otherwise. The namespace's own gives way only to an
-// allocated address, at which its ports still lead to the host.
+// to one with an allocated address, whose ports could not be reached otherwise. Its own still lead to the host from there.
 func (s *Snapshot) Answering(hostname, namespace, preferred string) *Service {
 	first := s.ServiceNamed(hostname, namespace, preferred, nil)
-	if first == nil || !first.Entry || len(first.SeenBy(namespace, first.VIPs)) > 0 {
+	if first == nil || !first.Entry || len(first.waypoints) > 0 || len(first.SeenBy(namespace, first.VIPs)) > 0 {
 		return first
 	}
 	return cmp.Or(s.ServiceNamed(hostname, namespace, preferred, func(other *Service) bool {
 		vips := other.SeenBy(namespace, other.VIPs)
-		return other.Entry && len(vips) > 0 && (first.Namespace != namespace || len(other.waypoints) == 0 && !slices.ContainsFunc(vips, VIP.isReal))
+		return other.Entry && len(other.waypoints) == 0 && len(vips) > 0 && !slices.ContainsFunc(vips, VIP.isReal)
 	}), first)
 }
 
