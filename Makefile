@@ -91,7 +91,7 @@ FUZZTIME ?= 30s
 
 .PHONY: fuzz
 fuzz:
-	grep -r --include='*_test.go' -oE '^func Fuzz\w*' . | sed -E 's|/[^/]*:func | |' | while read -r dir target; do \
+	grep -r --exclude-dir=.cache --include='*_test.go' -oE '^func Fuzz\w*' . | sed -E 's|/[^/]*:func | |' | while read -r dir target; do \
 		$(GO) test $$dir -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) || exit; \
 	done
 
