@@ -7,7 +7,6 @@ package redirect
 import (
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"slices"
 
@@ -18,10 +17,8 @@ import (
 // earlyDemux covers IPv6 too. On older kernels the setting for TCP alone is not the namespace's own.
 const earlyDemux = "ipv4/ip_early_demux"
 
-// demuxWasOn is a route in our table that has no effect. It records that the setting is ours to restore.
-func demuxWasOn() *netlink.Route {
-	return &netlink.Route{Table: ownTable, Type: unix.RTN_THROW, Dst: netlink.NewIPNet(net.IPv4(0, 0, 1, 0))}
-}
+// demuxNumber stands for it among the records of wasOn. No setting of an interface has that number.
+const demuxNumber = 255
 
 func (v *visit) demuxesEarly() bool { return v.features.sysctls && sysctl(earlyDemux) != "0" }
 
@@ -29,7 +26,7 @@ func (v *visit) stopEarlyDemux() error {
 	if !v.demuxesEarly() {
 		return nil
 	}
-	if err := v.rt.RouteReplace(demuxWasOn()); err != nil {
+	if err := v.rt.RouteReplace(wasOn(demuxNumber)); err != nil {
 		return fmt.Errorf("record that %s is on: %w", earlyDemux, err)
 	}
 	return setSysctl(earlyDemux, "0")
@@ -43,7 +40,7 @@ func (v *visit) verifyEarlyDemux() error {
 }
 
 func isDemuxRecord(route netlink.Route) bool {
-	return route.Type == unix.RTN_THROW && route.Dst != nil && route.Dst.IP.Equal(demuxWasOn().Dst.IP)
+	return route.Type == unix.RTN_THROW && route.Dst != nil && route.Dst.IP.Equal(wasOn(demuxNumber).Dst.IP)
 }
 
 // restoreEarlyDemux leaves the record to go with the other routes.

@@ -14,7 +14,7 @@ import (
 // backend needs them. The numbers are IPV4_DEVCONF_* from linux/ip.h.
 var loopbackSettings = map[string]int{"accept_local": 23, "route_localnet": 26}
 
-// wasOn is a route in our table that has no effect. It records that the pod had turned a setting on itself.
+// wasOn is a route in our table that has no effect. It records that a setting was on before capture.
 func wasOn(number int) *netlink.Route {
 	return &netlink.Route{Table: ownTable, Type: unix.RTN_THROW, Dst: netlink.NewIPNet(net.IPv4(0, 0, 0, byte(number)))}
 }
