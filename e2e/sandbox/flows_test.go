@@ -173,3 +173,33 @@ func TestASuggestionAllowsWhatWasSeenAndNothingElse(t *testing.T) {
 		return nil
 	})
 }
+
+func TestASuggestionCoversOldConnectionsThatWereFirstSeenWithNoName(t *testing.T) {
+	t.Parallel()
+	m := upWithOutsideHosts(t, harness.Options{
+		Manifests: harness.Pod("shop/web", "node-1") + harness.Pod("shop/batch", "node-1"),
+		Files:     map[string]string{"shop.yaml": harness.Namespace("shop", false)},
+	})
+	held, ended := m.Dial("shop/web", payIP+":443"), m.Dial("shop/batch", payIP+":443")
+	m.Ctl("enroll", "shop")
+	awaitFlows(m, "-n shop --port 443", "shop/web>"+payIP+":443 old allow 1/1", "shop/batch>"+payIP+":443 old allow 1/1")
+
+	// One connection gains a name by its pod's lookup, and the other ends without.
+	expect.NoError(t, m.Ping("shop/web", "pay.test.:443"))
+	ended.Close()
+	flows := awaitFlows(m, "-n shop --port 443",
+		"shop/web>pay.test:443 old allow 1/1", "shop/web>pay.test:443 plaintext allow 0/1", "shop/batch>pay.test:443 old allow 0/1")
+	expect.Equal(t, "the flows of pods", len(flows), 3)
+	suggestion, path := m.Ctl("suggest", "-n", "shop"), filepath.Join(t.TempDir(), "shop.yaml")
+	expect.Equal(t, "an entry lists the address", strings.Contains(suggestion, payIP), false)
+	expect.NoError(t, os.WriteFile(path, []byte(suggestion), 0o600))
+	for _, client := range []string{"web", "batch"} {
+		wantOutput(t, m.TryCtl("flows", "-n", "shop", "--from", client, "--against", path), 0, "Nothing would break")
+	}
+
+	m.Apply("shop.yaml", suggestion)
+	awaitRefusal(m, "shop/web", "ads.test.:443")
+	expect.NoError(t, m.Ping("shop/batch", "pay.test.:443"))
+	expect.NoError(t, m.Ping("shop/batch", payIP+":443"))
+	expect.NoError(t, harness.Exchange(held, 1, 64))
+}

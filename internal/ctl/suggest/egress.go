@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -37,22 +36,11 @@ func (s *suggestion) findOutsiders() (all []*outsider) {
 		e := s.egress(f)
 		return !e.Outside || e.Entry != nil
 	})
-	declarable := func(f traffic.Seen) string {
-		if host := hostOf(f); len(validation.IsDNS1123Subdomain(host)) == 0 {
-			return host
-		}
-		return ""
-	}
-	named := map[netip.Addr]string{}
-	for _, f := range flows {
-		named[f.Destination.Address] = cmp.Or(declarable(f), named[f.Destination.Address])
-	}
 	byName := map[string]*outsider{}
 	for _, f := range flows {
-		// A client that is no longer connected will look the host up, as the others did.
-		host := declarable(f)
-		if host == "" && f.Open == 0 && f.Old {
-			host = named[f.Destination.Address]
+		host := hostOf(f)
+		if len(validation.IsDNS1123Subdomain(host)) > 0 {
+			host = ""
 		}
 		key := cmp.Or(host, f.Destination.Address.String())
 		if byName[key] == nil {

@@ -73,6 +73,7 @@ func ReadRecord(ctx context.Context, mesh *live.Mesh, namespace string, within t
 	if !answered {
 		return nil, errors.Join(errors.New(`no proxy answers: see "ambientctl doctor"`), errors.Join(failures...))
 	}
+	r.Flows = nameEnded(r.Flows)
 	r.merge()
 	return r, nil
 }

@@ -13,15 +13,20 @@ import (
 type key struct {
 	source, destination unique.Handle[flow.End]
 	rest                unique.Handle[flow.Key]
-	from, to            [16]byte
-	port                uint16
+	route
+}
+
+// route is what stays the same for as long as a connection lasts.
+type route struct {
+	from, to [16]byte
+	port     uint16
 }
 
 func pack(k *flow.Key) key {
 	rest, source, destination := *k, k.Source, k.Destination
 	rest.Source, rest.Destination, rest.Port = flow.End{}, flow.End{}, 0
 	source.Address, destination.Address = netip.Addr{}, netip.Addr{}
-	return key{unique.Make(source), unique.Make(destination), unique.Make(rest), k.Source.Address.As16(), k.Destination.Address.As16(), k.Port}
+	return key{unique.Make(source), unique.Make(destination), unique.Make(rest), route{k.Source.Address.As16(), k.Destination.Address.As16(), k.Port}}
 }
 
 func unpackAddress(raw [16]byte) netip.Addr {

@@ -118,18 +118,24 @@ func (t *Table) Rejudge(e *Entry, outcome, dryRun flow.Outcome) *Entry {
 }
 
 // Replace says how many connections some flows have open, where that is counted elsewhere. It takes what it last
-// returned for the same subject, and closes those of them that are no longer listed.
+// returned for the same subject, and closes those of them that are no longer listed. As with Rejudge, connections that
+// only move to another name or outcome are not counted again.
 func (t *Table) Replace(before []*Entry, open map[flow.Key]int) (after []*Entry) {
 	if t.opts.Limit == 0 {
 		return nil
 	}
-	now, listed := time.Now().UnixNano(), map[*Entry]bool{}
+	now, listed, counted := time.Now().UnixNano(), map[*Entry]bool{}, map[route]uint64{}
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	for _, e := range before {
+		counted[e.key.route] = uint64(e.open.Load())
+	}
 	for k, n := range open {
 		e := t.entry(pack(&k), &k, now)
 		t.setOpen(e, int64(n), now)
-		e.connections.Store(max(e.connections.Load(), uint64(n)))
+		if known := max(counted[e.key.route], e.connections.Load()); uint64(n) > known {
+			e.connections.Add(uint64(n) - known)
+		}
 		after, listed[e] = append(after, e), true
 	}
 	for _, e := range before {

@@ -89,6 +89,24 @@ func TestASuccessorCountsEachConnectionOnce(t *testing.T) {
 	expect.Equal(t, "the start of the record", got.Coverage[0].Since, before.Coverage[0].Since)
 }
 
+func TestListedConnectionsCountOnceUnderAnyOutcome(t *testing.T) {
+	table, first := NewTable(Options{Limit: 10, Retention: time.Hour}), *inbound("shop", 1, 2, flow.Allow)
+	second := first
+	second.Policy = "shop/clients"
+	var listed []*Entry
+	for i, step := range []struct {
+		key         flow.Key
+		open, total int
+	}{{first, 2, 2}, {first, 2, 2}, {second, 2, 2}, {second, 3, 3}, {first, 3, 3}, {first, 1, 3}} {
+		listed = table.Replace(listed, map[flow.Key]int{step.key: step.open})
+		var sum flow.Counts
+		for f := range table.All() {
+			sum.Add(f.Counts)
+		}
+		expect.Equal(t, fmt.Sprint("open and all, at step ", i), [2]int{int(sum.Open), int(sum.Connections)}, [2]int{step.open, step.total})
+	}
+}
+
 func TestLoopsShareATable(t *testing.T) {
 	table := NewTable(Options{Limit: 50, Retention: time.Hour})
 	var loops sync.WaitGroup
