@@ -75,12 +75,11 @@ func TestRestrictedEgressReachesTheClusterAndWhatIsDeclared(t *testing.T) {
 	expect.NoError(t, m.Ping("free/web", bareIP+":443"))
 	// Port 53 is no way out, though the proxy takes it for DNS.
 	outsideDNS := m.Echo("node/node-1", 53)
-	for _, client := range []string{"shop/web", "free/web"} {
-		conn := m.Dial(client, adsIP+":53")
-		expect.Must(conn.Write([]byte("\x00\x0cca\x01\x00 numbers")))
-		_, err := conn.Read(make([]byte, 1))
-		expect.Equal(t, client+" is answered", err == nil, client == "free/web")
+	// The refusal is the same however soon it comes.
+	for range 20 {
+		expect.Equal(t, "the answer", lookUp(t, m, "shop/web", "tcp", adsIP+":53", "smuggled.test."), "SERVFAIL")
 	}
+	expect.Equal(t, "the echo", lookUp(t, m, "free/web", "tcp", adsIP+":53", "smuggled.test."), "NOERROR")
 	expect.Equal(t, "the clients on port 53", len(outsideDNS.Clients()), 1)
 	m.WaitLog(m.Node("node-1").Proxy, `src.workload="web"`, "ads.test")
 	wantOutput(t, m.TryCtl("explain", "shop/web", "ads.test:443", "--expect", "deny"), 0)

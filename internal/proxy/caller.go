@@ -33,6 +33,8 @@ type caller struct {
 	setup joiner // nil once that is over
 	due   bool   // the server has been reached
 	timer loop.Timer
+	// outcome, if set, has room for one, and hears what a connect would return.
+	outcome chan<- error
 }
 
 // joiner is a set-up: an inbound or an outbound.
@@ -54,6 +56,7 @@ func (c *caller) serve(s joiner) {
 // accept completes the client's connect, and has the set-up join as soon as there is a socket.
 func (c *caller) accept() {
 	c.due = true
+	c.tell(nil)
 	if c.syn == nil {
 		c.setup.join()
 	} else if !c.shard.pod.gate.pass(c.syn) {
@@ -75,6 +78,7 @@ func (c *caller) arrived(fd int) {
 
 // refuse fails the client's connect as err calls for. If that has completed, the client is reset.
 func (c *caller) refuse(err error) {
+	c.tell(err)
 	c.leave()
 	if c.syn != nil {
 		c.shard.pod.gate.fail(c.syn, answerTo(err))
@@ -83,7 +87,16 @@ func (c *caller) refuse(err error) {
 	}
 }
 
+// tell passes on only the first outcome.
+func (c *caller) tell(err error) {
+	if c.outcome != nil {
+		c.outcome <- err
+		c.outcome = nil
+	}
+}
+
 func (c *caller) leave() {
+	c.tell(nil) // A successor goes on with it.
 	c.setup = nil
 	c.shard.Stop(&c.timer)
 }

@@ -82,32 +82,43 @@ func (pod *pod) attachDNS(sockets []int) (err error) {
 	return err
 }
 
-// tunnelQueries returns a connection to a name server that is in the mesh, or that is outside the cluster and so a
-// matter for egress. It is nil for any other.
-func (pod *pod) tunnelQueries(client, server netip.AddrPort) *os.File {
+// tunnelQueries connects to a name server that is in the mesh, or that is outside the cluster and so a matter for
+// egress. For any other it returns neither a connection nor an error.
+func (pod *pod) tunnelQueries(ctx context.Context, client, server netip.AddrPort) (*os.File, error) {
 	p, sh, t := pod.proxy, pod.shards[0], ticket{descriptors: 1}
 	snapshot := p.store.Snapshot()
 	w := pod.workload(snapshot)
 	if w == nil {
-		return nil
+		return nil, nil
 	}
 	c := mesh.Outbound{Source: w, SourceIP: client.Addr(), Destination: server}
 	leaves := snapshot.Egress(c).Outside && !slices.Contains(p.nameServers, server)
 	if route, err := snapshot.Route(p.config.Decisions, c); !leaves && (err != nil || route.Protocol == mesh.TCP) {
-		return nil
+		return nil, nil
 	}
 	pair, err := tunnel.SocketPair()
 	if err != nil {
-		return nil
+		return nil, err
 	}
 	pod.keep(t)
+	outcome := make(chan error, 1)
 	if !sh.Post(func() {
-		sh.startOutbound(&caller{ends: ends{client: client, destination: server}, fd: pair[0], shard: sh}, t)
+		sh.startOutbound(&caller{ends: ends{client: client, destination: server}, fd: pair[0], shard: sh, outcome: outcome}, t)
 	}) {
 		pod.release(t)
 		unix.Close(pair[0])
+		outcome <- errPodStopped
 	}
-	return os.NewFile(uintptr(pair[1]), server.String())
+	select {
+	case err = <-outcome:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if err != nil {
+		unix.Close(pair[1])
+		return nil, err
+	}
+	return os.NewFile(uintptr(pair[1]), server.String()), nil
 }
 
 // closeDNS lets queries in progress finish, unless the pod has stopped.

@@ -41,8 +41,8 @@ type Pod struct {
 	Lookups *Lookups
 	// NS is where upstream sockets are made. The caller keeps it.
 	NS *netns.NS
-	// Tunnel, if set, returns a connection to a server that the proxy must carry or judge, and else nil.
-	Tunnel func(client, server netip.AddrPort) *os.File
+	// Tunnel, if set, connects to a server that the proxy must carry or judge. For any other it returns two nils.
+	Tunnel func(ctx context.Context, client, server netip.AddrPort) (*os.File, error)
 	// Mark exempts upstream sockets from capture. 0 sets none.
 	Mark int
 	// Sockets are bound UDP sockets and TCP listeners, all non-blocking, as

@@ -94,16 +94,16 @@ func (s *stream) forward(q forwardedQuery) []byte {
 
 	var err error
 	if s.upstream == nil {
-		err = s.connect(q.query)
+		err = s.connect(q)
 	} else {
 		_ = s.upstream.SetReadDeadline(time.Now().Add(tcpIdleTimeout))
-		err = s.send(s.upstream, q.wire)
+		err = s.send(s.upstream, q.wire, time.Now().Add(upstreamTimeout))
 	}
 	if err != nil {
 		return s.finish(id, nil, err)
 	}
 	if q.mesh.deferred {
-		time.AfterFunc(deferredTimeout, func() { s.giveUp(id, os.ErrDeadlineExceeded) })
+		time.AfterFunc(deferredTimeout-time.Since(q.start), func() { s.giveUp(id, os.ErrDeadlineExceeded) })
 	}
 	return nil
 }
@@ -121,35 +121,46 @@ func (s *stream) giveUp(id uint16, err error) {
 	}
 }
 
-// connect sends the first query, which is also how a refusal shows.
-func (s *stream) connect(q query) error {
+// connect starts to relay from the first server that takes the query.
+func (s *stream) connect(q forwardedQuery) error {
 	err := errNoServer
-	for _, server := range s.upstreams(q, s.client, s.local) {
+	for _, server := range s.upstreams(q.query, s.client, s.local) {
 		var conn *os.File
-		if s.pod.Tunnel != nil {
-			conn = s.pod.Tunnel(s.client, server)
-		}
-		if conn == nil {
-			if conn, err = s.dial(unix.SOCK_STREAM, server); err != nil {
-				continue
-			}
-		}
-		err = s.send(conn, q.wire)
-		if err == nil {
+		if conn, err = s.open(server, q); err == nil {
 			s.mu.Lock()
 			s.upstream, s.upstreamAddress = conn, server
 			s.mu.Unlock()
 			s.relayed.Go(s.relay)
 			return nil
 		}
-		conn.Close()
 	}
 	return err
 }
 
-func (s *stream) send(conn *os.File, wire []byte) error {
+// open sends the first query, which is also how the refusal of a plain dial shows.
+func (s *stream) open(server netip.AddrPort, q forwardedQuery) (conn *os.File, err error) {
+	deadline := time.Now().Add(q.timeout())
+	if s.pod.Tunnel != nil {
+		ctx, cancel := context.WithDeadline(s.ctx, deadline)
+		defer cancel()
+		conn, err = s.pod.Tunnel(ctx, s.client, server)
+	}
+	if conn == nil && err == nil {
+		conn, err = s.dial(unix.SOCK_STREAM, server)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if err := s.send(conn, q.wire, deadline); err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (s *stream) send(conn *os.File, wire []byte, deadline time.Time) error {
 	defer context.AfterFunc(s.ctx, func() { conn.Close() })()
-	if err := conn.SetWriteDeadline(time.Now().Add(upstreamTimeout)); err != nil {
+	if err := conn.SetWriteDeadline(deadline); err != nil {
 		return err
 	}
 	return writeMessage(conn, wire)

@@ -57,13 +57,9 @@ func (s *socket) receive() error {
 func (s *socket) forward(q forwardedQuery, client netip.AddrPort) (reply []byte) {
 	err := errNoServer
 	servers := s.upstreams(q.query, client, s.local)
-	timeout := upstreamTimeout
-	if q.mesh.deferred {
-		timeout = deferredTimeout
-	}
 	var server netip.AddrPort
 	for _, server = range servers {
-		reply, err = s.exchange(server, q.wire, timeout/time.Duration(len(servers)))
+		reply, err = s.exchange(server, q.wire, q.timeout()/time.Duration(len(servers)))
 		if err == nil {
 			break
 		}

@@ -64,6 +64,14 @@ type forwardedQuery struct {
 	start  time.Time
 }
 
+// timeout is how long the query's server may take.
+func (q forwardedQuery) timeout() time.Duration {
+	if q.mesh.deferred {
+		return deferredTimeout
+	}
+	return upstreamTimeout
+}
+
 // conclude returns what the pod gets, given its server's reply or nil.
 func (a *Attachment) conclude(q forwardedQuery, server netip.AddrPort, reply []byte) []byte {
 	var msg dns.Msg
