@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"net"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -40,15 +41,15 @@ func (e *end) do(ctx context.Context, s step) string {
 	case shutdown:
 		e.inBackground(s, e.conn.CloseWrite)
 	case closing:
-		e.inBackground(s, e.conn.Close)
+		e.inBackground(s, func() error { return e.close(ctx) })
 	case linger:
-		e.inBackground(s, func() error { return errors.Join(e.conn.SetLinger(30), e.conn.Close()) })
+		e.inBackground(s, func() error { return errors.Join(e.conn.SetLinger(30), e.close(ctx)) })
 	case pause:
 		pace.Sleep(ctx, time.Duration(s.n)*time.Millisecond)
 	case reset:
-		return harness.Outcome(errors.Join(e.conn.SetLinger(0), e.conn.Close()))
+		return harness.Outcome(errors.Join(e.conn.SetLinger(0), e.close(ctx)))
 	case abandon:
-		return harness.Outcome(errors.Join(e.await(ctx, unix.SIOCINQ, func(unread int) bool { return unread > 0 }), e.conn.Close()))
+		return harness.Outcome(errors.Join(e.await(ctx, unix.SIOCINQ, func(unread int) bool { return unread > 0 }), e.close(ctx)))
 	case flush:
 		e.wait()
 		return harness.Outcome(e.await(ctx, unix.SIOCOUTQNSD, func(unsent int) bool { return unsent == 0 }))
@@ -65,6 +66,24 @@ func (e *end) do(ctx context.Context, s step) string {
 		return harness.Outcome(e.insist(ctx))
 	}
 	return ""
+}
+
+// close returns when the kernel has closed the socket. A child that another test has forked holds it until its exec.
+// An epoll instance lists a socket for as long as any process has it.
+func (e *end) close(ctx context.Context) error {
+	watch, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(watch)
+	err = rawfd.Use(e.conn, func(fd int) error { return unix.EpollCtl(watch, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{}) })
+	return errors.Join(err, e.conn.Close(), expect.Usual.Poll(ctx, "the socket's release", func(context.Context) error {
+		list, err := os.ReadFile(fmt.Sprint("/proc/self/fdinfo/", watch))
+		if bytes.Contains(list, []byte("tfd:")) {
+			return errors.New("a process has it")
+		}
+		return err
+	}))
 }
 
 func (e *end) inBackground(s step, do func() error) {
