@@ -8,14 +8,15 @@ import (
 )
 
 // nameEnded names the outside addresses of old connections that have ended. Their lookups predate the enrolment too,
-// and the next will be like one that was seen: the workload's own, or else another in its namespace.
+// and the next will be like one that was seen for that port: the workload's own, or else another in its namespace.
 func nameEnded(flows []Seen) []Seen {
 	type lookup struct {
 		namespace, workload string
-		answer              netip.Addr
+		server              netip.AddrPort
 	}
-	own := func(f Seen) lookup { return lookup{f.Source.Namespace, f.Source.Workload, f.Destination.Address} }
-	shared := func(f Seen) lookup { return lookup{f.Source.Namespace, "", f.Destination.Address} }
+	server := func(f Seen) netip.AddrPort { return netip.AddrPortFrom(f.Destination.Address, f.Port) }
+	own := func(f Seen) lookup { return lookup{f.Source.Namespace, f.Source.Workload, server(f)} }
+	shared := func(f Seen) lookup { return lookup{f.Source.Namespace, "", server(f)} }
 	names := map[lookup]string{}
 	for _, f := range flows {
 		if f.Name != "" && !f.Unverified && f.Verdict == flow.Allow {

@@ -28,6 +28,7 @@ func TestOnlyAnOldConnectionThatHasEndedTakesAnothersName(t *testing.T) {
 		"in any order":           {[]Seen{nameless, ads, pay}, "pay.test"},
 		"its namespace's":        {[]Seen{outside("shop", "batch", "", ended), pay}, "pay.test"},
 		"not another namespace":  {[]Seen{outside("bank", "web", "", ended), pay}, ""},
+		"not another port's":     {[]Seen{nameless, outside("shop", "web", "pay.test", func(f *Seen) { f.Port = 80 })}, ""},
 		"not an unverified name": {[]Seen{nameless, outside("shop", "web", "pay.test", func(f *Seen) { f.Unverified = true })}, ""},
 		"not a refused name":     {[]Seen{nameless, outside("shop", "web", "pay.test", func(f *Seen) { f.Verdict = flow.Deny })}, ""},
 		"not while it is open":   {[]Seen{outside("shop", "web", "", func(f *Seen) { f.Old, f.Open = true, 1 }), pay}, ""},

@@ -63,6 +63,7 @@ func (s *stream) serve() {
 		if err != nil || !ok {
 			break
 		}
+		s.keepOpen() // The answer may take some of that time.
 		s.awaitSync(q)
 		reply, unanswered := s.answer(q)
 		if reply == nil {
