@@ -143,7 +143,7 @@ func TestEveryFieldOfLiveStateIsCarriedOrRebuilt(t *testing.T) {
 		reflect.TypeFor[inbound]():          {"conn stream caller app request transparent", "link arrival foreign target verdict judged meeting dial giveUp"},
 		reflect.TypeFor[outbound]():         {"conn caller route tried stream remote", "source routed failure stale standsIn addresses unresolved dial key link baggage timer egress searched offered plainOnly meeting"},
 		reflect.TypeFor[joint]():            {"client server peers", "judged"},
-		reflect.TypeFor[caller]():           {"ends fd syn", "shard origin setup due timer"},
+		reflect.TypeFor[caller]():           {"ends fd syn", "shard origin setup due timer outcome"},
 		reflect.TypeFor[heldSYN]():          {"SYN ends first last state", "caller fd"},
 		reflect.TypeFor[conn]():             {"path carrier record flow joint", "shard prev next ticket over guarded device connectedBy"},
 	} {
