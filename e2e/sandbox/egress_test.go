@@ -1,6 +1,7 @@
 package sandbox_test
 
 import (
+	"io"
 	"net"
 	"strings"
 	"testing"
@@ -81,6 +82,15 @@ func TestRestrictedEgressReachesTheClusterAndWhatIsDeclared(t *testing.T) {
 	}
 	expect.Equal(t, "the echo", lookUp(t, m, "free/web", "tcp", adsIP+":53", "smuggled.test."), "NOERROR")
 	expect.Equal(t, "the clients on port 53", len(outsideDNS.Clients()), 1)
+	const notDNS, bareFailure = "\x00\x0cca\x01\x00 numbers", "\x00\x0cca\x81\x02\x00\x00\x00\x00\x00\x00\x00\x00"
+	for client, want := range map[string]string{"shop/web": bareFailure, "free/web": notDNS} {
+		conn, got := m.Dial(client, adsIP+":53"), make([]byte, len(want))
+		expect.Must(conn.Write([]byte(notDNS)))
+		_, err := io.ReadFull(conn, got)
+		expect.NoError(t, err)
+		expect.Equal(t, "the answer to "+client, string(got), want)
+	}
+	expect.Equal(t, "the clients on port 53 after that", len(outsideDNS.Clients()), 2)
 	m.WaitLog(m.Node("node-1").Proxy, `src.workload="web"`, "ads.test")
 	wantOutput(t, m.TryCtl("explain", "shop/web", "ads.test:443", "--expect", "deny"), 0)
 	wantOutput(t, m.TryCtl("explain", "shop/web", "eu.img.cdn.test:443", "--expect", "allow"), 0)
